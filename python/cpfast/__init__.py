@@ -1,0 +1,1 @@
+"""Conformal bands for neural-operator rollouts."""

@@ -1,0 +1,89 @@
+"""Users' arrays to tensors that the kernels can read, and results back to the users' kind."""
+
+import operator
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = Tensor | NDArray[Any]
+
+KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def as_tensor(array: object, name: str, where: str) -> Tensor:
+    """Return `array` as a floating-point tensor without gradients, sharing memory if it can.
+
+    Masked entries become NaN, and integers become a float type that holds them exactly.
+    `name` is the argument's name and `where` the function's, for error messages.
+    """
+    tensor = as_raw_tensor(array, name, where)
+    if tensor.dtype not in KERNEL_DTYPES:
+        converted = tensor.to(torch.float32 if tensor.element_size() <= 2 else torch.float64)
+        if tensor.element_size() == 8 and bool((converted.abs() >= 2.0**53).any()):
+            raise ValueError(
+                f"{where}: {name} has integers of 2**53 or more, which float64 would round. "
+                "Subtract an offset, or convert them to float64 yourself."
+            )
+        tensor = converted
+    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        tensor = tensor.masked_fill(_from_numpy(np.ma.getmaskarray(array)), torch.nan)
+    return tensor
+
+
+def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
+    """Return `array` as a dense tensor of real numbers or booleans, keeping its dtype."""
+    if isinstance(array, Tensor):
+        if array.is_complex() or array.layout != torch.strided:
+            raise TypeError(
+                f"{where}: {name} is a {array.layout} tensor of {array.dtype}. It must be dense "
+                "and real; make complex parts channels with torch.view_as_real."
+            )
+        return array.detach().resolve_neg()
+    try:
+        values = np.asarray(array)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"{where}: {name} is a {type(array).__name__} that does not form one array ({error}). "
+            "Pass a tensor or a NumPy array."
+        ) from error
+    if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
+        raise TypeError(
+            f"{where}: {name} is a {type(array).__name__} of dtype {values.dtype}. Pass a tensor "
+            "or a NumPy array of real numbers, up to 64 bits wide."
+        )
+    return _from_numpy(values)
+
+
+def like(result: Tensor, original: object) -> Array:
+    """Return `result` as a tensor if `original` is one, and as a NumPy array otherwise."""
+    return result if isinstance(original, Tensor) else result.cpu().numpy()
+
+
+def as_count(value: object, name: str, where: str, *, least: int = 1) -> int:
+    """Return `value` as an int of at least `least`; booleans and floats are refused."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{where}: {name} is {value!r}. It must be an integer.")
+    count = operator.index(value)
+    if count < least:
+        raise ValueError(f"{where}: {name} is {count}. It must be at least {least}.")
+    return count
+
+
+def _from_numpy(values: NDArray[Any]) -> Tensor:
+    shareable = (
+        values.dtype.isnative
+        and values.flags.aligned
+        and all(stride >= 0 and stride % values.itemsize == 0 for stride in values.strides)
+    )
+    if not shareable:
+        values = values.astype(values.dtype.newbyteorder("="), order="C")
+    if values.flags.writeable:
+        return torch.from_numpy(values)
+    with warnings.catch_warnings():
+        # Nothing in cpfast writes to an input.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(values)

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+# Idle OpenMP threads that spin starve the other test workers. Must be set before torch loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "cpfast",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("cpfast")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of public data sets that docs/development.md describes."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("CPFAST_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("no public data; set CPFAST_TEST_DATA to its folder")
+    return folder
