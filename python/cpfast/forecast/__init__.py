@@ -1,0 +1,24 @@
+"""Forecasts from a model: rollouts, their spread, symmetries, and snapshot training."""
+
+from cpfast.forecast.dropout import mc_dropout
+from cpfast.forecast.equivariance import equivariance_error, symmetry_average
+from cpfast.forecast.operators import build_operator, paper_operator
+from cpfast.forecast.rollouts import Forecast, ensemble, rollout
+from cpfast.forecast.training import Epoch, Training, train_snapshots
+from cpfast.forecast.transforms import Transform, navier_stokes_symmetries
+
+__all__ = [
+    "Epoch",
+    "Forecast",
+    "Training",
+    "Transform",
+    "build_operator",
+    "ensemble",
+    "equivariance_error",
+    "mc_dropout",
+    "navier_stokes_symmetries",
+    "paper_operator",
+    "rollout",
+    "symmetry_average",
+    "train_snapshots",
+]

@@ -1,0 +1,122 @@
+"""Monte Carlo dropout."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Unpack
+
+from torch import Tensor, nn
+
+from cpfast.forecast import neuraloperator
+from cpfast.forecast.arguments import as_number
+from cpfast.forecast.borrowing import attribute_set, seeded
+from cpfast.forecast.rollouts import Forecast
+from cpfast.forecast.runner import Options, Runner
+from cpfast.forecast.stepping import Batch
+from cpfast.kernels.arrays import Array, as_count
+
+_WEIGHT_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+
+
+def mc_dropout(
+    model: nn.Module,
+    history: Array,
+    steps: int,
+    *,
+    samples: int = 100,
+    rate: float | None = None,
+    seed: int | None = None,
+    **options: Unpack[Options],
+) -> Forecast:
+    """Mean and std of `samples` rollouts, each its own trajectory with new masks at every step.
+
+    Only dropout is switched on: normalisation statistics stay frozen. `rate` replaces the rate of
+    the model's dropout layers, or adds dropout to a model that has none. Without a `seed`, every
+    call differs. The model and torch's random state come back untouched, also after an exception,
+    and memory does not grow with `samples`. `options` are those of `rollout`.
+    """
+    where = "mc_dropout"
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{where}: model is a {type(model).__name__}, which has no layers to switch to dropout "
+            "or to give a rate. Pass the torch module, and the code around it as adapt=."
+        )
+    samples = as_count(samples, "samples", where, least=2)
+    seed = None if seed is None else as_count(seed, "seed", where, least=0)
+    if rate is not None and (rate := as_number(rate, "rate", where, below=1)) == 0:
+        raise ValueError(f"{where}: rate is 0, which gives no spread. The paper uses rate=0.05.")
+
+    with Runner(where, history, steps, **options) as runner:
+        stepper = runner.borrow(model)
+        assert isinstance(stepper.model, nn.Module)
+        runner.enter_context(seeded(stepper.device, seed))
+        _switch_on(stepper.model, rate, runner)
+
+        def members(batch: Batch) -> Iterator[Tensor]:
+            # A few samples would leave the batch mostly empty, so members share it.
+            together = runner.rows() // len(batch.history)
+            for done in range(0, samples, together):
+                copies = min(together, samples - done)
+                yield stepper.unroll(batch.repeat(copies), runner.steps).unflatten(0, (copies, -1))
+
+        mean, std = runner.moments(samples, members)
+    if not std.any():
+        warnings.warn(
+            f"{where}: all {samples} rollouts were equal. Does the forward pass use the dropout?",
+            stacklevel=2,
+        )
+    return Forecast(mean, std, samples)
+
+
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each of torch's layers that can drop values, with the attribute that holds its rate."""
+    return [
+        (module, "p" if isinstance(module, nn.modules.dropout._DropoutNd) else "dropout")
+        for module in model.modules()
+        if isinstance(module, nn.modules.dropout._DropoutNd | nn.MultiheadAttention)
+        or (isinstance(module, nn.RNNBase) and module.num_layers > 1)
+    ]
+
+
+def _switch_on(model: nn.Module, rate: float | None, undo: ExitStack) -> None:
+    """Switch on the dropout of a model in eval mode; whoever set that mode restores the flags."""
+    layers = dropout_rates(model)
+    active = [(layer, name) for layer, name in layers if getattr(layer, name) > 0]
+    if rate is None and not active:
+        raise ValueError(
+            "mc_dropout: the model has no dropout layer with a rate above 0, so every rollout "
+            "would be the same. Pass rate=0.05 to add dropout."
+        )
+    if rate is not None and not layers:
+        _add(model, rate, undo)
+    # A layer at rate 0 among active ones was turned off on purpose.
+    for layer, name in active or layers:
+        layer.training = True
+        if rate is not None:
+            undo.enter_context(attribute_set(layer, name, rate))
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.training = True  # Its fused eval path skips the dropout layers.
+
+
+def _add(model: nn.Module, rate: float, undo: ExitStack) -> None:
+    if slots := neuraloperator.dropout_slots(model, rate):
+        for owner, name, value in slots:
+            # Assigning None back would leave an empty entry among the owner's submodules.
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+            undo.callback(delattr, owner, name)
+        return
+    layers = [module for module in model.modules() if isinstance(module, _WEIGHT_LAYERS)]
+    if not layers:
+        raise ValueError(
+            f"mc_dropout: rate={rate} needs a dropout, linear or convolution layer, and this "
+            f"{type(model).__name__} has none. Put torch.nn.Dropout layers into it."
+        )
+
+    def drop_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (nn.functional.dropout(args[0], rate), *args[1:]) if args else args
+
+    # Hidden features are dropped; the history itself only where there is nothing else.
+    for layer in layers[1:] or layers:
+        undo.enter_context(layer.register_forward_pre_hook(drop_input))

@@ -1,0 +1,59 @@
+"""The wrapper that lets a model see and predict values of order one."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from cpfast.forecast import neuraloperator
+
+_CHUNK_VALUES = 2**22
+
+
+class Normalised(nn.Module):
+    """A model in the data's units, around one that maps standardised frames to a scaled change.
+
+    The next frame is the last frame plus `change` times the inner model's output, so an untrained
+    model starts near persistence. `mean`, `std` and `change` have one entry a channel.
+    """
+
+    mean: Tensor
+    std: Tensor
+    change: Tensor
+
+    def __init__(self, model: nn.Module, mean: Tensor, std: Tensor, change: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("mean", mean)
+        self.register_buffer("std", std)
+        self.register_buffer("change", change)
+        self.register_state_dict_post_hook(neuraloperator.strip_metadata)
+
+    def forward(self, window: Tensor) -> Tensor:
+        frames = window.unflatten(1, (-1, len(self.mean)))
+        output = self.model(((frames - self.mean) / self.std).flatten(1, 2))
+        last = frames[:, -1]
+        if not isinstance(output, Tensor) or output.shape != last.shape:
+            return output  # The sum would broadcast, and hide the fault from the rollout's check.
+        return last + self.change * output
+
+
+def channel_statistics(trajectories: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each channel's mean, std and RMS change a frame, as float64 `[channel, 1, ...]`."""
+
+    def average(quantity: Callable[[Tensor], Tensor]) -> Tensor:
+        axes = [0, 1, *range(3, trajectories.ndim)]
+        parts = [quantity(c.cpu().double()).mean(axes) * len(c) for c in chunks(trajectories)]
+        return (torch.stack(parts).sum(0) / len(trajectories)).view(-1, *[1] * (len(axes) - 2))
+
+    mean = average(lambda values: values)
+    std = average(lambda values: (values - mean).square()).sqrt()
+    change = average(lambda values: values.diff(dim=1).square()).sqrt()
+    # A constant channel has nothing to divide by; its std is 0 but for the rounding of its mean.
+    constant = std <= 1e-12 * mean.abs()
+    return mean, std.masked_fill(constant, 1.0), change
+
+
+def chunks(trajectories: Tensor) -> Iterator[Tensor]:
+    """The trajectories a few at a time, so that a converted copy stays small."""
+    return iter(trajectories.split(max(1, _CHUNK_VALUES // trajectories[0].numel())))

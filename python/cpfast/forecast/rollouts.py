@@ -1,0 +1,84 @@
+"""Rollouts of one model, and of an ensemble."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Unpack
+
+from cpfast.forecast.arguments import Device
+from cpfast.forecast.runner import Options, Runner, as_members
+from cpfast.forecast.stepping import Model
+from cpfast.kernels.arrays import Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast:
+    """The mean and sample standard deviation of `members` rollouts of each sample.
+
+    Both are `[n, steps, channel, *space]`. The std alone guarantees no coverage; pass it to
+    `calibrate` as the scale for that.
+    """
+
+    mean: Array
+    std: Array
+    members: int
+
+    def __repr__(self) -> str:
+        return f"Forecast(mean and std of {self.members} members, shape {tuple(self.mean.shape)})"
+
+
+def rollout(
+    model: Model,
+    history: Array,
+    steps: int,
+    *,
+    static: Mapping[str, Array] | None = None,
+    adapt: Model | None = None,
+    batch_size: int | None = None,
+    max_memory: int | None = None,
+    device: Device | None = None,
+    progress: bool = False,
+) -> Array:
+    """Predict `[n, steps, channel, *space]` from `history`, `[n, time, channel, *space]`.
+
+    The model maps the last `time` frames, oldest first as `[batch, time * channel, *space]`, to
+    the next frame. It runs in eval mode, in its own float type and without gradients, and each
+    submodule gets its mode back. The result is of `history`'s kind and on its device.
+
+    Args:
+        static: Arrays that the model takes by keyword at every step. The first axis of each is
+            n, or 1 for a field that all samples share.
+        adapt: Called as `adapt(model, x, **static)` in place of `model(x, **static)`.
+        batch_size: Rollouts in each call of the model.
+        max_memory: Bytes for a batch's working memory, as estimated by one trial step. The
+            default, without `batch_size`, is 128 MiB on the CPU and 2 GiB elsewhere.
+        device: Where to run; by default the model's. A model that lies elsewhere is copied.
+        progress: Whether to show a progress bar.
+    """
+    with Runner(
+        "rollout",
+        history,
+        steps,
+        static=static,
+        adapt=adapt,
+        batch_size=batch_size,
+        max_memory=max_memory,
+        device=device,
+        progress=progress,
+    ) as runner:
+        return runner.collect(runner.borrow(model))
+
+
+def ensemble(
+    models: Iterable[Model], history: Array, steps: int, **options: Unpack[Options]
+) -> Forecast:
+    """Mean and std over the models, each rolling out its own trajectory.
+
+    Memory does not grow with the number of members. `options` are those of `rollout`.
+    """
+    models = as_members(models, "models", "ensemble")
+    with Runner("ensemble", history, steps, **options) as runner:
+        steppers = [runner.borrow(model, f"models[{i}]") for i, model in enumerate(models)]
+        mean, std = runner.moments(
+            len(models), lambda batch: (s.unroll(batch, runner.steps)[None] for s in steppers)
+        )
+    return Forecast(mean, std, len(models))

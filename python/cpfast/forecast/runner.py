@@ -1,0 +1,164 @@
+"""What all rollouts share: checked inputs, borrowed models, batches and progress."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import reduce
+from typing import Self, TypedDict, TypeVar, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from cpfast.forecast.arguments import Device, as_device, as_frames
+from cpfast.forecast.borrowing import copy_to, device_of, dtype_of, evaluating
+from cpfast.forecast.memory import bytes_per_row
+from cpfast.forecast.stepping import Batch, Model, Stepper
+from cpfast.kernels import Moments
+from cpfast.kernels.arrays import Array, as_count, as_raw_tensor, as_tensor, like
+
+T = TypeVar("T")
+
+_CPU_MEMORY = 128 * 2**20
+_ACCELERATOR_MEMORY = 2 * 2**30
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `rollout`, which every forecast function takes."""
+
+    static: Mapping[str, Array] | None
+    adapt: Model | None
+    batch_size: int | None
+    max_memory: int | None
+    device: Device | None
+    progress: bool
+
+
+class Runner(ExitStack):
+    """One call's rollouts. Leaving the `with` block hands back every model that it borrowed."""
+
+    def __init__(self, where: str, history: Array, steps: int, **options: Unpack[Options]) -> None:
+        super().__init__()
+        if unknown := sorted(options.keys() - Options.__optional_keys__):
+            known = ", ".join(Options.__annotations__)
+            raise TypeError(f"{where}: there is no option {unknown[0]!r}. Rollouts take {known}.")
+        self.where = where
+        self.history = as_frames(history, "history", where)
+        self.steps = as_count(steps, "steps", where)
+        self._original = history
+        self._static = _as_static(options.get("static"), len(self.history), where)
+        self._adapt = options.get("adapt")
+        if self._adapt is not None and not callable(self._adapt):
+            raise TypeError(f"{where}: adapt is {self._adapt!r}. Pass a function of (model, x).")
+        size, memory = options.get("batch_size"), options.get("max_memory")
+        if size is not None and memory is not None:
+            raise ValueError(f"{where}: both batch_size and max_memory were given. Choose one.")
+        self._rows = None if size is None else as_count(size, "batch_size", where)
+        self._memory = None if memory is None else as_count(memory, "max_memory", where)
+        device = options.get("device")
+        self._device = None if device is None else as_device(device, where)
+        self._progress = options.get("progress", False)
+        self._steppers: list[Stepper] = []
+
+    def __enter__(self) -> Self:
+        self.enter_context(torch.no_grad())
+        return self
+
+    def borrow(self, model: Model, name: str = "model") -> Stepper:
+        """Make `model` ready to run, in eval mode, until the `with` block ends."""
+        if not callable(model):
+            raise TypeError(
+                f"{self.where}: {name} is a {type(model).__name__}. It must be a torch module or "
+                "a function from [batch, time * channel, *space] to the next frame."
+            )
+        home = device_of(model)
+        device = self._device or home or self.history.device
+        if isinstance(model, nn.Module):
+            if home not in (None, device):
+                model = copy_to(model, device)
+            self.enter_context(evaluating(model))
+        dtype = dtype_of(model) or torch.promote_types(self.history.dtype, torch.float32)
+        self._steppers.append(Stepper(self.where, model, device, dtype, self._adapt))
+        return self._steppers[-1]
+
+    def rows(self) -> int:
+        """How many rollouts go through a model at once."""
+        if self._rows is None:
+            row = self._batch(slice(0, 1))
+            self._rows = min(self._rows_within_budget(stepper, row) for stepper in self._steppers)
+        return self._rows
+
+    def batches(self, members: int) -> Iterator[tuple[slice, Batch]]:
+        """Each batch with its samples; progress counts `members` rollouts for each sample."""
+        n, rows = len(self.history), self.rows()
+        bar = tqdm(total=members * n, desc=self.where, unit="rollout", disable=not self._progress)
+        self._bar = self.enter_context(bar)
+        for start in range(0, n, rows):
+            samples = slice(start, start + rows)
+            yield samples, self._batch(samples)
+            bar.update(members * min(n, samples.stop) - bar.n)
+
+    def collect(self, stepper: Stepper) -> Array:
+        """The rollouts of all samples."""
+        result = self._empty()
+        for samples, batch in self.batches(1):
+            result[samples] = stepper.unroll(batch, self.steps)
+        return like(result, self._original)
+
+    def moments(
+        self, count: int, members: Callable[[Batch], Iterable[Tensor]]
+    ) -> tuple[Array, Array]:
+        """Mean and std over `count` members, which come in groups `[members, rows, steps, ...]`."""
+        mean, std = self._empty(), self._empty()
+        for samples, batch in self.batches(count):
+            moments = Moments()
+            for group in members(batch):
+                moments.update(group.to(self._steppers[0].device, mean.dtype))
+                self._bar.update(group.shape[0] * group.shape[1])
+            mean[samples], std[samples] = moments.mean, moments.std
+        return like(mean, self._original), like(std, self._original)
+
+    def _rows_within_budget(self, stepper: Stepper, row: Batch) -> int:
+        default = _CPU_MEMORY if stepper.device.type == "cpu" else _ACCELERATOR_MEMORY
+        return max(1, (self._memory or default) // bytes_per_row(stepper, row, self.steps))
+
+    def _batch(self, samples: slice) -> Batch:
+        static = {name: value[samples] for name, value in self._static.items()}
+        return Batch(self.history[samples], static)
+
+    def _empty(self) -> Tensor:
+        dtypes = [self.history.dtype, *(stepper.dtype for stepper in self._steppers)]
+        shape = (len(self.history), self.steps, *self.history.shape[2:])
+        return self.history.new_empty(shape, dtype=reduce(torch.promote_types, dtypes, torch.float))
+
+
+def as_members(members: Iterable[T], name: str, where: str) -> list[T]:
+    """Return `members` as a list of at least two, which a standard deviation needs."""
+    # A Sequential iterates, but over the layers of one model.
+    if not isinstance(members, Iterable) or isinstance(members, nn.Sequential | Mapping):
+        raise TypeError(f"{where}: {name} is one {type(members).__name__}. Pass a list of {name}.")
+    listed = list(members)
+    if len(listed) < 2:
+        raise ValueError(f"{where}: {name} has {len(listed)} entries. A std needs at least 2.")
+    return listed
+
+
+def _as_static(static: Mapping[str, Array] | None, n: int, where: str) -> dict[str, Tensor]:
+    if static is None:
+        return {}
+    if not isinstance(static, Mapping) or not all(isinstance(name, str) for name in static):
+        raise TypeError(
+            f"{where}: static is a {type(static).__name__}. Pass a dict from the model's keyword "
+            "names to arrays, such as {'force': force}."
+        )
+    fields = {}
+    for name, array in static.items():
+        convert = as_tensor if isinstance(array, np.ma.MaskedArray) else as_raw_tensor
+        value = convert(array, f"static[{name!r}]", where)
+        if value.ndim == 0 or len(value) not in (1, n):
+            raise ValueError(
+                f"{where}: static[{name!r}] has shape {tuple(value.shape)}. Its first axis must "
+                f"be {n}, one entry a sample, or 1 to share it; add that axis with [None]."
+            )
+        fields[name] = value.expand(n, *value.shape[1:])
+    return fields
