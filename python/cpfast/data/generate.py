@@ -1,0 +1,137 @@
+"""The Navier-Stokes data set of Li et al. (2020), generated once and kept as HDF5."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from cpfast.data import navier_stokes
+from cpfast.data.layouts import KIND, VERSION
+from cpfast.data.limits import check_shape
+from cpfast.data.opening import open_trajectories
+from cpfast.data.trajectories import Trajectories
+from cpfast.files import PathLike, create_stored
+from cpfast.kernels.arrays import as_count
+
+_WHERE = "generate_navier_stokes"
+_MAX_RESOLUTION = 4096
+# Cells in a batch: what stays in a CPU's cache, and what keeps a GPU busy.
+_CPU_BATCH_CELLS, _GPU_BATCH_CELLS = 2**15, 2**21
+
+
+def generate_navier_stokes(
+    path: PathLike,
+    samples: int,
+    *,
+    resolution: int = 64,
+    frames: int = 20,
+    viscosity: float = 1e-5,
+    seed: int = 0,
+    solve_resolution: int | None = None,
+    device: str | torch.device | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> Trajectories:
+    """Write forced two-dimensional turbulence to `path`, and open it.
+
+    The result is vorticity [samples, frames, 1, resolution, resolution] at t = 1, ..., frames.
+    A sample depends on `seed` and its index, not on how many are asked for. A file at `path` with
+    the same settings is reused; any other is a `FileExistsError` unless `overwrite` is true.
+
+    `solve_resolution`, a multiple of `resolution`, solves on a finer grid and subsamples.
+    `device` defaults to a GPU if there is one. `progress` defaults to a bar on terminals only.
+    """
+    resolution = as_count(resolution, "resolution", _WHERE, least=navier_stokes.MIN_RESOLUTION)
+    settings: dict[str, Any] = {
+        "equation": "navier_stokes",
+        "samples": as_count(samples, "samples", _WHERE),
+        "resolution": resolution,
+        "frames": as_count(frames, "frames", _WHERE),
+        "viscosity": navier_stokes.as_viscosity(viscosity, _WHERE),
+        "seed": as_count(seed, "seed", _WHERE, least=0),
+        "solve_resolution": _solver_grid(solve_resolution, resolution),
+    }
+    shape = (settings["samples"], settings["frames"], resolution, resolution)
+    check_shape(f"{_WHERE}: the data set", (*shape[:2], 1, *shape[2:]))
+    if Path(path).is_file():
+        difference = _difference(path, settings)
+        if difference is None:
+            return open_trajectories(path)
+        if not overwrite:
+            raise FileExistsError(
+                f"{_WHERE}: {path} already exists, {difference}. Choose another name, or replace "
+                "it with overwrite=True (--overwrite on the command line)."
+            )
+    with create_stored(path, KIND, VERSION, overwrite=overwrite) as file:
+        file.attrs["metadata"] = json.dumps(settings)
+        vorticity = file.create_dataset("vorticity", shape, np.float32)
+        for dimension, label in zip(vorticity.dims, ("sample", "time", "x", "y"), strict=True):
+            dimension.label = label
+        _fill(vorticity, settings, _as_device(device), progress)
+    return open_trajectories(path)
+
+
+def _solver_grid(solve_resolution: int | None, resolution: int) -> int:
+    name = "resolution" if solve_resolution is None else "solve_resolution"
+    grid = resolution if solve_resolution is None else as_count(solve_resolution, name, _WHERE)
+    if grid % resolution:
+        raise ValueError(
+            f"{_WHERE}: {name} is {grid}. It must be a multiple of resolution, {resolution}."
+        )
+    if grid > _MAX_RESOLUTION:
+        raise ValueError(f"{_WHERE}: {name} is {grid}. It must be at most {_MAX_RESOLUTION}.")
+    return grid
+
+
+def _as_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA.
+        raise ValueError(
+            f"{_WHERE}: device is {device!r}, which this PyTorch cannot use. Pass 'cpu', or "
+            "'cuda' on a machine with a GPU."
+        ) from error
+
+
+def _difference(path: PathLike, settings: dict[str, Any]) -> str | None:
+    """Say how the file differs from the one that `settings` would give, if it does."""
+    try:
+        with open_trajectories(path) as existing:
+            found = existing.metadata
+    except (ValueError, ImportError):
+        return "and cannot be read as generated trajectories"
+    if found.get("equation") != settings["equation"]:
+        return "and holds other data"
+    changes = [f"{k}={found.get(k)} (not {v})" for k, v in settings.items() if found.get(k) != v]
+    return f"with {', '.join(changes)}" if changes else None
+
+
+def _fill(
+    vorticity: h5py.Dataset, settings: dict[str, Any], device: torch.device, progress: bool | None
+) -> None:
+    samples, grid = settings["samples"], settings["solve_resolution"]
+    stride = grid // settings["resolution"]
+    batch = max(1, (_CPU_BATCH_CELLS if device.type == "cpu" else _GPU_BATCH_CELLS) // grid**2)
+    hidden = None if progress is None else not progress
+    with tqdm(total=samples, desc="Navier-Stokes", unit="sample", disable=hidden) as bar:
+        for start in range(0, samples, batch):
+            count = min(batch, samples - start)
+            # A short batch is padded, because FFT libraries round differently by batch size.
+            initial = torch.zeros(batch, grid, grid, dtype=torch.float32, device=device)
+            initial[:count] = navier_stokes.random_vorticity(
+                range(start, start + count), grid, seed=settings["seed"]
+            )
+            frames = navier_stokes.solve(
+                initial,
+                settings["frames"],
+                viscosity=settings["viscosity"],
+                speed=navier_stokes.TYPICAL_SPEED,
+            )
+            vorticity[start : start + count] = frames[:count, :, ::stride, ::stride].cpu().numpy()
+            bar.update(count)

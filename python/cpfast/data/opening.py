@@ -1,0 +1,147 @@
+"""Open a file or a folder as trajectories, or say what it holds."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from cpfast.data.choice import Choice, Names, as_names, natural_order, shortened
+from cpfast.data.errors import DataError, reading
+from cpfast.data.layouts import recognise
+from cpfast.data.limits import check_shape
+from cpfast.data.parts import Part, build_part
+from cpfast.data.sources import SUFFIXES, is_zarr, open_source
+from cpfast.data.trajectories import Trajectories
+from cpfast.files import PathLike
+
+
+def open_trajectories(
+    path: PathLike,
+    *,
+    variables: str | Sequence[str] | None = None,
+    axes: str | Sequence[str] | None = None,
+) -> Trajectories:
+    """Open a file, or a folder of files, as a lazy array [n, time, channel, *space].
+
+    It reads HDF5 (cpfast, PDEBench, The Well, PDEArena or plain), MATLAB, PyTorch, NumPy, netCDF
+    and zarr. A steady problem has two frames: its input, then its output. Where the file does not
+    say what its variables and axes are, a `ValueError` lists what it holds.
+
+    Args:
+        path: A file, a zarr store, or a folder whose files' samples are joined in order of name.
+        variables: The variables to read, in the order of the channels that they become.
+        axes: A name for each stored axis, as in "sample,x,y,time". Any name but "sample", "time"
+            and "channel" is a space axis. Those named x, y and z come out in that order.
+    """
+    names, given_axes = as_names(variables, "variables"), as_names(axes, "axes")
+    root = _as_path(path, "open_trajectories")
+    opened = [_read_structure(file, names, given_axes) for file in _files(root)]
+    parts = [part for file_parts, _ in opened for part in file_parts]
+    for part in parts:
+        _check_alike(parts[0], part)
+    first, *others = (metadata for _, metadata in opened)
+    shared = {
+        key: value for key, value in first.items() if all(m.get(key) == value for m in others)
+    }
+    trajectories = Trajectories(root, parts, shared)
+    check_shape(str(root), trajectories.shape)
+    return trajectories
+
+
+def describe(path: PathLike) -> dict[str, Any]:
+    """Return what a file holds as plain data, even if its axes are unclear.
+
+    A folder is described by its first file; "files" lists them all.
+    """
+    root = _as_path(path, "describe")
+    files = _files(root)
+    with closing(open_source(files[0])) as source, reading(files[0]):
+        variables = source.variables()
+        layout = recognise(source, variables)
+        attributes = source.attributes()
+    return {
+        "path": str(root),
+        "files": [str(file) for file in files],
+        "format": source.format,
+        "layout": layout.name,
+        "default_variables": list(layout.default),
+        "variables": {
+            name: {
+                "shape": list(variable.shape),
+                "dtype": variable.dtype.name,
+                "dimensions": list(variable.dimensions) if variable.dimensions else None,
+                "axes": list(layout.axes[name]) if name in layout.axes else None,
+                "coordinate": variable.is_coordinate,
+            }
+            for name, variable in variables.items()
+        },
+        "attributes": attributes,
+    }
+
+
+def _as_path(path: object, where: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"{where}: path is a {type(path).__name__}. Give a file's or folder's name."
+        )
+    return Path(path).absolute()  # Files are reopened later, perhaps from another directory.
+
+
+def _files(root: Path) -> list[Path]:
+    if not root.is_dir() or is_zarr(root):
+        return [root]
+    entries = [entry for entry in root.iterdir() if not entry.name.startswith(".")]
+    entries.sort(key=lambda entry: (natural_order(entry.name), entry.name))
+    files = [e for e in entries if (is_zarr(e) if e.is_dir() else e.suffix.lower() in SUFFIXES)]
+    if not files:
+        raise DataError(
+            f"{root} has no data files ({', '.join(SUFFIXES)} or zarr) directly in it. It holds "
+            f"{shortened(repr(entry.name) for entry in entries) or 'nothing'}."
+        )
+    return files
+
+
+def _read_structure(
+    path: Path, names: Names | None, axes: Names | None
+) -> tuple[list[Part], dict[str, Any]]:
+    with closing(open_source(path)) as source, reading(path):
+        found = source.variables()
+        layout = recognise(source, found)
+        kind = str(source.attributes().get("format"))
+        if kind.startswith("cpfast.") and layout.name != "cpfast" and names is None:
+            raise DataError(
+                f"{path} holds a {kind}, not trajectories. To read an array from it, choose among "
+                f"{shortened(map(repr, found))} with variables= (--variable)."
+            )
+        if not found:
+            raise DataError(f"{path} holds no array of real numbers.")
+        choice = Choice(path, found, layout, names, axes)
+        sizes = layout.sizes if axes is None else {}
+        parts = [
+            build_part(
+                source, found, chosen, steady=choice.steady, sizes=sizes, sort_space=bool(axes)
+            )
+            for chosen in choice.groups()
+        ]
+    facts = {"format": source.format, "layout": layout.name, "steady": choice.steady}
+    return parts, layout.metadata | facts
+
+
+def _check_alike(first: Part, other: Part) -> None:
+    def summary(part: Part) -> str:
+        sizes = zip(part.axes[1:], part.shape[1:], strict=True)
+        axes = ", ".join(f"{name}={size}" for name, size in sizes)
+        return (
+            f"{part.blocks[0].name!r} in {part.path} gives [{axes}] of {shortened(part.channels)}"
+        )
+
+    if (first.shape[1:], first.axes, first.channels) != (
+        other.shape[1:],
+        other.axes,
+        other.channels,
+    ):
+        raise DataError(
+            f"Samples must be alike to be joined, but {summary(first)}, and {summary(other)}. "
+            "Open one of them, or keep unlike files in separate folders."
+        )

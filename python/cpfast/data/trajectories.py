@@ -1,0 +1,145 @@
+"""A lazy array of trajectories."""
+
+import itertools
+import math
+import os
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from cpfast.data.errors import DataError, reading
+from cpfast.data.indexing import Runs, parse_index
+from cpfast.data.limits import check_memory
+from cpfast.data.parts import Box, Part, overlap
+from cpfast.data.sources import open_source
+from cpfast.data.sources.base import Source
+
+
+class Trajectories(Dataset[Tensor]):
+    """Samples [n, time, channel, *space] that stay on disk until they are indexed.
+
+    Made by `open_trajectories`. Indexing works as on a tensor, along any axis, and reads only what
+    is asked for into a new CPU tensor. It is a `Dataset`, and works in `DataLoader` workers.
+
+    Attributes:
+        path: The file or folder.
+        shape: `(n, time, channel, *space)`.
+        axes: The names of those axes: "sample", "time", "channel", then those of space.
+        channels: The name of each channel.
+        dtype: float64 where float32 would round the stored values, and float32 otherwise.
+        metadata: The format, the layout, whether the problem is steady, and any settings.
+    """
+
+    def __init__(self, path: Path, parts: Sequence[Part], metadata: dict[str, Any]) -> None:
+        self._parts = parts
+        self._starts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
+        stored = {block.dtype for part in parts for block in part.blocks}
+        self._dtype = np.result_type(np.float32, *stored)
+        self._stamps = {file: _stamp(file) for file in {part.path for part in parts}}
+        self._files: _OpenFiles | None = _OpenFiles()
+        self.path = path
+        self.shape = (self._starts[-1], *parts[0].shape[1:])
+        self.axes = parts[0].axes
+        self.channels = parts[0].channels
+        self.dtype = torch.float64 if self._dtype == np.float64 else torch.float32
+        self.metadata = metadata
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: object) -> Tensor:
+        runs, dropped = parse_index(index, self.shape, self.axes)
+        shape = [sum(map(len, axis)) for axis in runs]
+        size = math.prod(shape) * self._dtype.itemsize
+        check_memory(f"Reading {shape} from {self.path}", size, "Read a smaller slice at a time.")
+        out = np.empty(shape, self._dtype)
+        if out.size:
+            for pieces in itertools.product(*map(_placed, runs)):
+                slots, box = zip(*pieces, strict=True)
+                self._fill(box, out[slots])
+        return torch.from_numpy(out.squeeze(dropped))
+
+    def _fill(self, box: Box, out: NDArray[Any]) -> None:
+        first, last = (bisect_right(self._starts, box[0][end]) - 1 for end in (0, -1))
+        for i in range(first, last + 1):
+            slots, samples = overlap(box[0], range(self._starts[i], self._starts[i + 1]))
+            if samples:
+                self._fill_from(self._parts[i], (samples, *box[1:]), out[slots])
+
+    def _fill_from(self, part: Part, box: Box, out: NDArray[Any]) -> None:
+        if self._files is None:
+            raise ValueError(f"Trajectories: {self.path} is closed. Open it again to read it.")
+        if self._files.process != os.getpid():  # A forked worker must not share file positions.
+            self._files = _OpenFiles()
+        with self._files.lock:
+            source = self._files.get(part.path, self._stamps[part.path])
+            with reading(part.path):
+                for block in part.blocks:
+                    block.fill(source, self.axes, box, out)
+
+    def close(self) -> None:
+        """Release the files. Tensors already read stay valid."""
+        if self._files is not None:
+            self._files.close()
+        self._files = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{name}={size}" for name, size in zip(self.axes, self.shape, strict=True))
+        return f"Trajectories({str(self.path)!r}, {axes}, {self.dtype})"
+
+
+class _OpenFiles:
+    """The files that this process read last: a folder may hold more than it can keep open."""
+
+    _MOST = 8
+
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.lock = threading.Lock()
+        self._sources: dict[Path, Source] = {}
+
+    def get(self, path: Path, stamp: tuple[int, int]) -> Source:
+        source = self._sources.pop(path, None)
+        if source is None:
+            if _stamp(path) != stamp:
+                raise DataError(f"{path} has changed since it was opened. Open it again.")
+            source = open_source(path)
+        self._sources[path] = source
+        if len(self._sources) > self._MOST:
+            self._sources.pop(next(iter(self._sources))).close()
+        return source
+
+    def close(self) -> None:
+        while self._sources:
+            self._sources.popitem()[1].close()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()  # A spawned worker opens the files for itself.
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _placed(runs: Runs) -> list[tuple[slice, range]]:
+    """Pair each run with its place in the result."""
+    ends = itertools.accumulate(map(len, runs))
+    return [(slice(end - len(run), end), run) for run, end in zip(runs, ends, strict=True)]
