@@ -1,0 +1,91 @@
+"""Isotonic recalibration of Gaussian intervals (Kuleshov, Fenner and Ermon 2018)."""
+
+import contextlib
+import io
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from cpfast.evaluation.curve import LEVELS, Floats, half_widths
+from cpfast.files import PathLike, create_stored, open_stored
+from cpfast.kernels.arrays import Array, as_tensor, like
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recalibration:
+    """A monotone map from the coverage that you want to the Gaussian level that gave it.
+
+    Take one from `gaussian_metrics(...).recalibration`, and apply it to other samples than those.
+    It corrects coverage on average over the cells that it saw, with no finite-sample guarantee.
+    """
+
+    coverages: Floats
+    levels: Floats
+
+    def __post_init__(self) -> None:
+        for knots in (self.coverages, self.levels):
+            well_formed = knots.ndim == 1 and knots.size and knots.shape == self.levels.shape
+            if not (well_formed and np.all(np.diff(knots, prepend=0, append=1) >= 0)):
+                raise ValueError(
+                    "Recalibration: coverages and levels must be equally long, ascending and "
+                    "within [0, 1]. Take a map from gaussian_metrics(...).recalibration."
+                )
+
+    def __repr__(self) -> str:
+        return f"Recalibration(95% of the truths lay within {self.half_width(0.05):.3g} std)"
+
+    def half_width(self, alpha: float = 0.05) -> float:
+        """The number of stds that stands in for Φ⁻¹(1 − α/2)."""
+        if not 0 < alpha < 1:
+            raise ValueError(
+                f"Recalibration: alpha is {alpha}. It must lie strictly between 0 and 1; "
+                "0.05 gives a 95% interval."
+            )
+        return float(recalibrated_half_widths(self, np.array([1 - float(alpha)]))[0])
+
+    def interval(self, mean: Array, std: Array, alpha: float = 0.05) -> tuple[Array, Array]:
+        """Return `(lower, upper)`, the recalibrated central 1 − α interval of a new forecast."""
+        where = "Recalibration.interval"
+        centre, spread = as_tensor(mean, "mean", where), as_tensor(std, "std", where)
+        if spread.shape not in (centre.shape, centre.shape[1:]):
+            raise ValueError(
+                f"{where}: std has shape {tuple(spread.shape)} but mean has "
+                f"{tuple(centre.shape)}. It must have that shape, or the field's."
+            )
+        if bool((spread < 0).any()):
+            raise ValueError(f"{where}: std has negative values. It must be at least 0.")
+        spread = spread.to(centre.device, torch.promote_types(spread.dtype, torch.float32))
+        radius = torch.where(spread == 0, spread, spread * self.half_width(alpha))
+        return like(centre - radius, mean), like(centre + radius, mean)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the map to one HDF5 file."""
+        with create_stored(path, "recalibration", FORMAT_VERSION, overwrite=overwrite) as file:
+            file["coverages"], file["levels"] = self.coverages, self.levels
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read a map from `save`."""
+        with open_stored(path, "recalibration", FORMAT_VERSION) as file:
+            if max(file["coverages"].size, file["levels"].size) > 2**20:
+                raise ValueError(f"{path} is damaged: its map has more than 2**20 knots.")
+            return cls(file["coverages"][...], file["levels"][...])
+
+
+def fit_recalibration(observed: Floats) -> Recalibration:
+    """Fit the map that straightens the calibration curve `observed`."""
+    from uncertainty_toolbox.recalibration import iso_recal
+
+    # iso_recal prints a remark whenever some error is exactly zero.
+    with contextlib.redirect_stdout(io.StringIO()):
+        isotonic = iso_recal(LEVELS, observed)
+    return Recalibration(isotonic.X_thresholds_, isotonic.y_thresholds_)
+
+
+def recalibrated_half_widths(recalibration: Recalibration, coverages: Floats) -> Floats:
+    """Half the width, in stds, of the intervals that should hold `coverages`."""
+    return half_widths(np.interp(coverages, recalibration.coverages, recalibration.levels))

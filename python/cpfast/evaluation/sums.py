@@ -1,0 +1,126 @@
+"""One pass over a Gaussian forecast, giving the sums and counts that every metric comes from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cpfast import kernels
+from cpfast.evaluation.curve import Floats
+from cpfast.kernels.arrays import as_raw_tensor, as_tensor
+
+# A layout that no matrix can view is copied, this many values at a time.
+COPY_BLOCK = 2**18
+
+
+@dataclass(frozen=True)
+class GaussianForecast:
+    """Checked views of one shape, on one device."""
+
+    mean: Tensor
+    std: Tensor
+    truth: Tensor
+    mask: Tensor | None
+
+    @classmethod
+    def check(cls, where: str, mean: object, std: object, truth: object, mask: object) -> Self:
+        actual = as_tensor(truth, "truth", where)
+        if not actual.ndim or not actual.numel():
+            raise ValueError(
+                f"{where}: truth has shape {tuple(actual.shape)}. It must be [n, *field], with "
+                "at least one value."
+            )
+
+        def fit(array: Tensor, name: str, *, field: bool = True) -> Tensor:
+            if array.shape != actual.shape and not (field and array.shape == actual.shape[1:]):
+                raise ValueError(
+                    f"{where}: {name} has shape {tuple(array.shape)} but truth has "
+                    f"{tuple(actual.shape)}. They must be equal"
+                    + (f", or {name} must be {tuple(actual.shape[1:])}." if field else ".")
+                )
+            if array.device != actual.device:
+                raise ValueError(
+                    f"{where}: {name} is on {array.device} but truth is on {actual.device}. "
+                    "Move them to one device."
+                )
+            return array.expand(actual.shape)
+
+        counted = None if mask is None else fit(as_raw_tensor(mask, "mask", where), "mask")
+        if counted is not None and counted.dtype != torch.bool:
+            raise TypeError(f"{where}: mask has dtype {counted.dtype}. It must be boolean.")
+        centre = fit(as_tensor(mean, "mean", where), "mean", field=False)
+        return cls(centre, fit(as_tensor(std, "std", where), "std"), actual, counted)
+
+    def unbind(self, axis: int) -> list[Self]:
+        """The forecast at each index of `axis`."""
+        return [self._narrow(axis, i, 1) for i in range(self.truth.shape[axis])]
+
+    def matrices(self) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+        """Cover the forecast with 2-D blocks, which are views wherever the strides allow."""
+        for shape in ((len(self.truth), -1), (1, -1)) if self.truth[0].numel() > 1 else ((1, -1),):
+            try:
+                mask = None if self.mask is None else self.mask.view(shape)
+                views = self.mean.view(shape), self.std.view(shape), self.truth.view(shape), mask
+            except RuntimeError:
+                continue
+            yield views
+            return
+        if self.truth.numel() <= COPY_BLOCK:
+            mask = None if self.mask is None else self.mask.reshape(1, -1)
+            mean, std, truth = (x.reshape(1, -1) for x in (self.mean, self.std, self.truth))
+            yield mean, std, truth, mask
+            return
+        # Halving the axis of largest stride keeps each block close together in memory.
+        sizes = self.truth.shape
+        axis = max(range(len(sizes)), key=lambda a: (sizes[a] > 1, self.truth.stride(a)))
+        half = sizes[axis] // 2
+        yield from self._narrow(axis, 0, half).matrices()
+        yield from self._narrow(axis, half, sizes[axis] - half).matrices()
+
+    def _narrow(self, axis: int, start: int, length: int) -> Self:
+        mean, std, truth = (
+            x.narrow(axis, start, length) for x in (self.mean, self.std, self.truth)
+        )
+        mask = None if self.mask is None else self.mask.narrow(axis, start, length)
+        return type(self)(mean, std, truth, mask)
+
+
+@dataclass(frozen=True)
+class GaussianSums:
+    """The result of a pass. `totals` holds Σ|e|, Σe², Σσ², ΣNLL, ΣCRPS and the table's sum."""
+
+    edges: Floats
+    totals: Floats
+    counts: NDArray[np.int64]
+    invalid: int
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum())
+
+    def share_within(self, half_widths: Floats) -> Floats:
+        """The share of truths within each of `half_widths` stds; each is an edge, or infinite."""
+        return np.cumsum(self.counts)[np.searchsorted(self.edges, half_widths)] / self.count
+
+
+def edges_at(*half_widths: Floats) -> Floats:
+    """Bin edges that let a pass count the truths within each of `half_widths` stds."""
+    edges = np.unique(np.concatenate(half_widths))
+    return edges[np.isfinite(edges)]
+
+
+def sum_forecast(forecast: GaussianForecast, edges: Floats, table: Floats) -> GaussianSums:
+    """Bin |error| / std at `edges`; a value in bin b adds table[b] · (std, |error|) to a sum."""
+    device = forecast.truth.device
+    bins = torch.tensor(edges, device=device), torch.tensor(table, device=device)
+    totals, counts, invalid = np.zeros(6), np.zeros(len(edges) + 1, np.int64), 0
+    for mean, std, truth, mask in forecast.matrices():
+        block = kernels.gaussian_sums(mean, std, truth, mask, truth.shape[1], *bins)
+        totals += block[0][0].cpu().numpy()
+        counts += block[1][0].cpu().numpy()
+        invalid += int(block[2][0])
+    return GaussianSums(edges, totals, counts, invalid)

@@ -1,0 +1,10 @@
+"""Figures of forecasts, calibration and training. Importing this package loads matplotlib.
+
+Each function returns a matplotlib `Figure`, and needs no display.
+"""
+
+from cpfast.plots.calibration import plot_calibration, plot_coverage, plot_intervals
+from cpfast.plots.rollout import plot_rollout
+from cpfast.plots.training import plot_training
+
+__all__ = ["plot_calibration", "plot_coverage", "plot_intervals", "plot_rollout", "plot_training"]

@@ -1,0 +1,126 @@
+"""Figures of how well intervals hold the truth."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from cpfast.evaluation import GaussianMetrics
+from cpfast.evaluation.curve import half_widths
+from cpfast.evaluation.sums import GaussianForecast
+from cpfast.kernels.arrays import Array, as_count
+from cpfast.plots.canvas import BLUE, GREEN, GREY, ORANGE, PINK, figure_and_axes, tidy, to_floats
+
+
+def plot_calibration(metrics: GaussianMetrics, *, ax: Axes | None = None) -> Figure:
+    """Draw the calibration curve before and after recalibration.
+
+    Below the diagonal the intervals are too narrow; above it they are too wide.
+    """
+    figure, ax = figure_and_axes(ax)
+    ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
+    ax.fill_between(metrics.expected, metrics.expected, metrics.observed, color=BLUE, alpha=0.15)
+    curves = [
+        ("as forecast", metrics.observed, metrics.miscalibration_area, BLUE, "-"),
+        ("recalibrated in sample", metrics.recalibrated, metrics.recalibrated_area, GREEN, "-"),
+        ("recalibrated held out", metrics.held_out, metrics.held_out_area, ORANGE, "--"),
+    ]
+    for name, curve, area, colour, style in curves:
+        if curve is not None:
+            ax.plot(metrics.expected, curve, style, color=colour, label=f"{name}: {area:.4f}")
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="expected coverage", ylabel="observed coverage")
+    too_wide = np.mean(metrics.observed - metrics.expected) > 0
+    ax.legend(
+        title="miscalibration area",
+        loc="lower right" if too_wide else "upper left",
+        fontsize="small",
+        title_fontsize="small",
+    )
+    return figure
+
+
+def plot_intervals(
+    mean: Array,
+    std: Array,
+    truth: Array,
+    *,
+    alpha: float = 0.05,
+    points: int = 100,
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Figure:
+    """Draw the Gaussian 1 − α intervals of `points` random cells, ordered by their truth.
+
+    The arrays are as for `gaussian_metrics`. Equal truths and seeds pick the same cells.
+    """
+    where = "plot_intervals"
+    if not 0 < alpha < 1:
+        raise ValueError(f"{where}: alpha is {alpha}. It must lie strictly between 0 and 1.")
+    forecast = GaussianForecast.check(where, mean, std, truth, None)
+    picked = _pick_observed(forecast.truth, as_count(points, "points", where), seed)
+    centre, spread, actual = (
+        to_floats(values[picked], "values", where)
+        for values in (forecast.mean, forecast.std, forecast.truth)
+    )
+    if np.any(spread < 0):
+        raise ValueError(f"{where}: std has negative values. It must be at least 0.")
+    radius = spread * half_widths(np.array([1 - alpha]))
+    missed = ~(np.abs(centre - actual) <= radius)
+    rank = np.arange(len(actual))
+    figure, ax = figure_and_axes(ax, width=6.4)
+    for chosen, colour, name in ((~missed, BLUE, "covers"), (missed, ORANGE, "misses")):
+        label = f"{100 * (1 - alpha):.4g}% interval {name} ({chosen.sum()})"
+        ax.errorbar(
+            rank[chosen], centre[chosen], radius[chosen], fmt=".", color=colour, ms=4, label=label
+        )
+    ax.plot(rank, actual, color="black", linewidth=1, label="truth", zorder=3)
+    ax.set(xlabel="random cells, ordered by truth", ylabel="value")
+    ax.legend(loc="upper left", fontsize="small")
+    return figure
+
+
+def _pick_observed(truth: Tensor, points: int, seed: int) -> tuple[Tensor, ...]:
+    observed = truth.isfinite().flatten().nonzero()[:, 0]
+    if not len(observed):
+        raise ValueError("plot_intervals: truth has no finite value. It needs at least one.")
+    draw = np.random.default_rng(seed).choice(len(observed), min(points, len(observed)), False)
+    index = torch.unravel_index(observed[torch.as_tensor(draw)], truth.shape)
+    order = truth[index].argsort()
+    return tuple(axis[order] for axis in index)
+
+
+def plot_coverage(
+    coverage: Mapping[str, ArrayLike | Tensor],
+    width: Mapping[str, ArrayLike | Tensor],
+    *,
+    alpha: float = 0.05,
+) -> Figure:
+    """Draw coverage and mean width by lead. Both map a method's name to one value a lead."""
+    where = "plot_coverage"
+    if not coverage or coverage.keys() != width.keys():
+        raise ValueError(
+            f"{where}: coverage names {list(coverage)} but width names {list(width)}. They must "
+            "name the same methods, at least one."
+        )
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    colours = (BLUE, ORANGE, GREEN, PINK)
+    for ax, series, label in ((left, coverage, "coverage"), (right, width, "mean width")):
+        for i, name in enumerate(coverage):
+            values = to_floats(series[name], label, where)
+            colour = colours[i] if i < len(colours) else None
+            ax.plot(np.arange(len(values)) + 1, values, "o-", color=colour, ms=4, label=name)
+        ax.set(xlabel="lead", ylabel=label)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        tidy(ax)
+    left.axhline(1 - alpha, color=GREY, linestyle="--", linewidth=1, label="target")
+    left.yaxis.set_major_formatter(PercentFormatter(1))
+    left.set_ylim(0, 1.03)
+    right.set_ylim(bottom=0)
+    figure.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    return figure

@@ -1,0 +1,29 @@
+"""What the figures share: colours, axes and the way arrays reach matplotlib."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from cpfast.evaluation.curve import Floats
+from cpfast.kernels.arrays import as_tensor
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#666666"
+
+
+def to_floats(array: ArrayLike | Tensor, name: str, where: str) -> Floats:
+    return as_tensor(array, name, where).cpu().double().numpy()
+
+
+def figure_and_axes(ax: Axes | None, width: float = 4.6) -> tuple[Figure, Axes]:
+    """Return the user's axes, or new ones, and the figure that holds them."""
+    if ax is None:
+        ax = Figure(figsize=(width, 3.8), layout="constrained").add_subplot()
+    tidy(ax)
+    return ax.figure.figure, ax
+
+
+def tidy(ax: Axes) -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(alpha=0.25, linewidth=0.5)

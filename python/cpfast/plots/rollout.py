@@ -1,0 +1,115 @@
+"""One forecast beside its truth, lead by lead."""
+
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import Normalize, PowerNorm
+from matplotlib.figure import Figure
+
+from cpfast.evaluation.curve import Floats
+from cpfast.kernels.arrays import Array, as_count
+from cpfast.plots.canvas import BLUE, GREEN, ORANGE, tidy, to_floats
+
+MOST_COLUMNS = 5
+
+
+def plot_rollout(
+    mean: Array,
+    std: Array,
+    truth: Array,
+    *,
+    channel: int = 0,
+    leads: Sequence[int] | None = None,
+    error_limit: float | None = None,
+) -> Figure:
+    """Draw truth, prediction, absolute error and std of one sample, a column for each lead.
+
+    The arrays are `[steps, channel, *space]`, with 1, 2 or 3 space axes; a volume is cut at the
+    middle of its last axis. `leads` count from 1, and default to five spread over the rollout.
+    Truth and prediction share a scale that the truth sets. Error and std share another, which
+    ends at `error_limit`: pass the same one to figures that are to be compared.
+    """
+    fields = [
+        to_floats(array, name, "plot_rollout")
+        for name, array in (("truth", truth), ("mean", mean), ("std", std))
+    ]
+    shape = fields[0].shape
+    if any(field.shape != shape for field in fields) or not 3 <= len(shape) <= 5 or 0 in shape:
+        raise ValueError(
+            f"plot_rollout: truth, mean and std have shapes {[f.shape for f in fields]}. They "
+            "must be one sample each, as [steps, channel, *space]; take one with mean[0]."
+        )
+    if as_count(channel, "channel", "plot_rollout", least=0) >= shape[1]:
+        raise ValueError(f"plot_rollout: channel is {channel}. It must be below {shape[1]}.")
+    leads = _choose_leads(leads, shape[0])
+    actual, centre, spread = (field[np.array(leads) - 1, channel] for field in fields)
+    missing = np.isnan(actual)
+    centre, spread = np.where(missing, np.nan, centre), np.where(missing, np.nan, spread)
+    rows = np.stack([actual, centre, np.abs(centre - actual), spread])
+    if rows.ndim == 5:
+        rows = rows[..., rows.shape[-1] // 2]
+    limit = error_limit or _finite_range(rows[2:])[1] or 1.0
+    return _draw_lines(rows, leads, limit) if rows.ndim == 3 else _draw_maps(rows, leads, limit)
+
+
+def _choose_leads(leads: Sequence[int] | None, steps: int) -> list[int]:
+    if leads is None:
+        return np.linspace(1, steps, min(steps, MOST_COLUMNS)).round().astype(int).tolist()
+    chosen = [as_count(lead, "a lead", "plot_rollout") for lead in leads]
+    if not chosen or max(chosen) > steps:
+        raise ValueError(f"plot_rollout: leads is {chosen}. Name some from 1 to {steps}.")
+    return chosen
+
+
+def _finite_range(values: Floats) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+
+
+def _draw_lines(rows: Floats, leads: list[int], limit: float) -> Figure:
+    figure = Figure(figsize=(2.1 * len(leads) + 1.5, 4.6), layout="constrained")
+    axes = figure.subplots(2, len(leads), sharex=True, sharey="row", squeeze=False)
+    styles = [
+        ("truth", "black", "-"),
+        ("prediction", BLUE, "--"),
+        ("|error|", ORANGE, "-"),
+        ("std", GREEN, "-"),
+    ]
+    for column, lead in enumerate(leads):
+        for row, (name, colour, style) in enumerate(styles):
+            ax = axes[row // 2, column]
+            ax.plot(rows[row, column], style, color=colour, label=None if column else name)
+            tidy(ax)
+        axes[0, column].set_title(f"lead {lead}")
+        axes[1, column].set_xlabel("cell")
+    axes[0, 0].set_ylabel("value")
+    axes[1, 0].set(ylabel="|error| and std", ylim=(0, 1.05 * limit))
+    figure.legend(loc="outside lower center", ncols=4)
+    return figure
+
+
+def _draw_maps(rows: Floats, leads: list[int], limit: float) -> Figure:
+    aspect = float(np.clip(rows.shape[3] / rows.shape[2], 0.5, 1.5))
+    figure = Figure(figsize=(1.8 * len(leads) + 1.4, 7.2 * aspect + 0.3), layout="constrained")
+    axes = figure.subplots(4, len(leads), squeeze=False)
+    low, high = _finite_range(rows[0])
+    signed, reach = low < 0 < high, max(-low, high)
+    value_norm = Normalize(-reach, reach) if signed else Normalize(low, high)
+    scales = [
+        (value_norm, "RdBu_r" if signed else "viridis", "value", "both"),
+        # The square root keeps a small std visible beside a large error.
+        (PowerNorm(0.5, 0, limit), "magma", "|error| and std (square-root scale)", "max"),
+    ]
+    for pair, (norm, name, label, extend) in enumerate(scales):
+        colours = matplotlib.colormaps[name].with_extremes(bad="0.7")
+        for row in (2 * pair, 2 * pair + 1):
+            for ax, frame in zip(axes[row], rows[row], strict=True):
+                image = ax.imshow(frame.T, origin="lower", norm=norm, cmap=colours, aspect="auto")
+                ax.set(xticks=[], yticks=[], box_aspect=aspect)
+        figure.colorbar(image, ax=axes[2 * pair : 2 * pair + 2], label=label, extend=extend)
+    for ax, lead in zip(axes[0], leads, strict=True):
+        ax.set_title(f"lead {lead}")
+    for ax, name in zip(axes[:, 0], ("truth", "prediction", "|error|", "std"), strict=True):
+        ax.set_ylabel(name, fontsize="large")
+    return figure

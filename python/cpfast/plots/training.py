@@ -1,0 +1,44 @@
+"""The course of snapshot training."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, MaxNLocator
+
+from cpfast.plots.canvas import BLUE, GREEN, GREY, ORANGE, tidy
+
+if TYPE_CHECKING:
+    from cpfast.forecast import Epoch
+
+
+class _PlainLogFormatter(LogFormatter):
+    """Labels the ticks that `LogFormatter` would, as 0.3 in place of 3e−01."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:g}" if super().__call__(x, pos) else ""
+
+
+def plot_training(epochs: Sequence["Epoch"]) -> Figure:
+    """Draw the losses and learning rate of `train_snapshots(...).epochs`, snapshots marked."""
+    if not epochs:
+        raise ValueError("plot_training: epochs is empty. Pass train_snapshots(...).epochs.")
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    numbers = [epoch.number for epoch in epochs]
+    top.plot(numbers, [epoch.loss for epoch in epochs], color=BLUE, label="training")
+    if epochs[0].validation_loss is not None:
+        losses = [epoch.validation_loss or 0.0 for epoch in epochs]
+        top.plot(numbers, losses, color=ORANGE, label="validation")
+    bottom.plot(numbers, [epoch.learning_rate for epoch in epochs], ".-", color=GREEN, ms=4)
+    for ax in (top, bottom):
+        for i, number in enumerate(epoch.number for epoch in epochs if epoch.snapshot):
+            ax.axvline(number, color=GREY, ls="--", lw=1, label=None if i else "snapshot")
+        tidy(ax)
+    top.set(yscale="log", ylabel="loss")
+    top.yaxis.set_major_formatter(_PlainLogFormatter())
+    top.yaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(2, 0.5)))
+    bottom.set(xlabel="epoch", ylabel="learning rate at\nthe epoch's start", ylim=(0, None))
+    bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(*top.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    return figure
