@@ -42,6 +42,12 @@ __global__ void matches(const int* in, int* out) {
   out[threadIdx.x] = __ffs(__match_any_sync(kAllLanes, in[threadIdx.x] / 5));
 }
 
+__global__ void block_votes(const int* in, int* out) {
+  const bool some = __syncthreads_or(in[threadIdx.x] == 50);
+  const bool none = __syncthreads_or(in[threadIdx.x] < 0);
+  out[threadIdx.x] = 2 * some + none;
+}
+
 // The order in which the threads of 8 blocks ran.
 __global__ void arrivals(const int*, int* out) {
   static_assert(kThreads == 8 * 8);
@@ -111,6 +117,7 @@ void run(const std::string& name) {
       {"warp_scan", {warp_scan}},
       {"votes", {votes}},
       {"matches", {matches}},
+      {"block_votes", {block_votes}},
       {"arrivals", {arrivals, {"example", 8, 8}}},
       {"no_barrier_before_read", {no_barrier_before_read}},
       {"no_barrier_before_reuse", {no_barrier_before_reuse}},

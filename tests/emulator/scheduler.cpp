@@ -36,6 +36,7 @@ Fibre fibres[kMaxThreads];
 jmp_buf scheduler;
 Kernel kernel;
 int threads;
+bool any_vote;  // at the last barrier
 std::vector<int> runnable;
 std::mt19937_64 generator;
 thread_local std::string error;
@@ -147,6 +148,7 @@ bool run_block(size_t shared_bytes) {
     error = divergence();
     if (!error.empty() || fibres[0].state == State::ended) return error.empty();
     pass_barrier();
+    any_vote = std::any_of(fibres, fibres + threads, [](const Fibre& f) { return f.offered; });
     for (int thread = 0; thread < threads; ++thread) wake(thread);
   }
 }
@@ -198,7 +200,11 @@ void fault(const std::string& what) {
 
 int lane() { return running_thread & 31; }
 
-void block_barrier(int line) { wait(State::at_barrier, line); }
+bool block_barrier(bool vote, int line) {
+  fibres[running_thread].offered = vote;
+  wait(State::at_barrier, line);
+  return any_vote;
+}
 
 const uint64_t* exchange(unsigned mask, uint64_t value, int line) {
   if (!(mask >> lane() & 1)) fault("divergent warp: a mask leaves out its own lane");

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include <tuple>
+#include <type_traits>
 
 #include "emulator.h"
 
@@ -13,7 +14,6 @@
 #define __device__
 #define __host__
 #define __forceinline__ inline
-#define __noinline__
 #define __grid_constant__
 #define __launch_bounds__(...)
 // Only `extern __shared__` is emulated: it names the array that memory.cpp defines.
@@ -57,16 +57,13 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
              : cudaErrorLaunchFailure;
 }
 
-inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(line); }
+inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(false, line); }
+inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
+  return emulator::block_barrier(vote, line);
+}
 
 inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
   return emulator::lanes_with(1, mask, emulator::exchange(mask, vote, line));
-}
-inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
-  return __ballot_sync(mask, vote, line) != 0;
-}
-inline bool __all_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
-  return __ballot_sync(mask, vote, line) == mask;
 }
 inline unsigned __match_any_sync(unsigned mask, unsigned value, int line = __builtin_LINE()) {
   return emulator::lanes_with(value, mask, emulator::exchange(mask, value, line));
@@ -115,12 +112,5 @@ EMULATOR_UNWATCHED T atomicAdd(T* address, T value) {
   emulator::access(address, sizeof(T), sizeof(T), emulator::Access::atomic);
   const T old = *address;
   *address = old + value;
-  return old;
-}
-template <class T>
-EMULATOR_UNWATCHED T atomicOr(T* address, T value) {
-  emulator::access(address, sizeof(T), sizeof(T), emulator::Access::atomic);
-  const T old = *address;
-  *address = old | value;
   return old;
 }

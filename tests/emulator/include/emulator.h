@@ -34,7 +34,8 @@ void forget_buffers();
 // The rest is called by a running thread. `line` tells one call in the source from another.
 
 int lane();
-void block_barrier(int line);
+// Waits for the whole block, and returns whether any thread voted true.
+bool block_barrier(bool vote, int line);
 // Waits for the lanes in `mask`, and returns what each of them passed, by lane.
 const uint64_t* exchange(unsigned mask, uint64_t value, int line);
 uint64_t shuffle(unsigned mask, uint64_t value, int source, int line);

@@ -1,0 +1,21 @@
+// What the bindings ask of the CUDA runtime. Only use_device needs a driver to succeed.
+#pragma once
+
+#include <string>
+
+namespace cpfast::cuda {
+
+// Makes the device current for this thread, and returns its number of multiprocessors.
+int use_device(int index);
+
+// Why the kernels cannot run on the device, and the cure. Empty if they can.
+std::string obstacle(int index);
+
+// As CMake spells them, such as "80-real 90".
+const char* architectures();
+
+// 1000 * major + 10 * minor. The driver's is 0 if there is none.
+int runtime_version();
+int driver_version();
+
+}  // namespace cpfast::cuda

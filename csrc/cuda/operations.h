@@ -1,0 +1,25 @@
+// The operations of core/args.h on the current CUDA device. Each queues its kernels and returns;
+// none allocates or waits.
+#pragma once
+
+#include "cuda/planner.h"
+
+namespace cpfast::cuda {
+
+struct Job {
+  Plan plan;
+  void* workspace;  // plan.workspace_bytes, uninitialised, aligned to 16
+  void* stream;
+};
+
+void run(const ScoresArgs& args, const Job& job);
+void run(const SelectArgs& args, const Job& job);
+void run(const SelectPooledArgs& args, const Job& job);
+void run(const KeepLargestArgs& args, const Job& job);
+void run(const ReduceGroupsArgs& args, const Job& job);
+void run(const BoundsArgs& args, const Job& job);
+void run(const CoverageArgs& args, const Job& job);
+void run(const UpdateMomentsArgs& args, const Job& job);
+void run(const GaussianSumsArgs& args, const Job& job);
+
+}  // namespace cpfast::cuda

@@ -1,0 +1,89 @@
+// Finding a team's share of a grid, and combining what its lanes hold.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/operations.h"
+
+#define CPFAST_DEVICE __device__ __forceinline__
+
+namespace cpfast::cuda {
+
+using Count = unsigned long long;  // CUDA's 64-bit atomics take no other type.
+
+struct Span {
+  int64_t tile, part;
+  int64_t origin;      // of the tile
+  int64_t begin, end;  // of the part
+};
+
+CPFAST_DEVICE Span span_of(const Axis& axis, int64_t index) {
+  const int64_t tile = axis.parts == 1 ? index : index / axis.parts;
+  const int64_t part = index - tile * axis.parts;
+  const int64_t origin = tile * axis.tile;
+  const int64_t begin = origin + part * axis.part;
+  const int64_t end = lesser(lesser(begin + axis.part, origin + axis.tile), axis.size);
+  return {tile, part, origin, begin, end};
+}
+
+struct Team {
+  Span rows, cols;
+  int64_t tile, part;
+  int lane;
+  bool exists;  // The last block may have teams to spare. Their rows are empty.
+};
+
+// Teams are numbered in memory order, so that neighbours read neighbouring addresses.
+CPFAST_DEVICE Team team_of(const Grid& grid) {
+  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int64_t index = thread >> (__ffs(grid.lanes) - 1);
+  const int64_t across = grid.cols.tiles * grid.cols.parts;
+  const Span rows = span_of(grid.rows, index / across);
+  const Span cols = span_of(grid.cols, index % across);
+  return {rows,
+          cols,
+          rows.tile * grid.cols.tiles + cols.tile,
+          rows.part * grid.cols.parts + cols.part,
+          static_cast<int>(threadIdx.x) & (grid.lanes - 1),
+          rows.tile < grid.rows.tiles};
+}
+
+struct Sum {
+  template <class T>
+  CPFAST_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+// Combines each run of `lanes` lanes in a fixed order. The whole warp must call it.
+template <class T, class Combine>
+CPFAST_DEVICE T combine_lanes(T value, int lanes, Combine combine) {
+  for (int flip = 1; flip < lanes; flip *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, flip));
+  }
+  return value;
+}
+
+// The sum of `value` over this lane and the `reach` lanes before it. The lanes must fall into
+// runs, with `reach` counting up from 0 in each. The whole warp must call it.
+template <class T>
+CPFAST_DEVICE T running_sum(T value, int reach) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T before = __shfl_up_sync(kAllLanes, value, distance);
+    if (distance <= reach) value += before;
+  }
+  return value;
+}
+
+inline Launch launch_of(const char* name, const Plan& plan, size_t shared_bytes = 0) {
+  return {name, plan.blocks(), plan.threads, shared_bytes};
+}
+
+// Calls visit(float{}) or visit(double{}).
+template <class Visit>
+void visit_compute(DType compute, Visit visit) {
+  if (compute == DType::float32) return visit(float{});
+  visit(double{});
+}
+
+}  // namespace cpfast::cuda

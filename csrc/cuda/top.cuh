@@ -1,0 +1,86 @@
+// Streams a tile's scores past a keeper of each column's largest.
+//
+// The block reads a batch of rows in wide pieces, and turns it in shared memory so that each
+// thread has one column. A thread queues the scores above the least that it keeps, which soon are
+// few. When some queue fills, every thread sorts its own and merges it into its keeper. The next
+// batch is in flight meanwhile.
+#pragma once
+
+#include "core/network.h"
+#include "cuda/source.cuh"
+#include "cuda/top.h"
+
+namespace cpfast::cuda {
+
+// The most scores that a thread sorts at once.
+template <class C>
+constexpr int kMaxSorted = 128 / sizeof(C);
+
+template <class C, int sorted>
+struct TopShared {
+  static constexpr int batch = kPieces * kWidth<C>;
+  Piece<KeyOf<C>> stage[batch][kTopBlock / kWidth<C>];
+  KeyOf<C> queue[sorted + batch][kTopBlock];
+};
+
+// Moves the last `sorted` scores of this thread's queue, or all if it has fewer, to its keeper.
+template <class C, int sorted, class Keeper>
+CPFAST_DEVICE void drain(const TopShared<C, sorted>& shared, int& queued, Keeper& keeper) {
+  const int first = greater(queued - sorted, 0);
+  KeyOf<C> keys[sorted];
+#pragma unroll
+  for (int i = 0; i < sorted; ++i) {
+    keys[i] = i < queued ? shared.queue[first + i][threadIdx.x] : missing_key<OneLane<C>>();
+  }
+  queued = first;
+  sort_keys<sorted>(keys);
+  keeper.merge(keys);
+}
+
+// A Keeper has `sorted`, `least()` and `merge(keys)`. Returns the column's observed scores.
+template <class C, class Keeper>
+CPFAST_DEVICE int64_t stream_largest(const Source& source, const Team& team, Keeper& keeper) {
+  using Shared = TopShared<C, Keeper::sorted>;
+  constexpr int width = kWidth<C>, across = kTopBlock / width;
+  Shared& shared = shared_memory<Shared>();
+  const int thread = threadIdx.x, x = thread % across, y = thread / across;
+  const auto patch_at = [&](int64_t row) {
+    return Patch<C>(row + y * kPieces, team.cols.begin + x * width, 1, 0, team.rows.end,
+                    source.cols);
+  };
+  int64_t observed = 0;
+  int queued = 0;
+  Pending pending = fetch(source, patch_at(team.rows.begin));
+#pragma unroll 1
+  for (int64_t row = team.rows.begin; row < team.rows.end; row += Shared::batch) {
+    const auto keys = keys_of(source, patch_at(row), pending);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) shared.stage[y * kPieces + i][x] = keys.piece[i];
+    pending = fetch(source, patch_at(row + Shared::batch));
+    __syncthreads();
+    int seen = 0;
+#pragma unroll
+    for (int i = 0; i < Shared::batch; ++i) {
+      const KeyOf<C> key = shared.stage[i][thread / width].at[thread % width];
+      seen += key != missing_key<OneLane<C>>();
+      if (key > keeper.least()) shared.queue[queued++][thread] = key;
+    }
+    observed += seen;
+    const int too_many = row + Shared::batch < team.rows.end ? Keeper::sorted : 1;
+    // This barrier also lets the next batch overwrite the stage.
+#pragma unroll 1
+    while (__syncthreads_or(queued >= too_many)) drain(shared, queued, keeper);
+  }
+  return observed;
+}
+
+CPFAST_DEVICE int64_t observed_in(const Candidates& candidates, int64_t col, int64_t streamed) {
+  if (!candidates.counts) return streamed;
+  int64_t observed = 0;
+  for (int64_t part = 0; part < candidates.parts; ++part) {
+    observed += candidates.counts[part * candidates.source.cols + col];
+  }
+  return observed;
+}
+
+}  // namespace cpfast::cuda
