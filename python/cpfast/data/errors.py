@@ -14,7 +14,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn whatever a library raises on a damaged file into one line that names the file."""
     try:
         yield
-    except (DataError, ImportError, MemoryError, PermissionError):
+    except (DataError, ImportError, MemoryError, PermissionError, BlockingIOError):
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__

@@ -132,9 +132,7 @@ def _check_alike(first: Part, other: Part) -> None:
     def summary(part: Part) -> str:
         sizes = zip(part.axes[1:], part.shape[1:], strict=True)
         axes = ", ".join(f"{name}={size}" for name, size in sizes)
-        return (
-            f"{part.blocks[0].name!r} in {part.path} gives [{axes}] of {shortened(part.channels)}"
-        )
+        return f"{part.blocks[0].name!r} in {part.path} is [{axes}] of {shortened(part.channels)}"
 
     if (first.shape[1:], first.axes, first.channels) != (
         other.shape[1:],

@@ -20,7 +20,7 @@ Box = Sequence[range]  # Ascending indices along each axis.
 
 
 def overlap(wanted: range, held: range) -> tuple[slice, range]:
-    """Return the positions in `wanted` of the indices in `held`, and those indices from its start."""
+    """Return where in `wanted` the indices in `held` lie, and those indices from its start."""
     first = len(range(wanted.start, min(wanted.stop, held.start), wanted.step))
     last = len(range(wanted.start, min(wanted.stop, held.stop), wanted.step))
     inside = wanted[first:last]
@@ -87,15 +87,14 @@ def build_part(
 ) -> Part:
     """Lay variables out as channels, or as the two frames of a steady problem."""
     sizes = sizes | _sizes(source.path, variables, chosen)
-    names = (a for axes in sorted(chosen.values(), key=_space_count) for a in axes)
-    space = [a for a in dict.fromkeys([*names, *sizes]) if isinstance(a, str) and a not in ROLES]
+    space = [axis for axis in sizes if axis not in ROLES]
     if sort_space and set(space) <= {"x", "y", "z"}:
         space.sort()
     counts = [math.prod(_channel_shape(variables[name], axes)) for name, axes in chosen.items()]
     if steady and counts[0] != counts[1]:
         raise DataError(
-            f"{source.path}: the input has {counts[0]} channels and the output {counts[1]}, so they "
-            "are not two frames. Open each alone with variables= (--variable)."
+            f"{source.path}: the input has {counts[0]} channels and the output {counts[1]}, so "
+            "they are not two frames. Open each alone with variables= (--variable)."
         )
     frames, channels = (2, counts[0]) if steady else (sizes.get(TIME, 1), sum(counts))
     shape = (sizes.get(SAMPLE, 1), frames, channels, *(sizes[axis] for axis in space))
@@ -119,8 +118,9 @@ def _space_count(axes: Axes) -> int:
 
 
 def _sizes(path: Path, variables: Variables, chosen: dict[str, Axes]) -> dict[str, int]:
+    """Return the length of each axis but the channels', on which the variables must agree."""
     seen: dict[str, tuple[str, int]] = {}
-    for name, axes in chosen.items():
+    for name, axes in sorted(chosen.items(), key=lambda item: _space_count(item[1])):
         for axis, size in zip(axes, variables[name].shape, strict=True):
             if isinstance(axis, str) and axis != CHANNEL:
                 other, expected = seen.setdefault(axis, (name, size))
@@ -129,9 +129,8 @@ def _sizes(path: Path, variables: Variables, chosen: dict[str, Axes]) -> dict[st
                         f"{path}: {name!r} has {size} along {axis}, but {other!r} has {expected}. "
                         "Choose variables on one grid with variables= (--variable)."
                     )
-    if not any(seen.keys() - set(ROLES) <= set(axes) for axes in chosen.values()) and any(
-        variables[name].dimensions for name in chosen
-    ):
+    named = any(variables[name].dimensions for name in chosen)
+    if named and not any(seen.keys() - set(ROLES) <= set(axes) for axes in chosen.values()):
         raise DataError(
             f"{path}: {', '.join(map(repr, chosen))} lie on different grids. Choose variables on "
             "one grid with variables= (--variable)."

@@ -62,7 +62,10 @@ class Hdf5(Source):
     def check(self, name: str) -> None:
         # HDF5 reads what was never written as zeros, which would pass for data.
         dataset = self._file[name]
-        if dataset.is_virtual or dataset.external:
+        if dataset.is_virtual:
+            for file in {source.file_name for source in dataset.virtual_sources()} - {"."}:
+                if not ((self.path.parent / file).exists() or Path(file).exists()):
+                    raise DataError(f"{self.path}: {name!r} draws on {file}, which is missing.")
             return
         if dataset.id.get_storage_size() == 0:
             raise DataError(
@@ -75,8 +78,8 @@ class Hdf5(Source):
             )
             if (stored := dataset.id.get_num_chunks()) < needed:
                 raise DataError(
-                    f"{self.path}: {name!r} declares shape {dataset.shape}, but the file holds only "
-                    f"{stored:,} of its {needed:,} chunks. Its writer may have stopped early."
+                    f"{self.path}: {name!r} declares shape {dataset.shape}, but the file holds "
+                    f"only {stored:,} of its {needed:,} chunks. Its writer may have stopped early."
                 )
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """netCDF and zarr, decoded by xarray."""
 
 import importlib
+import mmap
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -15,7 +16,8 @@ _DEFAULT_FILL = 9.969209968386869e36
 
 class NetCdf(Source):
     format = "netcdf"
-    engine, package = "netcdf4", "netCDF4"
+    package = "netCDF4"
+    options: ClassVar[dict[str, Any]] = {"engine": "netcdf4"}
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -30,7 +32,7 @@ class NetCdf(Source):
             ) from error
         # Indexes would load every coordinate, however long the file claims it to be.
         self._stored = xarray.open_dataset(
-            path, engine=self.engine, decode_cf=False, cache=False, create_default_indexes=False
+            path, decode_cf=False, cache=False, create_default_indexes=False, **self.options
         )
         for variable in self._stored.variables.values():
             wide = variable.dtype.kind == "f" and variable.dtype.itemsize >= 4
@@ -75,20 +77,37 @@ class NetCdf(Source):
 
 class ClassicNetCdf(NetCdf):
     # The netCDF library reads zeros past the end of a truncated classic file; SciPy refuses.
-    engine, package = "scipy", "scipy"
+    package = "scipy"
+    options: ClassVar[dict[str, Any]] = {"engine": "scipy"}
 
 
 class Cdf5(NetCdf):
     """The 64-bit classic format, which SciPy does not read."""
 
     def check(self, name: str) -> None:
-        declared, size = self._stored.nbytes, self.path.stat().st_size
-        if declared > size:
-            raise DataError(
-                f"{self.path} is truncated or damaged: it declares {declared:,} bytes of values "
-                f"and has {size:,} in all."
-            )
+        if self._stored.nbytes > self.path.stat().st_size or not self._is_whole():
+            raise DataError(f"{self.path} is truncated or damaged: it ends before its values do.")
+
+    def _is_whole(self) -> bool:
+        """From memory, unlike from a file, the netCDF library refuses to read past the end."""
+        import netCDF4
+
+        with self.path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        try:
+            dataset = netCDF4.Dataset(self.path.name, memory=memory)
+        except PermissionError:
+            return True  # It reads ahead of the header, so it also refuses tiny, whole files.
+        with dataset:
+            try:
+                for variable in dataset.variables.values():
+                    if variable.size:
+                        variable[(-1,) * variable.ndim]
+            except RuntimeError:
+                return False
+        return True
 
 
 class Zarr(NetCdf):
-    format = engine = package = "zarr"
+    format = package = "zarr"
+    options: ClassVar[dict[str, Any]] = {"engine": "zarr", "consolidated": False}

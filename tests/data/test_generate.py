@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from cpfast.data import generate_navier_stokes, navier_stokes, open_trajectories
+
+SMALL = {"resolution": 16, "frames": 3, "device": "cpu"}
+
+
+def test_samples_are_the_solver_s_frames(tmp_path):
+    data = generate_navier_stokes(tmp_path / "a.h5", 3, seed=5, viscosity=1e-3, **SMALL)
+    initial = navier_stokes.random_vorticity(range(3), 16, seed=5)
+    exact = navier_stokes.solve(initial, 3, viscosity=1e-3, steps_per_frame=64)
+    np.testing.assert_allclose(data[:, :, 0], exact, atol=1e-4)
+    assert data.shape == (3, 3, 1, 16, 16)
+    assert data.channels == ("vorticity",)
+    assert data.metadata.items() >= {"equation": "navier_stokes", "seed": 5, "frames": 3}.items()
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_the_count(tmp_path):
+    few, many, other = (
+        generate_navier_stokes(tmp_path / f"{n}.h5", n, seed=seed, **SMALL)[:]
+        for n, seed in [(1, 0), (130, 0), (2, 1)]
+    )
+    assert torch.equal(few, many[:1])
+    assert len(torch.cat([many, other])[:, 0, 0, 0].unique(dim=0)) == 132
+
+
+def test_a_finer_solution_is_subsampled(tmp_path):
+    fine = generate_navier_stokes(tmp_path / "a.h5", 2, **SMALL)
+    coarse = generate_navier_stokes(
+        tmp_path / "b.h5", 2, resolution=8, solve_resolution=16, frames=3
+    )
+    np.testing.assert_allclose(coarse[:], fine[..., ::2, ::2], atol=1e-5)
+
+
+def test_the_file_is_reused_only_with_equal_settings(tmp_path):
+    path = tmp_path / "a.h5"
+    generate_navier_stokes(path, 2, **SMALL)
+    written = path.stat().st_ino, path.stat().st_mtime_ns
+    generate_navier_stokes(path, np.int64(2), solve_resolution=16, overwrite=True, **SMALL)
+    with pytest.raises(FileExistsError, match=r"seed=0 \(not 1\).*overwrite=True"):
+        generate_navier_stokes(path, 2, seed=1, **SMALL)
+    assert (path.stat().st_ino, path.stat().st_mtime_ns) == written
+    assert generate_navier_stokes(path, 2, seed=1, overwrite=True, **SMALL).metadata["seed"] == 1
+
+
+def test_another_file_is_kept(tmp_path):
+    path = tmp_path / "a.h5"
+    path.write_text("notes")
+    with pytest.raises(FileExistsError, match="cannot be read"):
+        generate_navier_stokes(path, 2, **SMALL)
+    assert path.read_text() == "notes"
+
+
+def test_an_interrupt_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
+    path = tmp_path / "a.h5"
+    before = generate_navier_stokes(path, 2, **SMALL)[:]
+
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(navier_stokes, "solve", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        generate_navier_stokes(path, 3, overwrite=True, **SMALL)
+    assert list(tmp_path.iterdir()) == [path]
+    assert torch.equal(open_trajectories(path)[:], before)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"samples": 0}, "samples is 0"),
+        ({"samples": 2**40}, "past the limit"),
+        ({"resolution": 2}, "resolution is 2"),
+        ({"resolution": 8192}, "at most 4096"),
+        ({"solve_resolution": 24}, "multiple of resolution"),
+        ({"viscosity": float("nan")}, "viscosity is nan"),
+        ({"seed": -1}, "seed is -1"),
+        ({"device": "abacus"}, "device is 'abacus'"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, options, message):
+    with pytest.raises(ValueError, match=message):
+        generate_navier_stokes(tmp_path / "a.h5", **({"samples": 1} | SMALL | options))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_version_1_file_opens_and_its_seed_still_gives_its_values(tmp_path):
+    stored = open_trajectories(Path(__file__).parents[1] / "fixtures" / "trajectories-v1.h5")
+    assert stored.shape == (2, 3, 1, 8, 8)
+    assert stored.axes == ("sample", "time", "channel", "x", "y")
+    assert stored[1, 2, 0, 3, :2].tolist() == pytest.approx([-0.20571, -0.415956], abs=1e-6)
+    again = generate_navier_stokes(tmp_path / "a.h5", 2, resolution=8, frames=3, seed=7)
+    assert again.metadata == stored.metadata
+    np.testing.assert_allclose(again[:], stored[:], atol=1e-5)
+
+
+def test_a_newer_version_is_refused(tmp_path):
+    path = tmp_path / "a.h5"
+    generate_navier_stokes(path, 1, **SMALL).close()
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(ValueError, match=r"a.h5 has trajectories format version 2.*Upgrade"):
+        open_trajectories(path)
