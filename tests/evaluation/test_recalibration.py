@@ -39,7 +39,7 @@ def test_bad_arguments(fitted):
     with pytest.raises(ValueError, match="alpha is 95"):
         fitted.half_width(95)
     with pytest.raises(ValueError, match="std has shape"):
-        fitted.interval(np.zeros((2, 3)), np.ones((2, 1)))
+        fitted.interval(np.zeros((2, 3)), np.ones(2))
     with pytest.raises(ValueError, match="negative"):
         fitted.interval(np.zeros(2), -np.ones(2))
     with pytest.raises(ValueError, match="ascending"):

@@ -77,7 +77,7 @@ def gaussian_metrics(
 ) -> GaussianMetrics | list[GaussianMetrics | None]:
     """Judge the forecast N(mean, std²) against `truth`, with uncertainty-toolbox's definitions.
 
-    `mean` and `truth` are `[n, *field]`; `std` and `mask` have that shape or the field's. A NaN
+    `mean` and `truth` are `[n, *field]`; `std` and `mask` broadcast to it. A NaN
     or masked truth is left out. At every other value the mean and truth must be finite and the
     std positive and finite, or a `ValueError` says which is not: nothing is dropped silently.
 
@@ -151,7 +151,6 @@ def _interval_score_table(edges: Floats) -> Floats:
 
 def _describe_invalid(forecast: GaussianForecast) -> str:
     causes = {
-        "std is negative at {} observed values. It must be positive.": 0,
         "std is 0 at {} observed values, where a Gaussian has no density. Give it a floor, or "
         "leave those values out with mask=std > 0.": 0,
         "std is NaN or infinite at {} observed values. It must be finite; a band's is infinite "
@@ -162,7 +161,7 @@ def _describe_invalid(forecast: GaussianForecast) -> str:
     }
     for mean, std, truth, mask in forecast.matrices():
         observed = ~truth.isnan() if mask is None else ~truth.isnan() & mask
-        faults = (std < 0, std == 0, ~std.isfinite(), ~mean.isfinite(), truth.isinf())
+        faults = (std == 0, ~std.isfinite(), ~mean.isfinite(), truth.isinf())
         for cause, fault in zip(causes, faults, strict=True):
             causes[cause] += int((fault & observed).sum())
     return " Also, ".join(cause.format(count) for cause, count in causes.items() if count)

@@ -8,9 +8,11 @@ from typing import Self
 import numpy as np
 import torch
 
+from cpfast.conformal.ranks import as_share
 from cpfast.evaluation.curve import LEVELS, Floats, half_widths
+from cpfast.evaluation.sums import GaussianForecast
 from cpfast.files import PathLike, create_stored, open_stored
-from cpfast.kernels.arrays import Array, as_tensor, like
+from cpfast.kernels.arrays import Array, like
 
 FORMAT_VERSION = 1
 
@@ -40,25 +42,15 @@ class Recalibration:
 
     def half_width(self, alpha: float = 0.05) -> float:
         """The number of stds that stands in for Φ⁻¹(1 − α/2)."""
-        if not 0 < alpha < 1:
-            raise ValueError(
-                f"Recalibration: alpha is {alpha}. It must lie strictly between 0 and 1; "
-                "0.05 gives a 95% interval."
-            )
-        return float(recalibrated_half_widths(self, np.array([1 - float(alpha)]))[0])
+        coverage = float(1 - as_share(alpha, "alpha", "Recalibration"))
+        return float(recalibrated_half_widths(self, np.array([coverage]))[0])
 
     def interval(self, mean: Array, std: Array, alpha: float = 0.05) -> tuple[Array, Array]:
         """Return `(lower, upper)`, the recalibrated central 1 − α interval of a new forecast."""
         where = "Recalibration.interval"
-        centre, spread = as_tensor(mean, "mean", where), as_tensor(std, "std", where)
-        if spread.shape not in (centre.shape, centre.shape[1:]):
-            raise ValueError(
-                f"{where}: std has shape {tuple(spread.shape)} but mean has "
-                f"{tuple(centre.shape)}. It must have that shape, or the field's."
-            )
-        if bool((spread < 0).any()):
-            raise ValueError(f"{where}: std has negative values. It must be at least 0.")
-        spread = spread.to(centre.device, torch.promote_types(spread.dtype, torch.float32))
+        forecast = GaussianForecast.check(where, mean, std, mean, None)
+        centre = forecast.mean
+        spread = forecast.std.to(torch.promote_types(forecast.std.dtype, torch.float32))
         radius = torch.where(spread == 0, spread, spread * self.half_width(alpha))
         return like(centre - radius, mean), like(centre + radius, mean)
 

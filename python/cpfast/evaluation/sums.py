@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cpfast import kernels
 from cpfast.evaluation.curve import Floats
-from cpfast.kernels.arrays import as_raw_tensor, as_tensor
+from cpfast.kernels.fields import Fields
 
 # A layout that no matrix can view is copied, this many values at a time.
 COPY_BLOCK = 2**18
@@ -28,32 +28,11 @@ class GaussianForecast:
 
     @classmethod
     def check(cls, where: str, mean: object, std: object, truth: object, mask: object) -> Self:
-        actual = as_tensor(truth, "truth", where)
-        if not actual.ndim or not actual.numel():
-            raise ValueError(
-                f"{where}: truth has shape {tuple(actual.shape)}. It must be [n, *field], with "
-                "at least one value."
-            )
-
-        def fit(array: Tensor, name: str, *, field: bool = True) -> Tensor:
-            if array.shape != actual.shape and not (field and array.shape == actual.shape[1:]):
-                raise ValueError(
-                    f"{where}: {name} has shape {tuple(array.shape)} but truth has "
-                    f"{tuple(actual.shape)}. They must be equal"
-                    + (f", or {name} must be {tuple(actual.shape[1:])}." if field else ".")
-                )
-            if array.device != actual.device:
-                raise ValueError(
-                    f"{where}: {name} is on {array.device} but truth is on {actual.device}. "
-                    "Move them to one device."
-                )
-            return array.expand(actual.shape)
-
-        counted = None if mask is None else fit(as_raw_tensor(mask, "mask", where), "mask")
-        if counted is not None and counted.dtype != torch.bool:
-            raise TypeError(f"{where}: mask has dtype {counted.dtype}. It must be boolean.")
-        centre = fit(as_tensor(mean, "mean", where), "mean", field=False)
-        return cls(centre, fit(as_tensor(std, "std", where), "std"), actual, counted)
+        names = {"pred": "mean", "scale": "std"}
+        fields = Fields.check(where, pred=mean, truth=truth, scale=std, mask=mask, names=names)
+        if fields.pred is None or fields.scale is None or fields.truth is None:
+            raise TypeError(f"{where}: std is None. Pass the forecast's standard deviation.")
+        return cls(fields.pred, fields.scale, fields.truth, fields.mask)
 
     def unbind(self, axis: int) -> list[Self]:
         """The forecast at each index of `axis`."""
@@ -115,8 +94,7 @@ def edges_at(*half_widths: Floats) -> Floats:
 
 def sum_forecast(forecast: GaussianForecast, edges: Floats, table: Floats) -> GaussianSums:
     """Bin |error| / std at `edges`; a value in bin b adds table[b] · (std, |error|) to a sum."""
-    device = forecast.truth.device
-    bins = torch.tensor(edges, device=device), torch.tensor(table, device=device)
+    bins = torch.from_numpy(edges), torch.from_numpy(table)
     totals, counts, invalid = np.zeros(6), np.zeros(len(edges) + 1, np.int64), 0
     for mean, std, truth, mask in forecast.matrices():
         block = kernels.gaussian_sums(mean, std, truth, mask, truth.shape[1], *bins)

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from cpfast.conformal.ranks import as_share
 from cpfast.evaluation import GaussianMetrics
 from cpfast.evaluation.curve import half_widths
 from cpfast.evaluation.sums import GaussianForecast
@@ -59,16 +60,13 @@ def plot_intervals(
     The arrays are as for `gaussian_metrics`. Equal truths and seeds pick the same cells.
     """
     where = "plot_intervals"
-    if not 0 < alpha < 1:
-        raise ValueError(f"{where}: alpha is {alpha}. It must lie strictly between 0 and 1.")
+    alpha = float(as_share(alpha, "alpha", where))
     forecast = GaussianForecast.check(where, mean, std, truth, None)
     picked = _pick_observed(forecast.truth, as_count(points, "points", where), seed)
     centre, spread, actual = (
         to_floats(values[picked], "values", where)
         for values in (forecast.mean, forecast.std, forecast.truth)
     )
-    if np.any(spread < 0):
-        raise ValueError(f"{where}: std has negative values. It must be at least 0.")
     radius = spread * half_widths(np.array([1 - alpha]))
     missed = ~(np.abs(centre - actual) <= radius)
     rank = np.arange(len(actual))

@@ -1,0 +1,3 @@
+from cpfast.cli import main
+
+main()

@@ -1,0 +1,53 @@
+"""The `cpfast` command. Each subcommand has a module; failures are worded here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+import torch
+
+from cpfast.cli.study import study
+
+INTERRUPTED = 130  # The shell's code for a process that SIGINT ended.
+
+
+@contextmanager
+def _one_line_failures() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted. What was already saved is whole.", err=True)
+        raise click.exceptions.Exit(INTERRUPTED) from None
+    except BrokenPipeError:
+        raise  # click ends quietly when the reader of a pipe has gone.
+    except (
+        ValueError,
+        TypeError,
+        OSError,
+        ImportError,
+        FloatingPointError,
+        MemoryError,
+        torch.OutOfMemoryError,
+    ) as error:
+        raise click.ClickException(" ".join(str(error).split()) or repr(error)) from error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        if ctx.params["traceback"]:
+            return super().invoke(ctx)
+        with _one_line_failures():
+            return super().invoke(ctx)
+
+
+@click.group(
+    "cpfast",
+    cls=_Commands,
+    commands=[study],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit codes: 0 done, 1 failed, 2 wrong usage, 130 interrupted.",
+)
+@click.version_option(package_name="cpfast")
+@click.option("--traceback", is_flag=True, help="On a failure, show Python's traceback.")
+def main(traceback: bool) -> None:
+    """Conformal bands for neural-operator rollouts."""

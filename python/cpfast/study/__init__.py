@@ -1,0 +1,1 @@
+"""The paper's experiment and its report. Its public face is the `cpfast study` command."""

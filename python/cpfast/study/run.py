@@ -1,0 +1,138 @@
+"""The study from end to end."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cpfast import kernels, plots
+from cpfast.data import Trajectories
+from cpfast.files import atomic_write
+from cpfast.study import report, scoring
+from cpfast.study.experiment import Experiment
+from cpfast.study.folder import write_json, write_text
+from cpfast.study.inputs import GENERATOR_SETTINGS, Inputs, prepare
+from cpfast.study.settings import Settings
+from cpfast.study.tables import Table, build_tables, summarise
+
+RESULTS_VERSION = 1
+PACKAGES = ("cpfast", "torch", "numpy", "neuraloperator", "uncertainty-toolbox")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The content of results.json, and the same as sentences and tables."""
+
+    results: dict[str, Any]
+    summary: list[str]
+    tables: list[Table]
+
+
+def run_study(
+    data: Trajectories | None,
+    settings: Settings,
+    out: Path,
+    *,
+    device: torch.device,
+    progress: bool,
+    say: Callable[[str], object],
+) -> Outcome:
+    """Run or resume the study in `out`, on `data` or on generated Navier-Stokes trajectories."""
+    with prepare(data, settings, out, device, progress) as inputs:
+        settings, splits = inputs.settings, inputs.splits
+        cells = _judged_cells(inputs)
+        results = _describe(inputs, device, generated=data is None)
+        results["persistence"] = scoring.score_persistence(splits, cells)
+        experiments = [
+            Experiment(name, settings, splits, inputs.transforms, out / name, device, progress, say)
+            for name in settings.operators
+        ]
+        for note in inputs.notes:
+            say(note)
+        if waiting := [e for e in experiments if not (e.folder / "band.h5").exists()]:
+            minutes = sum(experiment.estimate_seconds() for experiment in waiting) / 60
+            saved = ", less what is saved" if waiting[0].folder.exists() else ""
+            say(f"Estimate: {minutes:.1f} minutes of training and rollouts on {device}{saved}.")
+        results["operators"], sections = {}, {}
+        while experiments:  # Dropping each one frees its snapshots.
+            experiment = experiments.pop(0)
+            name = experiment.operator
+            results["operators"][name], sections[name] = _run_operator(experiment, cells)
+        outcome = Outcome(results, summarise(results), build_tables(results))
+        write_json(out / "results.json", "study-results", RESULTS_VERSION, results)
+        for table in outcome.tables:
+            write_text(out / f"{table.name}.csv", table.to_csv())
+        page = report.render(results, outcome.summary, outcome.tables, sections)
+        write_text(out / "report.html", page)
+    return outcome
+
+
+def _judged_cells(inputs: Inputs) -> Tensor:
+    settings = inputs.settings
+    least = settings.calibration if settings.max_score else settings.least_calibration
+    cells = scoring.judged_cells(inputs.splits, least)
+    observed = ~inputs.splits.truth("test").isnan().all(0)
+    if not bool((cells & observed).any()):
+        raise ValueError(
+            f"study: no cell of the test split is observed in {least} calibration trajectories, "
+            "which a finite band needs. Raise --calibration or --alpha."
+        )
+    if sparse := int((observed & ~cells).sum()):
+        inputs.notes.append(
+            f"{sparse} cells of the field stay out of every figure: they are observed in fewer "
+            f"than {least} calibration trajectories, so they have no finite radius."
+        )
+    return cells
+
+
+def _describe(inputs: Inputs, device: torch.device, *, generated: bool) -> dict[str, Any]:
+    settings, splits = inputs.settings, inputs.splits
+    unused = () if generated else GENERATOR_SETTINGS
+    return {
+        "settings": {k: v for k, v in asdict(settings).items() if k not in unused},
+        "seeds": settings.seeds,
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in PACKAGES},
+        "machine": {"device": str(device), **kernels.info()},
+        "data": {
+            "source": inputs.source,
+            "frame_shape": splits.frame_shape,
+            "sha256": splits.sha256,
+            "splits": splits.indices,
+        },
+        "alpha": float(settings.band_alpha),
+        "notes": inputs.notes,
+    }
+
+
+def _run_operator(
+    experiment: Experiment, cells: Tensor
+) -> tuple[dict[str, Any], list[report.Section]]:
+    epochs, alpha = experiment.training.epochs, float(experiment.settings.band_alpha)
+    try:
+        methods = scoring.score_methods(experiment, cells)
+        rotation = scoring.score_rotations(experiment, cells)
+    except ValueError as error:
+        raise ValueError(f"study: cannot score {experiment.operator.upper()}. {error}") from error
+    results = {
+        "parameters": experiment.parameters,
+        "methods": {name: trial.figures for name, trial in methods.items()},
+        "rotation": {name: trial.figures for name, trial in rotation.items()},
+        "equivariance_error": scoring.equivariance_errors(experiment),
+        "epochs": [asdict(epoch) for epoch in epochs],
+    }
+    experiment.say(f"{experiment.operator.upper()}: drawing figures")
+    coverage = report.draw_coverage(methods, alpha)
+    with atomic_write(experiment.folder / "coverage.png", overwrite=True) as partial:
+        partial.write_bytes(coverage)
+    scoring.calibrate_band(experiment, cells).save(experiment.folder / "band.h5", overwrite=True)
+    training = report.to_png(plots.plot_training(epochs))
+    return results, [
+        report.Section("Coverage and width", {"Each method's intervals, by lead.": coverage}),
+        *report.draw_trials(methods, rotation, alpha),
+        report.Section("Training", {"Each dashed line marks a snapshot.": training}),
+    ]

@@ -1,0 +1,151 @@
+"""From an operator's stored forecasts to the figures of the tables. Nothing here is cached."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cpfast.conformal import Band, calibrate
+from cpfast.conformal.evaluation import Evaluation
+from cpfast.conformal.guarantees import Guarantee
+from cpfast.conformal.tally import tally_intervals
+from cpfast.evaluation import GaussianMetrics, gaussian_metrics
+from cpfast.kernels.fields import Fields
+from cpfast.study.experiment import Experiment
+from cpfast.study.splits import Splits
+from cpfast.study.symmetry import PROTOCOL_TRANSFORMS
+
+FIGURES = (
+    "mae",
+    "rmse",
+    "sharpness",
+    "miscalibration_area",
+    "recalibrated_area",
+    "held_out_area",
+    "nll",
+    "crps",
+    "interval_score",
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A method's forecast of the test split, and how it did. Cells left out have a NaN truth."""
+
+    mean: Tensor
+    std: Tensor
+    truth: Tensor
+    metrics: GaussianMetrics
+    figures: dict[str, Any]
+
+
+def calibrate_band(experiment: Experiment, cells: Tensor, transform: str = "plain") -> Band:
+    pred = experiment.rollout("calibration", transform)
+    truth = _only(cells, experiment.truth("calibration", transform))
+    return calibrate(pred, truth, experiment.settings.band_alpha)
+
+
+def judged_cells(splits: Splits, least: int) -> Tensor:
+    """The cells with enough calibration truths for a finite radius; all methods share them."""
+    return (~splits.truth("calibration").isnan()).sum(0) >= least
+
+
+def score_methods(experiment: Experiment, cells: Tensor) -> dict[str, Trial]:
+    """Table I: the three methods on the same test split."""
+    trials = {}
+    truths = [_only(cells, experiment.truth(split)) for split in ("calibration", "test")]
+    z = NormalDist().inv_cdf(1 - float(experiment.settings.band_alpha) / 2)
+    for method in ("dropout", "ensemble"):
+        fitting = (*experiment.spread(method, "calibration"), truths[0])
+        mean, std = experiment.spread(method, "test")
+        evaluate = partial(_evaluate_bounds, mean - z * std, mean + z * std, truths[1])
+        trials[method] = _judge(fitting, (mean, std, truths[1]), evaluate)
+    return trials | {"conformal": _score_band(experiment, cells, "plain", "plain")}
+
+
+def score_rotations(experiment: Experiment, cells: Tensor) -> dict[str, Trial]:
+    """Table II: each protocol whose transforms apply to the data."""
+    available = {"plain", *experiment.transforms} if experiment.transforms else set()
+    return {
+        protocol: _score_band(experiment, cells, *pair)
+        for protocol, pair in PROTOCOL_TRANSFORMS.items()
+        if available.issuperset(pair)
+    }
+
+
+def equivariance_errors(experiment: Experiment) -> dict[str, float]:
+    """`equivariance_error` on the test split, from the rollouts that are stored anyway."""
+    plain = experiment.rollout("test").double()
+    gaps = {
+        name: experiment.rollout("test", name) - experiment.transformed(plain, name)
+        for name in experiment.transforms
+    }
+    return {name: float((gap.norm() / plain.norm()).nan_to_num()) for name, gap in gaps.items()}
+
+
+def score_persistence(splits: Splits, cells: Tensor) -> dict[str, Any]:
+    """The errors of repeating the last frame of the history."""
+    error = (_only(cells, splits.truth("test")) - splits.past("test")[:, -1:]).abs().double()
+    by_lead = error.transpose(0, 1).flatten(1).nanmean(1).tolist()
+    return {
+        "mae": float(error.nanmean()),
+        "rmse": float(error.square().nanmean().sqrt()),
+        "mae_by_lead": [None if math.isnan(mae) else mae for mae in by_lead],
+    }
+
+
+def _only(cells: Tensor, truth: Tensor) -> Tensor:
+    return truth.masked_fill(~cells, torch.nan)
+
+
+def _score_band(experiment: Experiment, cells: Tensor, calibration: str, test: str) -> Trial:
+    band = calibrate_band(experiment, cells, calibration)
+
+    def as_gaussian(split: str, transform: str) -> tuple[Tensor, Tensor, Tensor]:
+        pred = experiment.rollout(split, transform)
+        std = torch.as_tensor(band.std()).expand_as(pred)
+        return pred, std, _only(cells, experiment.truth(split, transform))
+
+    tested = as_gaussian("test", test)
+    evaluate = partial(band.evaluate, tested[0], tested[2])
+    return _judge(as_gaussian("calibration", calibration), tested, evaluate)
+
+
+def _evaluate_bounds(lower: Tensor, upper: Tensor, truth: Tensor, *, mask: Tensor) -> Evaluation:
+    """Count as `Band.evaluate` does, so that every method is judged by the same code."""
+    fields = Fields.check("study", pred=lower, upper=upper, truth=truth, mask=mask)
+    by_cell = Guarantee("cell", tuple(fields.field))
+    return Evaluation(by_cell, tally_intervals(by_cell, fields, fields.intervals()), truth)
+
+
+def _judge(
+    fitting: tuple[Tensor, Tensor, Tensor],
+    tested: tuple[Tensor, Tensor, Tensor],
+    evaluate: Callable[..., Evaluation],
+) -> Trial:
+    """Score (mean, std, truth) of the test split; those of `fitting` give the held-out map."""
+    recalibration = gaussian_metrics(*fitting).recalibration
+    metrics = gaussian_metrics(*tested, recalibration=recalibration)
+    truth = tested[2]
+    leads = torch.arange(truth.shape[1]).view(-1, *[1] * (truth.ndim - 2))
+
+    def figures(found: GaussianMetrics | None, mask: Tensor) -> dict[str, float | None]:
+        if found is None:
+            return dict.fromkeys((*FIGURES, "coverage", "coverage_error", "mean_width"))
+        counted = evaluate(mask=mask)
+        return {name: getattr(found, name) for name in FIGURES} | {
+            "coverage": counted.coverage,
+            "coverage_error": counted.standard_error if counted.samples > 1 else None,
+            "mean_width": counted.mean_width,
+        }
+
+    by_lead = [
+        {"lead": i + 1} | figures(found, leads == i)
+        for i, found in enumerate(gaussian_metrics(*tested, along=1, recalibration=recalibration))
+    ]
+    return Trial(*tested, metrics, figures(metrics, leads >= 0) | {"by_lead": by_lead})

@@ -1,0 +1,178 @@
+"""The study's tables, laid out once for the terminal, CSV and the report."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import rich.box
+import rich.table
+
+Row = dict[str, Any]
+
+METHODS = {"dropout": "MC dropout", "ensemble": "Ensemble", "conformal": "Conformal"}
+PROTOCOLS = {
+    "neither": "nothing",
+    "both": "calibration and test",
+    "calibration": "calibration only",
+    "test": "test only",
+    "control": "control: true symmetry",
+}
+
+TRANSFORMS = {"rotated": "the quarter turn", "symmetric": "the true symmetry"}
+
+# Each column's heading, and its text as a format of the row.
+COLUMNS = {
+    "method": ("Method", "{method}"),
+    "rotated": ("Rotated", "{rotated}"),
+    "operator": ("Model", "{operator}"),
+    "lead": ("Lead", "{lead}"),
+    "mae": ("MAE", "{mae:#.3g}"),
+    "persistence_mae": ("Persistence MAE", "{persistence_mae:#.3g}"),
+    "rmse": ("RMSE", "{rmse:#.3g}"),
+    "sharpness": ("Sharpness", "{sharpness:#.3g}"),
+    "miscalibration_area": ("MA", "{miscalibration_area:.3f}"),
+    "recalibrated_area": ("RA", "{recalibrated_area:.4f}"),
+    "held_out_area": ("RA held out", "{held_out_area:.4f}"),
+    "coverage": ("Coverage", "{coverage:.3f} ± {coverage_error:.3f}"),
+    "mean_width": ("Mean width", "{mean_width:#.3g}"),
+}
+LABELS = ("method", "rotated", "operator")
+PAPER_COLUMNS = (
+    "mae",
+    "rmse",
+    "sharpness",
+    "miscalibration_area",
+    "recalibrated_area",
+    "held_out_area",
+    "coverage",
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` go whole into `name`.csv; the terminal and the report show `columns` of them."""
+
+    name: str
+    title: str
+    caption: str
+    columns: tuple[str, ...]
+    rows: list[Row]
+
+    @property
+    def headings(self) -> list[str]:
+        return [COLUMNS[column][0] for column in self.columns]
+
+    @property
+    def labels(self) -> int:
+        """How many of the leading columns hold words."""
+        return sum(column in LABELS for column in self.columns)
+
+    @property
+    def cells(self) -> list[list[str]]:
+        return [[_text(row, column) for column in self.columns] for row in self.rows]
+
+    def to_csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.rows[0].keys())
+        writer.writeheader()
+        writer.writerows(self.rows)
+        return text.getvalue()
+
+    def to_terminal(self) -> rich.table.Table:
+        table = rich.table.Table(
+            box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+        )
+        for i, (heading, *cells) in enumerate(zip(self.headings, *self.cells, strict=True)):
+            if i < self.labels:
+                table.add_column(heading)
+            else:  # A narrow terminal wraps words, and must not cut a number short.
+                table.add_column(heading, justify="right", min_width=max(map(len, cells)))
+        for cells in self.cells:
+            table.add_row(*cells)
+        return table
+
+
+def _text(row: Row, column: str) -> str:
+    """A dash where nothing was observed; one trajectory alone has a standard error of nan."""
+    if row[column] is None:
+        return "–"
+    return COLUMNS[column][1].format_map({k: math.nan if v is None else v for k, v in row.items()})
+
+
+def build_tables(results: dict[str, Any]) -> list[Table]:
+    """Lay out the content of results.json. A table with no rows is left out."""
+    operators, target = results["operators"], f"{1 - results['alpha']:.4g}"
+    by_lead = [
+        {"operator": name.upper(), **lead, "persistence_mae": persistence}
+        for name, operator in operators.items()
+        for lead, persistence in zip(
+            operator["methods"]["conformal"]["by_lead"],
+            results["persistence"]["mae_by_lead"],
+            strict=True,
+        )
+    ]
+    tables = [
+        Table(
+            "table1",
+            "Table I. Three ways to state uncertainty",
+            "MA is the miscalibration area. RA is that area after isotonic recalibration, fitted "
+            "on the test split as in the paper or, held out, on the calibration split. Coverage "
+            f"aims at {target}; ± is one standard error over the test trajectories, and the draw "
+            "of the calibration split adds about as much again to a band's variance.",
+            ("method", "operator", *PAPER_COLUMNS),
+            list(_rows(operators, "methods", "method", METHODS)),
+        ),
+        Table(
+            "table2",
+            "Table II. Conformal bands under a quarter turn",
+            "The model is trained on unrotated data. The guarantee holds when both splits are "
+            "treated alike. The control, where the data's symmetries are known, applies one of "
+            "them to the test split alone.",
+            ("rotated", "operator", *PAPER_COLUMNS),
+            list(_rows(operators, "rotation", "rotated", PROTOCOLS)),
+        ),
+        Table(
+            "leads",
+            "Conformal bands by lead",
+            "Persistence repeats the last frame of the history.",
+            ("operator", "lead", "mae", "persistence_mae", "coverage", "mean_width"),
+            by_lead,
+        ),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _rows(operators: Row, part: str, label: str, names: dict[str, str]) -> Iterable[Row]:
+    for key, title in names.items():
+        for name, operator in operators.items():
+            if key in operator[part]:
+                figures = {k: v for k, v in operator[part][key].items() if k != "by_lead"}
+                yield {label: title, "operator": name.upper(), **figures}
+
+
+def summarise(results: dict[str, Any]) -> list[str]:
+    """The data, and each operator's main figures, in a sentence each."""
+    settings, baseline = results["settings"], results["persistence"]["mae"]
+    channels, *space = results["data"]["frame_shape"]
+    lines = [
+        f"Data: {results['data']['source']}, {channels} channel{'s' * (channels > 1)} on "
+        f"{' × '.join(map(str, space))} cells. Frames: {settings['history']} in, "
+        f"{settings['steps']} out. Trajectories: {settings['train']} train, "
+        f"{settings['validation']} validation, {settings['calibration']} calibration, "
+        f"{settings['test']} test."
+    ]
+    for name, operator in results["operators"].items():
+        band = operator["methods"]["conformal"]
+        verdict = "beats" if band["mae"] < baseline else "does not beat"
+        lines.append(
+            f"{name.upper()} {verdict} persistence, with MAE {band['mae']:#.3g} against "
+            f"{baseline:#.3g}. Its {100 * (1 - results['alpha']):.4g}% band covers "
+            f"{_text(band, 'coverage')} of the test cells."
+        )
+        if errors := operator["equivariance_error"]:
+            said = [f"{error:.3f} under {TRANSFORMS[key]}" for key, error in errors.items()]
+            lines.append(f"{name.upper()}'s equivariance error is {' and '.join(said)}.")
+    return lines

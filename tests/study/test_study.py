@@ -1,0 +1,222 @@
+import csv
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import uncertainty_toolbox as uct
+from click.testing import CliRunner
+from scipy.stats import norm
+
+from cpfast import forecast
+from cpfast.cli import main
+from cpfast.conformal import Band
+from cpfast.study import report
+
+TINY = [
+    *("--train=8", "--validation=2", "--calibration=9", "--test=4", "--history=2", "--steps=2"),
+    *("--modes=4", "--width=4", "--cycles=2", "--epochs-per-cycle=2", "--dropout-samples=3"),
+    "--device=cpu",
+]
+GENERATED = [*TINY, "--alpha=0.2", "--resolution=8"]
+
+# The study, killed without warning once its third epoch is saved.
+KILLED = """
+import functools, os, signal
+from cpfast import forecast
+from cpfast.cli import main
+
+def kill(epoch):
+    if epoch.number == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+forecast.train_snapshots = functools.partial(forecast.train_snapshots, callback=kill)
+main()
+"""
+
+
+def study(out, *arguments, code=0):
+    result = CliRunner().invoke(main, ["study", f"--out={out}", *map(str, arguments)])
+    assert result.exit_code == code, (result.output, result.exception)
+    return result
+
+
+def results(out):
+    return json.loads((out / "results.json").read_text())
+
+
+def stored(out, name, array="mean"):
+    with h5py.File(out / name) as file:
+        return file[array][...]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    out = tmp_path_factory.mktemp("study")
+    return out, study(out, *GENERATED)
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing is most of a tiny study's time, and `finished` covers it."""
+    monkeypatch.setattr(report, "to_png", lambda figure: b"")
+    monkeypatch.setattr(report, "draw_trials", lambda *_: [])
+
+
+def truths(out, split):
+    frames = stored(out, "navier_stokes.h5", "vorticity")
+    return frames[results(out)["data"]["splits"][split], :, None]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "calibration", "test"),
+    [("neither", 0, 0), ("both", 1, 1), ("calibration", 1, 0), ("test", 0, 1)],
+)
+def test_table_2_follows_from_the_stored_rollouts(finished, protocol, calibration, test):
+    out, _ = finished
+
+    def errors(split, turns):
+        pred = stored(out, f"fno/rollout-{'rotated' if turns else 'plain'}-{split}.h5")
+        return np.abs(pred - np.rot90(truths(out, split)[:, 2:], turns, (3, 4)))
+
+    radius = np.sort(errors("calibration", calibration), axis=0)[7]  # ⌈10 · 0.8⌉ = 8
+    covered = (errors("test", test) <= radius).mean((1, 2, 3, 4))
+    expected = {
+        "mae": errors("test", test).mean(),
+        "sharpness": np.sqrt(np.mean(radius**2)) / norm.ppf(0.9),
+        "coverage": covered.mean(),
+        "coverage_error": covered.std(ddof=1) / 2,
+        "mean_width": 2 * radius.mean(),
+    }
+    figures = results(out)["operators"]["fno"]["rotation"][protocol]
+    assert {name: figures[name] for name in expected} == pytest.approx(expected, 1e-4)
+    if protocol == "neither":
+        np.testing.assert_array_equal(Band.load(out / "fno/band.h5").radius, radius)
+
+
+@pytest.mark.parametrize("method", ["dropout", "ensemble"])
+def test_table_1_follows_from_the_stored_forecasts(finished, method):
+    out, _ = finished
+
+    def flat(split):
+        arrays = [stored(out, f"fno/{method}-{split}.h5", name) for name in ("mean", "std")]
+        return [x.astype(float).ravel() for x in (*arrays, truths(out, split)[:, 2:])]
+
+    mean, std, truth = flat("test")
+    held_out = uct.iso_recal(*uct.get_proportion_lists_vectorized(*flat("calibration")))
+    expected = {
+        "miscalibration_area": uct.miscalibration_area(mean, std, truth),
+        "held_out_area": uct.miscalibration_area(mean, std, truth, recal_model=held_out),
+        "coverage": np.mean(np.abs(mean - truth) <= norm.ppf(0.9) * std),
+    }
+    with (out / "table1.csv").open(newline="") as file:
+        (row,) = (row for row in csv.DictReader(file) if method in row["method"].lower())
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_output_has_the_baseline_the_tables_and_a_self_contained_report(finished):
+    out, run = finished
+    test = truths(out, "test")
+    assert results(out)["persistence"]["mae"] == pytest.approx(
+        np.abs(test[:, 2:] - test[:, 1:2]).mean(), 1e-5
+    )
+    assert "control" in results(out)["operators"]["fno"]["rotation"]
+    page = (out / "report.html").read_text(encoding="utf-8")
+    for text in ("Table I.", "Table II.", "by lead", "persistence"):
+        assert text in run.stdout
+        assert text in page
+    assert page.count("data:image/png;base64,iVBOR") == 14
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
+
+
+def test_a_killed_study_resumes_to_the_same_results(finished, tmp_path, no_figures):
+    command = [sys.executable, "-c", KILLED, "study", f"--out={tmp_path}", *GENERATED]
+    assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
+    assert len(stored(tmp_path, "fno/training.h5", "log")) == 3
+    assert "resuming" in study(tmp_path, *GENERATED).stderr
+    assert results(tmp_path) == results(finished[0])
+
+
+def test_a_finished_study_is_rebuilt_without_running_a_model(
+    finished, tmp_path, no_figures, monkeypatch
+):
+    out = shutil.copytree(finished[0], tmp_path / "copy")
+    (out / "results.json").unlink()
+    monkeypatch.setattr(forecast.stepping.Stepper, "unroll", lambda *_: pytest.fail("ran a model"))
+    study(out, *GENERATED)
+    assert results(out) == results(finished[0])
+
+
+def test_other_settings_are_refused_in_one_line(finished):
+    message = study(finished[0], *GENERATED, "--seed=1", code=1).stderr.splitlines()[-1]
+    assert message.startswith("Error: ")
+    assert "seed is 0 there and 1 here" in message
+
+
+def walks(*frame):
+    return np.random.default_rng(0).normal(size=(23, 4, *frame)).cumsum(1)
+
+
+def test_channels_missing_cells_and_an_oblong_grid(tmp_path):
+    values = walks(2, 6, 5)
+    values[..., 0, :2] = np.nan
+    values[3:, 3, 0, 4, 4] = np.nan
+    path = tmp_path / "<b>[red]sea.npy"
+    np.save(path, values)
+    arguments = (path, *TINY, "--alpha=0.2", "--axes=sample,time,channel,x,y")
+    run = study(tmp_path / "run", *arguments)
+    assert "<b>[red]sea.npy" in run.stdout
+    assert "rotation test is skipped" in run.stdout
+    assert "<b>" not in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert not (tmp_path / "run/table2.csv").exists()
+    radius = np.asarray(Band.load(tmp_path / "run/fno/band.h5").radius).reshape(2, 2, 6, 5)
+    assert np.isnan(radius[..., 0, :2]).all()
+    assert np.isfinite(radius[0, :, 1:]).all()
+    np.save(path, values + 1)
+    assert "data is sha256" in study(tmp_path / "run", *arguments, code=1).stderr
+
+
+@pytest.mark.parametrize(("space", "protocols"), [((9,), 0), ((5, 5, 4), 4)])
+def test_every_operator_in_one_and_three_dimensions(tmp_path, no_figures, space, protocols):
+    np.save(tmp_path / "u.npy", walks(*space))
+    axes = ",".join(["sample", "time", *"xyz"[: len(space)]])
+    flags = ("--operators=tfno,fno,uno", "--max-score", "--epochs-per-cycle=1", f"--axes={axes}")
+    study(tmp_path / "run", tmp_path / "u.npy", *TINY, *flags)
+    found = results(tmp_path / "run")
+    assert {name: len(operator["rotation"]) for name, operator in found["operators"].items()} == (
+        dict.fromkeys(("fno", "uno", "tfno"), protocols)
+    )
+    truth = walks(*space)[found["data"]["splits"]["calibration"], 2:, None]
+    largest = np.abs(stored(tmp_path / "run", "uno/rollout-plain-calibration.h5") - truth).max(0)
+    np.testing.assert_array_equal(Band.load(tmp_path / "run/uno/band.h5").radius, largest)
+
+
+@pytest.mark.parametrize(
+    ("flag", "code", "message"),
+    [
+        ("--alpha=95", 1, "--alpha is 95"),
+        ("--alpha=nan", 1, "--alpha is nan"),
+        ("--calibration=5", 1, "at least 19"),
+        ("--device=abacus", 1, "abacus"),
+        ("--operators=fno,mlp", 2, "'mlp' is not one of"),
+        ("--cycles=1", 2, "--cycles"),
+        ("--axes=sample,x", 2, "none was given"),
+        ("absent.h5", 2, "does not exist"),
+    ],
+)
+def test_bad_flags_write_nothing(tmp_path, flag, code, message):
+    assert message in study(tmp_path / "run", flag, code=code).stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_ctrl_c_gives_one_line(tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(forecast, "train_snapshots", interrupt)
+    assert study(tmp_path, *GENERATED, "--quiet", code=130).stderr.strip().startswith("Interrupted")
