@@ -26,3 +26,25 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("no public data; set CPFAST_TEST_DATA to its folder")
     return folder
+
+
+def _backends():
+    from cpfast.kernels import _cpu
+
+    supported = _cpu.instruction_sets()
+    for isa in ("baseline", "avx2", "avx512") if "baseline" in supported else supported:
+        absent = pytest.mark.skipif(isa not in supported, reason=f"this processor has no {isa}")
+        yield pytest.param(isa, marks=absent, id=f"cpu-{isa}")
+    yield pytest.param("reference")
+    yield pytest.param("emulated", marks=pytest.mark.emulated)
+    yield pytest.param("cuda", marks=pytest.mark.cuda)
+
+
+@pytest.fixture(params=list(_backends()))
+def backend(request):
+    """Sends the kernels' work to each implementation in turn."""
+    from kernel_support import Backend
+
+    chosen = Backend.named(request.param)
+    with chosen.forced():
+        yield chosen

@@ -12,7 +12,9 @@
 namespace cpfast {
 inline namespace CPFAST_TARGET {
 
-// How far a bound lies beyond its prediction. Without a scale it depends on the radius alone.
+// How far a bound lies beyond its prediction; without a scale, the radius alone decides. An
+// infinite radius gives -inf, as a marker for interval_around: it alone covers a failed forecast,
+// so it must differ from a finite radius whose reach overflows.
 template <class L, bool scaled>
 CPFAST_INLINE Real<L> reach(Real<L> radius, Real<L> scale) {
   const Real<L> zero{};
@@ -20,16 +22,11 @@ CPFAST_INLINE Real<L> reach(Real<L> radius, Real<L> scale) {
   Real<L> distance = radius;
   if constexpr (scaled) {
     const Real<L> stepped = from_key<L>(to_key<L>(radius < inf ? radius : zero) + 1);
-    const Real<L> product = is_finite<L>(scale) ? stepped * scale : not_a_number<L>();
-    distance = radius < inf ? product : radius;
-    // Only an infinite radius may cover a failed forecast, so a product must not overflow to one.
-    const Real<L> largest = zero + LimitsOf<L>::largest;
-    distance = ((radius < inf) & (distance > largest)) ? largest : distance;
+    distance = ((radius == radius) & is_finite<L>(scale)) ? stepped * scale : not_a_number<L>();
   }
   const Real<L> lowest = zero - LimitsOf<L>::largest;
   distance = distance < lowest ? lowest : distance;
-  const Real<L> widened = distance + magnitude<L>(distance) * LimitsOf<L>::epsilon;
-  return is_finite<L>(widened) ? widened : distance;
+  return radius == inf ? -inf : distance + magnitude<L>(distance) * LimitsOf<L>::epsilon;
 }
 
 template <class L>
@@ -44,9 +41,9 @@ template <class L>
 CPFAST_INLINE Interval<L> interval_around(Real<L> pred, Real<L> upper, Real<L> reach_below,
                                           Real<L> reach_above) {
   const Real<L> inf = infinity<L>();
-  const Real<L> poison = (pred - pred) + (upper - upper);  // 0, or NaN if either is not finite
-  return {reach_below == inf ? -inf : (pred - reach_below) + poison,
-          reach_above == inf ? inf : (upper + reach_above) + poison};
+  // x - x is 0, or NaN if x is not finite.
+  return {reach_below == -inf ? -inf : (pred - reach_below) + (pred - pred),
+          reach_above == -inf ? inf : (upper + reach_above) + (upper - upper)};
 }
 
 template <class L>

@@ -20,17 +20,17 @@ def as_tensor(array: object, name: str, where: str) -> Tensor:
     Masked entries become NaN, and integers become a float type that holds them exactly.
     `name` is the argument's name and `where` the function's, for error messages.
     """
-    tensor = as_raw_tensor(array, name, where)
-    if tensor.dtype not in KERNEL_DTYPES:
-        converted = tensor.to(torch.float32 if tensor.element_size() <= 2 else torch.float64)
-        if tensor.element_size() == 8 and bool((converted.abs() >= 2.0**53).any()):
-            raise ValueError(
-                f"{where}: {name} has integers of 2**53 or more, which float64 would round. "
-                "Subtract an offset, or convert them to float64 yourself."
-            )
-        tensor = converted
+    raw = as_raw_tensor(array, name, where)
+    tensor = raw
+    if raw.dtype not in KERNEL_DTYPES:
+        tensor = raw.to(torch.float32 if raw.element_size() <= 2 else torch.float64)
     if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
         tensor = tensor.masked_fill(_from_numpy(np.ma.getmaskarray(array)), torch.nan)
+    if raw.dtype in (torch.int64, torch.uint64) and bool((tensor.abs() >= 2.0**53).any()):
+        raise ValueError(
+            f"{where}: {name} has integers of 2**53 or more, which float64 would round. "
+            "Subtract an offset, or convert them to float64 yourself."
+        )
     return tensor
 
 
@@ -60,7 +60,16 @@ def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
 
 def like(result: Tensor, original: object) -> Array:
     """Return `result` as a tensor if `original` is one, and as a NumPy array otherwise."""
-    return result if isinstance(original, Tensor) else result.cpu().numpy()
+    if not isinstance(original, Tensor):
+        return result.cpu().numpy()
+    if original.is_mps and not result.is_mps:
+        return (result.float() if result.dtype == torch.float64 else result).to(original.device)
+    return result
+
+
+def for_kernels(tensor: Tensor) -> Tensor:
+    """Apple's GPUs have no float64 to sum in, so their tensors are worked on by the CPU."""
+    return tensor.cpu() if tensor.is_mps else tensor
 
 
 def as_count(value: object, name: str, where: str, *, least: int = 1) -> int:

@@ -1,0 +1,79 @@
+#include <algorithm>
+#include <map>
+#include <string>
+#include <type_traits>
+
+#include "bindings/operations.h"
+#include "cpu/kernels.h"
+
+namespace {
+
+namespace py = pybind11;
+using namespace cpfast;
+using cpu::Algorithm;
+using cpu::Kernels;
+
+// In the order of Algorithm.
+constexpr std::array<const char*, 5> kAlgorithms{"auto", "network", "bisect", "bracket", "radix"};
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Kernels* const* found = cpu::supported_kernels(); *found; ++found) {
+    if (name == (*found)->name) return **found;
+  }
+  throw std::invalid_argument("this processor cannot run the instruction set " + name);
+}
+
+Algorithm algorithm_named(const std::string& name) {
+  const auto found = std::find(kAlgorithms.begin(), kAlgorithms.end(), name);
+  return static_cast<Algorithm>(found == kAlgorithms.end() ? 0 : found - kAlgorithms.begin());
+}
+
+auto kernel_for(const Kernels& k, const ScoresArgs&) { return k.scores; }
+auto kernel_for(const Kernels& k, const SelectArgs&) { return k.select; }
+auto kernel_for(const Kernels& k, const SelectPooledArgs&) { return k.select_pooled; }
+auto kernel_for(const Kernels& k, const KeepLargestArgs&) { return k.keep_largest; }
+auto kernel_for(const Kernels& k, const ReduceGroupsArgs&) { return k.reduce_groups; }
+auto kernel_for(const Kernels& k, const BoundsArgs&) { return k.bounds; }
+auto kernel_for(const Kernels& k, const CoverageArgs&) { return k.coverage; }
+auto kernel_for(const Kernels& k, const UpdateMomentsArgs&) { return k.update_moments; }
+auto kernel_for(const Kernels& k, const GaussianSumsArgs&) { return k.gaussian_sums; }
+
+struct Backend {
+  template <class Args>
+  static const char* run(const Args& args, py::handle context) {
+    const auto [isa, threads, wanted] = context.cast<std::tuple<std::string, int, std::string>>();
+    const auto kernel = kernel_for(kernels_named(isa), args);
+    py::gil_scoped_release release;
+    if constexpr (std::is_invocable_v<decltype(kernel), Args, Algorithm, int>) {
+      const Algorithm algorithm = cpu::plan(args, algorithm_named(wanted));
+      kernel(args, algorithm, threads);
+      return kAlgorithms[static_cast<int>(algorithm)];
+    } else {
+      kernel(args, threads);
+      return "auto";
+    }
+  }
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  bindings::bind_operations<Backend>(module);
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* const* found = cpu::supported_kernels(); *found; ++found) {
+      names.emplace_back((*found)->name);
+    }
+    return names;
+  });
+  module.def("algorithms", [] {
+    return std::map<std::string, std::vector<std::string>>{
+        {"select", {"network", "bisect", "bracket", "radix"}},
+        {"select_pooled", {"bisect", "bracket", "radix"}}};
+  });
+#ifdef _OPENMP
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+}

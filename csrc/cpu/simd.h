@@ -1,0 +1,108 @@
+// SIMD vectors of the width that this build was given, as compiler vector extensions.
+#pragma once
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "core/keys.h"
+
+namespace cpfast {
+inline namespace CPFAST_TARGET {
+
+constexpr int kVectorBytes = CPFAST_VECTOR_BYTES;
+
+template <class T, int bytes = kVectorBytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(bytes)));
+};
+
+template <class T, int bytes = kVectorBytes>
+using Vector = typename VectorOf<T, bytes>::type;
+
+template <class C>
+using KeyOf = typename Limits<C>::Key;
+
+template <class C>
+struct Simd {
+  using Scalar = C;
+  using ScalarKey = KeyOf<C>;
+  using Real = Vector<Scalar>;
+  using Key = Vector<ScalarKey>;
+  static constexpr int width = kVectorBytes / sizeof(C);
+};
+
+template <int bytes = kVectorBytes, class T>
+CPFAST_INLINE Vector<T, bytes> load(const T* from) {
+  Vector<T, bytes> vector;
+  __builtin_memcpy(&vector, from, bytes);
+  return vector;
+}
+
+template <class T, class V>
+CPFAST_INLINE void store(T* to, V vector) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// Stores the first `count` lanes, or all of them if there are fewer.
+template <class T, class V>
+CPFAST_INLINE void store_first(T* to, V vector, int64_t count) {
+  if (count * sizeof(T) >= sizeof vector) return store(to, vector);
+  for (int lane = 0; lane < count; ++lane) to[lane] = vector[lane];
+}
+
+// Loads the first `count` lanes, or all of them if there are fewer; the rest are zero.
+template <class T>
+CPFAST_INLINE Vector<T> load_first(const T* from, int64_t count) {
+  if (count * sizeof(T) >= kVectorBytes) return load(from);
+  Vector<T> vector{};
+  for (int lane = 0; lane < count; ++lane) vector[lane] = from[lane];
+  return vector;
+}
+
+// Whether any lane of a comparison's result is true.
+template <class Mask>
+CPFAST_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+  return _mm512_test_epi32_mask(bit_cast<__m512i>(mask), bit_cast<__m512i>(mask)) != 0;
+#elif defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
+  return _mm256_movemask_epi8(bit_cast<__m256i>(mask)) != 0;
+#else
+  const auto words = bit_cast<Vector<uint64_t> >(mask);
+  uint64_t bits = 0;
+  for (int i = 0; i < kVectorBytes / 8; ++i) bits |= words[i];
+  return bits != 0;
+#endif
+}
+
+// The sum must fit in a lane.
+template <class V>
+CPFAST_INLINE auto sum_of_lanes(V vector) {
+  auto sum = vector[0];
+  for (unsigned lane = 1; lane < sizeof vector / sizeof sum; ++lane) sum += vector[lane];
+  return sum;
+}
+
+// One vector of doubles, from as many values.
+template <class C>
+CPFAST_INLINE Vector<double> load_as_double(const C* from) {
+  if constexpr (sizeof(C) == sizeof(double)) {
+    return load(from);
+  } else {
+    // GCC converts a generic vector in halves.
+#if defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
+    return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+    return __builtin_convertvector(load<kVectorBytes / 2>(from), Vector<double>);
+#endif
+  }
+}
+
+// Calls visit(float{}) or visit(double{}).
+template <class Visit>
+CPFAST_INLINE void visit_compute(DType compute, const Visit& visit) {
+  compute == DType::float32 ? visit(float{}) : visit(double{});
+}
+
+}  // namespace CPFAST_TARGET
+}  // namespace cpfast

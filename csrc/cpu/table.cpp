@@ -1,0 +1,21 @@
+#include "cpu/operations.h"
+
+#define CPFAST_QUOTE(word) #word
+#define CPFAST_NAME_OF(macro) CPFAST_QUOTE(macro)
+
+namespace cpfast {
+inline namespace CPFAST_TARGET {
+
+extern const cpu::Kernels kernels = {CPFAST_NAME_OF(CPFAST_TARGET),
+                                     scores,
+                                     select,
+                                     select_pooled,
+                                     keep_largest,
+                                     reduce_groups,
+                                     bounds,
+                                     coverage,
+                                     update_moments,
+                                     gaussian_sums};
+
+}  // namespace CPFAST_TARGET
+}  // namespace cpfast

@@ -1,0 +1,287 @@
+"""A calibrated band."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..files import PathLike
+from ..kernels import Intervals
+from ..kernels.arrays import Array, as_tensor, like
+from ..kernels.fields import Fields
+from .band_file import read_band, write_band
+from .evaluation import Evaluation
+from .guarantees import Guarantee, GuaranteeName
+from .predictions import Prediction, Quantiles, array_of, check_fields
+from .tally import (
+    Tally,
+    check_row_limit,
+    count_within,
+    event_outcomes,
+    norms_of,
+    tally_ball,
+    tally_intervals,
+)
+
+
+class Band:
+    """Intervals around a model's predictions that keep a guarantee. `calibrate` makes one."""
+
+    def __init__(
+        self,
+        guarantee: Guarantee,
+        alpha: Fraction,
+        radii: Sequence[Tensor],
+        samples: Tensor,
+        *,
+        scaled: bool,
+        quantiles: bool,
+        tensors: bool,
+    ) -> None:
+        self._guarantee = guarantee
+        self._alpha = alpha
+        self._radii = [radius.reshape(guarantee.radius_shape) for radius in radii]
+        self._samples = samples.reshape(guarantee.radius_shape)
+        self._scaled = scaled
+        self._quantiles = quantiles
+        self._tensors = tensors
+
+    @property
+    def alpha(self) -> float:
+        return float(self._alpha)
+
+    @property
+    def guarantee(self) -> GuaranteeName:
+        return self._guarantee.name
+
+    @property
+    def field_shape(self) -> tuple[int, ...]:
+        return self._guarantee.field
+
+    @property
+    def radius(self) -> Array:
+        """The calibrated threshold, which broadcasts against the field.
+
+        It is NaN where nothing was observed, and +inf where the samples were too few or too many
+        forecasts failed.
+        """
+        if len(self._radii) > 1:
+            raise AttributeError(
+                "Band.radius: with tails='split' there are two: use radius_below and radius_above."
+            )
+        return self._as_given(self._radii[0])
+
+    @property
+    def radius_below(self) -> Array:
+        """The threshold of the lower bound; +inf if there is none."""
+        return self._as_given(self._sides()[0])
+
+    @property
+    def radius_above(self) -> Array:
+        """The threshold of the upper bound; +inf if there is none."""
+        return self._as_given(self._sides()[1])
+
+    @property
+    def samples(self) -> Array:
+        """How many observed calibration samples stand behind each radius."""
+        return self._as_given(self._samples)
+
+    def interval(self, pred: Prediction, *, scale: Array | None = None) -> tuple[Array, Array]:
+        """Return closed bounds (lower, upper) for predictions [n, *field], or for one field.
+
+        They are rounded outward, so a truth whose score is within the radius lies within them.
+        They are NaN where the band has no radius or the forecast failed, and (−inf, inf) under an
+        infinite radius. Where a negative radius leaves lower above upper, the set is empty.
+        """
+        where = "Band.interval"
+        if self.guarantee == "l2":
+            raise ValueError(
+                f"{where}: an 'l2' band is a ball, with no bounds by cell. Use Band.contains, or "
+                "calibrate with guarantee='joint'."
+            )
+        original = array_of(pred)
+        single = getattr(original, "shape", None) == self.field_shape
+        fields = self._check(where, _as_batch(where, pred) if single else pred, scale)
+        radii = self._cell_radii(fields.device)
+        bounds = kernels.bounds(fields.intervals(*(radius.reshape(-1) for radius in radii)))
+        lower, upper = (each.view(self.field_shape if single else fields.shape) for each in bounds)
+        return like(lower, original), like(upper, original)
+
+    def evaluate(
+        self,
+        pred: Prediction,
+        truth: Array,
+        *,
+        scale: Array | None = None,
+        mask: Array | None = None,
+    ) -> Evaluation:
+        """Measure coverage and width on test samples, in one pass and without forming bounds."""
+        fields = self._check("Band.evaluate", pred, scale, truth=truth, mask=mask)
+        return Evaluation(self._guarantee, self._tally(fields), array_of(pred))
+
+    def contains(
+        self,
+        pred: Prediction,
+        truth: Array,
+        *,
+        scale: Array | None = None,
+        mask: Array | None = None,
+    ) -> Array:
+        """Return whether the guaranteed event held, and False where nothing was observed.
+
+        The shape is the input's without the axes in `over`; for "cell" and "average", the input's.
+        """
+        fields = self._check("Band.contains", pred, scale, truth=truth, mask=mask)
+        promise = self._guarantee
+        if promise.name in ("cell", "average"):
+            return like(self._cells_within(fields), array_of(pred))
+        arranged = promise.arrange(fields)
+        if promise.name == "l2":
+            held = norms_of(promise, arranged) <= self._radii[0].to(fields.device).reshape(-1)
+        else:
+            _, _, by_group = count_within(promise, arranged, self._intervals(arranged))
+            held = event_outcomes(promise, *by_group).bool()
+        kept = [size for axis, size in enumerate(fields.shape) if axis not in promise.over]
+        return like(held.view(kept), array_of(pred))
+
+    def std(self, *, scale: Array | None = None) -> Array:
+        """Return the std of the Gaussian with the same central interval: radius / Φ⁻¹(1 − α/2).
+
+        It has the field's shape, or the scale's if that is larger. The guarantee does not carry
+        over to the Gaussian's other quantiles.
+        """
+        where, promise = "Band.std", self._guarantee
+        if (
+            promise.name not in ("cell", "average")
+            or promise.tails != "symmetric"
+            or self._quantiles
+        ):
+            raise ValueError(
+                f"{where}: only a symmetric 'cell' or 'average' band around one prediction matches "
+                f"a Gaussian's interval, and this is {self!r}."
+            )
+        self._check_scale(where, scale)
+        std = self._cell_radii(self._radii[0].device)[0] / -NormalDist().inv_cdf(self.alpha / 2)
+        if scale is None:
+            return self._as_given(std)
+        factor = as_tensor(scale, "scale", where)
+        batched = factor.ndim > std.ndim
+        centre = std.to(factor.device).expand(len(factor) if batched else 1, *std.shape)
+        fields = Fields.check(where, pred=centre, scale=factor)
+        assert fields.pred is not None
+        assert fields.scale is not None
+        scaled = (fields.pred * fields.scale).where(fields.pred != torch.inf, torch.inf)
+        return like(scaled if batched else scaled[0], scale)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write one HDF5 file, atomically. An existing file is replaced only with `overwrite`."""
+        flags = {"scaled": self._scaled, "quantiles": self._quantiles, "tensors": self._tensors}
+        write_band(
+            path,
+            self._guarantee,
+            self._alpha,
+            self._radii,
+            self._samples,
+            flags,
+            overwrite=overwrite,
+        )
+
+    @classmethod
+    def load(cls, path: PathLike, *, device: torch.device | str = "cpu") -> "Band":
+        """Read a saved band. It works on any device, and spares a copy on the one given here."""
+        guarantee, alpha, radii, samples, flags = read_band(path)
+        return cls(
+            guarantee, alpha, [radius.to(device) for radius in radii], samples.to(device), **flags
+        )
+
+    def __repr__(self) -> str:
+        fewest, most = int(self._samples[self._samples > 0].amin()), int(self._samples.amax())
+        notes = {
+            "scaled": self._scaled,
+            "around quantiles": self._quantiles,
+            f"{self._guarantee.tails} tails": self._guarantee.tails == "split",
+            f"{self._guarantee.tails} bound only": self._guarantee.tails in ("lower", "upper"),
+        }
+        return (
+            f"Band({self._guarantee.in_words(self._alpha)}; field {self.field_shape}, "
+            f"{most if fewest == most else f'{fewest} to {most}'} calibration samples"
+            f"{''.join(f', {note}' for note, applies in notes.items() if applies)})"
+        )
+
+    def _as_given(self, tensor: Tensor) -> Array:
+        return tensor if self._tensors else tensor.cpu().numpy()
+
+    def _sides(self) -> tuple[Tensor, Tensor]:
+        first, last = self._radii[0], self._radii[-1]
+        if self._guarantee.tails in ("symmetric", "split"):
+            return first, last
+        unbounded = first.where(first.isnan(), torch.inf)
+        return (first, unbounded) if self._guarantee.tails == "lower" else (unbounded, first)
+
+    def _cell_radii(self, device: torch.device) -> list[Tensor]:
+        """Below and above, in the field's shape, and NaN where the band's mask is false."""
+        symmetric = self._guarantee.tails == "symmetric"
+        mask = self._guarantee.mask
+        radii = [side.to(device).expand(self.field_shape) for side in self._sides()[symmetric:]]
+        if mask is not None:
+            radii = [radius.where(mask.to(device), torch.nan) for radius in radii]
+        radii = [radius.contiguous() for radius in radii]
+        return [radii[0], radii[-1]]
+
+    def _intervals(self, arranged: Fields) -> Intervals:
+        return arranged.intervals(*map(self._guarantee.flatten, self._cell_radii(arranged.device)))
+
+    def _tally(self, fields: Fields) -> Tally:
+        promise = self._guarantee
+        arranged = promise.arrange(fields)
+        if promise.name == "l2":
+            return tally_ball(promise, arranged, self._radii[0].to(fields.device).reshape(-1))
+        return tally_intervals(promise, arranged, self._intervals(arranged))
+
+    def _cells_within(self, fields: Fields) -> Tensor:
+        assert fields.truth is not None
+        radii = (radius.reshape(-1) for radius in self._cell_radii(fields.device))
+        lower, upper = (
+            each.view(fields.shape) for each in kernels.bounds(fields.intervals(*radii))
+        )
+        within = (lower <= fields.truth) & (fields.truth <= upper)
+        return within if fields.mask is None else within & fields.mask
+
+    def _check(self, where: str, pred: Prediction, scale: Array | None, **others: object) -> Fields:
+        self._check_scale(where, scale)
+        if isinstance(pred, Quantiles) != self._quantiles:
+            kind = "Quantiles(lower, upper)" if self._quantiles else "a single array"
+            raise TypeError(
+                f"{where}: this band was calibrated on {kind}, so pred must be one too."
+            )
+        fields = check_fields(where, pred, scale=scale, **others)
+        if fields.field != self.field_shape:
+            raise ValueError(
+                f"{where}: pred has shape {tuple(fields.shape)}, but the band's field is "
+                f"{self.field_shape}. It must be [n, *field]; for another field, calibrate again."
+            )
+        check_row_limit(where, fields)
+        return fields
+
+    def _check_scale(self, where: str, scale: object) -> None:
+        if self._scaled and scale is None:
+            raise ValueError(
+                f"{where}: this band was calibrated with a scale, so it needs scale= too, worked "
+                "out in the same way."
+            )
+        if not self._scaled and scale is not None:
+            raise ValueError(
+                f"{where}: this band was calibrated without a scale. Leave scale out, or pass it "
+                "to calibrate as well."
+            )
+
+
+def _as_batch(where: str, pred: Prediction) -> Prediction:
+    if isinstance(pred, Quantiles):
+        return Quantiles(
+            *(as_tensor(each, "pred", where)[None] for each in (pred.lower, pred.upper))
+        )
+    return as_tensor(pred, "pred", where)[None]

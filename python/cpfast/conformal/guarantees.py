@@ -1,0 +1,179 @@
+"""What a band promises, and about which groups of cells."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from ..kernels.arrays import as_tensor
+from ..kernels.fields import Fields, as_mask, broadcast
+from .predictions import Tails, check_tails
+from .ranks import as_share
+
+GuaranteeName = Literal["cell", "joint", "fraction", "average", "l2"]
+
+_WEIGHT_BITS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Guarantee:
+    """A promise about each group of cells: those that differ only along the axes in `over`.
+
+    `over` counts the input's axes, so the field's first axis is 1. It is empty for "cell", whose
+    groups are single cells. `mask` and `weights` lie on the CPU and have the field's shape.
+    """
+
+    name: GuaranteeName
+    field: tuple[int, ...]
+    over: tuple[int, ...] = ()
+    fraction: Fraction | None = None
+    tails: Tails = "symmetric"
+    mask: Tensor | None = None
+    weights: Tensor | None = None
+
+    @classmethod
+    def check(
+        cls,
+        where: str,
+        field: Sequence[int],
+        *,
+        name: GuaranteeName,
+        over: int | Iterable[int] | None,
+        fraction: object,
+        tails: Tails,
+        mask: object,
+        weights: object,
+    ) -> "Guarantee":
+        """Validate a user's options. A mask with a sample axis is not part of the promise."""
+        check_tails(where, tails)
+        _check_combination(where, name, over, fraction, tails, weights)
+        share = None if fraction is None else as_share(fraction, "fraction", where, one=True)
+        axes = () if name == "cell" else _check_axes(where, over, len(field) + 1)
+        counted = None if mask is None else _field_mask(where, mask, field)
+        sizes = None if weights is None else _check_weights(where, weights, field)
+        if sizes is not None and not bool((sizes > 0).all()):
+            counted = sizes > 0 if counted is None else counted & (sizes > 0)
+        return cls(name, tuple(field), axes, share, tails, counted, sizes)
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        """The field's axes, from 0, arranged so that each group's cells are consecutive."""
+        return tuple(sorted(range(len(self.field)), key=lambda axis: axis + 1 in self.over))
+
+    @cached_property
+    def radius_shape(self) -> tuple[int, ...]:
+        return tuple(1 if axis in self.over else size for axis, size in enumerate(self.field, 1))
+
+    @cached_property
+    def group(self) -> int:
+        """The cells in a group."""
+        return math.prod(self.field[axis - 1] for axis in self.over)
+
+    def arrange(self, fields: Fields) -> Fields:
+        fields = fields.masked(self.mask)
+        return fields if self.order == tuple(sorted(self.order)) else fields.permuted(self.order)
+
+    def flatten(self, values: Tensor) -> Tensor:
+        """A tensor that broadcasts to the field, as one value a column of the arranged fields."""
+        return values.expand(self.field).permute(self.order).reshape(-1)
+
+    def unflatten(self, columns: Tensor) -> Tensor:
+        """The inverse of `flatten`, along the last axis."""
+        lead = columns.ndim - 1
+        arranged = columns.reshape((*columns.shape[:-1], *(self.field[i] for i in self.order)))
+        back = (lead + self.order.index(axis) for axis in range(len(self.field)))
+        return arranged.permute((*range(lead), *back))
+
+    def real_weights(self, device: torch.device) -> Tensor | None:
+        return None if self.weights is None else self.flatten(self.weights).to(device)
+
+    def integer_weights(self, device: torch.device) -> Tensor | None:
+        """The weights in millionths or so of the largest, so that shares are compared exactly."""
+        if (weights := self.real_weights(device)) is None:
+            return None
+        largest = float(weights.amax())
+        mantissa, _ = math.frexp(largest)
+        return (weights / largest * (mantissa * 2**_WEIGHT_BITS)).round().long().clamp(min=1)
+
+    def in_words(self, alpha: Fraction) -> str:
+        level = f"{float(100 * (1 - alpha)):.10g}%"
+        whole = len(self.over) == len(self.field)
+        group = "the field" if whole else f"each group over axes {self.over}"
+        weighted = "" if self.weights is None else " by weight"
+        with_chance = f"with probability at least {level}"
+        return {
+            "cell": f"each cell is covered {with_chance}",
+            "joint": f"all of {group} is covered at once {with_chance}",
+            "fraction": f"at least {float(100 * (self.fraction or 0)):.10g}% of {group}{weighted} "
+            f"is covered {with_chance}",
+            "average": f"on average at least {level} of {group}{weighted} is covered",
+            "l2": f"the error's norm{weighted} over {group} is within the radius {with_chance}",
+        }[self.name]
+
+
+def _check_combination(
+    where: str, name: str, over: object, fraction: object, tails: str, weights: object
+) -> None:
+    if name not in get_args(GuaranteeName):
+        raise ValueError(
+            f"{where}: guarantee is {name!r}. It must be one of {get_args(GuaranteeName)}."
+        )
+    if name == "fraction" and fraction is None:
+        raise ValueError(f"{where}: guarantee 'fraction' needs a share, such as fraction=0.9.")
+    unused = {
+        "over": (over is not None and name == "cell", "'joint', 'fraction', 'average' or 'l2'"),
+        "fraction": (fraction is not None and name != "fraction", "'fraction'"),
+        "weights": (
+            weights is not None and name in ("cell", "joint"),
+            "'fraction', 'average' or 'l2'",
+        ),
+        "tails": (tails != "symmetric" and name == "l2", "any but 'l2', which is a ball"),
+    }
+    for option, (refused, takers) in unused.items():
+        if refused:
+            raise ValueError(
+                f"{where}: {option} has no meaning for guarantee {name!r}. Leave it out, or choose "
+                f"the guarantee {takers}."
+            )
+
+
+def _check_axes(where: str, over: int | Iterable[int] | None, ndim: int) -> tuple[int, ...]:
+    if over is None:
+        return tuple(range(1, ndim))
+    try:
+        given = [operator.index(axis) for axis in (over if isinstance(over, Iterable) else [over])]
+    except TypeError:
+        raise TypeError(
+            f"{where}: over is {over!r}. It must be an axis number or several, such as (2, 3)."
+        ) from None
+    axes = {axis % ndim for axis in given if 0 < abs(axis) < ndim}
+    if len(axes) != len(given) or not axes:
+        raise ValueError(
+            f"{where}: over is {over!r}. It must name one or more different field axes, from 1 to "
+            f"{ndim - 1}; axis 0 holds the samples."
+        )
+    return tuple(sorted(axes))
+
+
+def _field_mask(where: str, mask: object, field: Sequence[int]) -> Tensor | None:
+    counted = as_mask(mask, where)
+    if counted.ndim > len(field):
+        return None
+    return broadcast(where, "mask", counted.cpu(), field).clone()
+
+
+def _check_weights(where: str, weights: object, field: Sequence[int]) -> Tensor:
+    sizes = broadcast(where, "weights", as_tensor(weights, "weights", where).cpu(), field).double()
+    sizes = sizes.where(~sizes.isnan(), 0.0)  # Tables of cell areas leave land out this way.
+    if not bool((sizes >= 0).all() & sizes.isfinite().all() & sizes.any()):
+        raise ValueError(
+            f"{where}: weights range from {float(sizes.amin()):g} to {float(sizes.amax()):g}. "
+            "They must be finite, at least 0, and not all 0."
+        )
+    return sizes

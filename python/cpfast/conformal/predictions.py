@@ -1,0 +1,52 @@
+"""What a model may predict, and which scores and bounds go with it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from ..kernels import Score
+from ..kernels.arrays import Array
+from ..kernels.fields import Fields
+
+Tails = Literal["symmetric", "split", "lower", "upper"]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantiles:
+    """A quantile model's lower and upper predictions, to pass in place of `pred`.
+
+    The score is max(lower − truth, truth − upper), as in conformalised quantile regression
+    (Romano et al. 2019). It is negative inside the pair, so a band can also narrow it.
+    """
+
+    lower: Array
+    upper: Array
+
+
+Prediction = Array | Quantiles
+
+
+def check_fields(where: str, pred: Prediction, **others: Any) -> Fields:
+    if isinstance(pred, Quantiles):
+        names = {"pred": "pred.lower", "upper": "pred.upper"}
+        return Fields.check(where, pred=pred.lower, upper=pred.upper, names=names, **others)
+    return Fields.check(where, pred=pred, **others)
+
+
+def array_of(pred: Prediction) -> Array:
+    """The array whose kind and device the results take."""
+    return pred.lower if isinstance(pred, Quantiles) else pred
+
+
+def check_tails(where: str, tails: object) -> None:
+    if tails not in get_args(Tails):
+        raise ValueError(f"{where}: tails is {tails!r}. It must be one of {get_args(Tails)}.")
+
+
+def scores_for(tails: Tails, quantiles: bool) -> tuple[Score, ...]:
+    """The scores that each get a radius and an equal part of α, the lower bound's first."""
+    return {
+        "symmetric": (Score.INTERVAL if quantiles else Score.ABSOLUTE,),
+        "split": (Score.BELOW, Score.ABOVE),
+        "lower": (Score.BELOW,),
+        "upper": (Score.ABOVE,),
+    }[tails]

@@ -1,0 +1,88 @@
+"""The conformal rank, in exact arithmetic."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from decimal import Decimal
+from fractions import Fraction
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels import Rank
+from ..kernels.arrays import as_count
+
+Share: TypeAlias = float | Fraction | Decimal | np.floating
+
+
+def conformal_rank(n: int, alpha: Share) -> int:
+    """Return k = ⌈(n + 1)(1 − α)⌉, the rank of the radius among n scores, counted from 1.
+
+    α is the decimal that it prints as, or a `Fraction`. A result of n + 1 means that n samples
+    are too few, and the radius is infinite.
+    """
+    count = as_count(n, "n", "conformal_rank")
+    return math.ceil((count + 1) * (1 - as_share(alpha, "alpha", "conformal_rank")))
+
+
+def rank_rule(alpha: Fraction) -> Rank:
+    return Rank.of_share(1 - alpha, extra=1)
+
+
+def as_share(value: object, name: str, where: str, *, one: bool = False) -> Fraction:
+    """Return a number in (0, 1), or (0, 1] if `one`, as the decimal that it prints as."""
+    if isinstance(value, Tensor) and value.ndim == 0:
+        value = _printed(value.detach().cpu())
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if not isinstance(value, int | np.integer | Share) or isinstance(value, bool):
+        raise TypeError(f"{where}: {name} is {value!r}. It must be a number between 0 and 1.")
+    # Fraction would spend for ever on the digits of 1e-999999999.
+    share = Fraction(str(value)) if 1e-300 < float(value) <= 1 else None
+    if share is None or share > 1 or (share == 1 and not one):
+        example = "0.9 for 90% of the cells" if name == "fraction" else "0.05 for 95% coverage"
+        raise ValueError(
+            f"{where}: {name} is {value}. It must be above 0 and "
+            f"{'at most' if one else 'below'} 1, such as {example}."
+        )
+    return share
+
+
+def as_alphas(alpha: object, where: str) -> tuple[list[Fraction], bool]:
+    """Return the alphas, and whether they came as a sequence."""
+    single = isinstance(alpha, str) or getattr(alpha, "ndim", 1) == 0
+    if single or not isinstance(alpha, Iterable):
+        return [as_share(alpha, "alpha", where)], False
+    alphas = [as_share(each, "alpha", where) for each in alpha]
+    if not alphas:
+        raise ValueError(f"{where}: alpha is empty. Give a number such as 0.05, or several.")
+    return alphas, True
+
+
+def check_counts(where: str, counts: Tensor, alpha: Fraction, *, tails: int = 1) -> None:
+    """Refuse to have no observation at all, and warn once if some radii are infinite for lack of
+    samples. `counts` has the observed samples behind each radius."""
+    needed = math.ceil(tails / alpha) - 1
+    if int(counts.amin()) >= needed:
+        return
+    if not bool(counts.any()):
+        raise ValueError(f"{where}: there is no observation: every truth is NaN or masked.")
+    short = counts[(counts > 0) & (counts < min(needed, 2**62))]
+    if len(short) > 0:
+        which = "the radius is" if len(short) == counts.numel() else f"{len(short)} radii are"
+        warnings.warn(
+            f"{where}: alpha = {float(alpha):g}{' over two tails' * (tails - 1)} needs at least "
+            f"{needed} samples, so with {int(short.amin())} observed {which} infinite. Add "
+            "samples or raise alpha.",
+            stacklevel=3,
+        )
+
+
+def _printed(scalar: Tensor) -> object:
+    """A tensor's value with its own precision. NumPy has no bfloat16 to do that with."""
+    if scalar.dtype != torch.bfloat16:
+        return scalar.numpy()
+    decimals = (float(f"{float(scalar):.{digits}g}") for digits in range(1, 6))
+    return next((each for each in decimals if scalar.new_tensor(each) == scalar), math.nan)

@@ -1,0 +1,35 @@
+"""What was built, and what will run."""
+
+import importlib.metadata
+from typing import Any
+
+import torch
+
+from . import _cpu, backends
+
+
+def info() -> dict[str, Any]:
+    """Describe this installation.
+
+    `cpu_isa` is the instruction set in use, `threads` follows `torch.set_num_threads`, and
+    `cuda_built` says whether the CUDA kernels are present. `cuda_devices` has an entry for each
+    GPU, whose `obstacle` is None if the kernels run there, and otherwise says why they do not.
+    """
+    return {
+        "version": importlib.metadata.version("cpfast"),
+        "torch": torch.__version__,
+        "cpu_isa": backends.choices.get().isa,
+        "cpu_isas": _cpu.instruction_sets(),
+        "threads": torch.get_num_threads() if _cpu.threaded else 1,
+        "cuda_built": backends.cuda_module() is not None,
+        "cuda_devices": [_describe_device(index) for index in range(torch.cuda.device_count())],
+    }
+
+
+def _describe_device(index: int) -> dict[str, Any]:
+    with torch.cuda.device(index):
+        return {
+            "name": torch.cuda.get_device_name(),
+            "capability": "{}.{}".format(*torch.cuda.get_device_capability()),
+            "obstacle": backends.cuda_obstacle(index),
+        }

@@ -1,0 +1,127 @@
+"""The kernels as PyTorch operators, and as guests in a process."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from cpfast import kernels
+from cpfast.kernels import Intervals, Rank, Reduction, Score, Source, _cpu, backends
+
+
+def operator_arguments(device):
+    generator = torch.Generator().manual_seed(0)
+    truth, pred, scale = torch.rand(3, 20, 12, generator=generator).to(device)
+    source = ([truth, pred, None, scale, truth > 0.1], int(Score.ABSOLUTE))
+    intervals = [pred, None, scale, scale[0], scale[1]]
+    counts, wide = torch.ones(12, dtype=torch.int64, device=device), truth.double()
+    return {
+        "scores": source,
+        "select": (*source, [0, 1, 9, 10]),
+        "select_pooled": (*source, 6, True, [0, 0, 1, 2], None, counts, None),
+        "keep_largest": (*source, torch.zeros(8, 12, device=device), counts.clone()),
+        "reduce_groups": (*source, 4, 1, wide[0]),
+        "bounds": (intervals,),
+        "coverage": (intervals, truth, None, 6, counts),
+        "update_moments": (truth, 3, wide[0].clone(), wide[1].clone()),
+        "gaussian_sums": (pred, scale, truth, None, 6, wide[0, :3].cumsum(0), wide[:4, :2]),
+    }
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.mark.parametrize("name", operator_arguments("cpu"))
+def test_opcheck(device, name):
+    results = torch.library.opcheck(
+        getattr(torch.ops.cpfast, name).default, operator_arguments(device)[name]
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_kernels_compile_into_one_graph(device):
+    def pipeline(pred, truth):
+        source = Source(Score.ABSOLUTE, truth, pred)
+        radius = kernels.select(source, [Rank(0, 1, 9, 10)])[0][0]
+        intervals = Intervals(pred, None, None, radius, radius)
+        return (
+            kernels.scores(source),
+            *kernels.select_pooled(source, 4, Rank(2), per_row=True),
+            *kernels.reduce_groups(source, 4, Reduction.MAXIMUM),
+            *kernels.bounds(intervals),
+            *kernels.coverage(intervals, truth, None, 4),
+        )
+
+    compiled = torch.compile(pipeline, fullgraph=True, backend="aot_eager")
+    for rows in (20, 31):
+        pred, truth = torch.randn(2, rows, 8, device=device)
+        torch.testing.assert_close(compiled(pred, truth), pipeline(pred, truth), rtol=0, atol=0)
+
+
+def median_of(data):
+    return kernels.select(Source(Score.VALUE, data), [Rank(len(data) // 2)])[0]
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("shape", [(60, 5000), (300, 1001), (300_000, 1)])
+def test_results_do_not_depend_on_the_threads(threads, shape):
+    pred, truth = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    intervals = Intervals(pred, None, None, pred[0].abs(), pred[0].abs())
+    results = []
+    for count in (1, 2, 3, 7):
+        threads(count)
+        results.append((median_of(truth), *kernels.coverage(intervals, truth, None, shape[1])))
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_hang(threads):
+    threads(2)
+    data = torch.randn(100, 2000)
+    expected = median_of(data).tolist()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(median_of(data).tolist() != expected)
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def run_with_isa(isa):
+    code = "import cpfast; print(cpfast.info()['cpu_isa'])"
+    environment = os.environ | {"CPFAST_ISA": isa}
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+
+
+def test_cpfast_isa_forces_an_instruction_set():
+    slowest = _cpu.instruction_sets()[0]
+    assert run_with_isa(slowest).stdout.strip() == slowest
+    error = run_with_isa("mmx").stderr
+    assert "CPFAST_ISA is 'mmx'" in error
+    assert slowest in error
+
+
+def test_the_native_kernels_are_the_default():
+    ran = []
+    with backends.forced(ran=ran):
+        median_of(torch.randn(20, 20))
+        median_of(torch.randn(200, 20))
+        median_of(torch.randn(20000, 1))
+    assert ran == ["network", "bisect", "bracket"]
