@@ -14,8 +14,11 @@ class Segments {
  public:
   CPFAST_DEVICE Segments(int64_t group, const Team& team) {
     const int64_t col = team.cols.begin + team.lane * width;
-    first_group_ = col / group;
+    first_group_ = lesser(col, team.cols.end - 1) / group;
     int64_t offset = col % group;  // of the column in its group
+    const int64_t length = team.cols.end - team.cols.begin;
+    single_ = team.cols.begin % group + length <= group;
+    exact_ = length == group;
     continues_ = team.lane > 0 && offset > 0;
 #pragma unroll
     for (int j = 0; j < width; ++j) {
@@ -28,6 +31,11 @@ class Segments {
       offset = last ? 0 : offset + 1;
     }
   }
+
+  // Whether the strip lies in one group, and whether it has a group's length.
+  CPFAST_DEVICE bool single() const { return single_; }
+  CPFAST_DEVICE bool exact() const { return exact_; }
+  CPFAST_DEVICE int64_t first_group() const { return first_group_; }
 
   // Sums value(j) over each group's columns in the strip, and has the lane with the last of them
   // call emit(group, sum, whether the strip holds the whole group). The whole warp must call it.
@@ -51,6 +59,7 @@ class Segments {
 
  private:
   int64_t first_group_;
+  bool single_, exact_;
   unsigned ends_ = 0, whole_ = 0;  // a bit for each column
   int reach_ = 0;                  // the lanes before this one that share its last group
   bool continues_;                 // its first group has columns in the lane before
@@ -75,6 +84,17 @@ CPFAST_DEVICE void add_to_groups(const CoverageArgs& args, int64_t groups, const
       atomicAdd(total, sum);
     }
   };
+  if (!args.cell_weights && segments.single()) {
+    // The usual case. Every lane gets the sums, so that eight can write one each.
+    Verdicts sums = 0;
+#pragma unroll
+    for (int j = 0; j < kWidth<C>; ++j) sums += verdicts[j];
+    sums = combine_lanes(sums, kWarp, Sum{});
+    const int byte = threadIdx.x % kWarp;
+    if (byte < kVerdicts)
+      add(byte, segments.first_group(), sums >> 8 * byte & 0xFF, segments.exact());
+    return;
+  }
   if (!args.cell_weights) {
     return segments.sum([&](int j) { return verdicts[j]; },
                         [&](int64_t group, Verdicts sums, bool whole) {
@@ -101,13 +121,9 @@ struct CellSums {
 };
 
 template <class C>
-CPFAST_DEVICE void judge(const CoverageArgs& args, const Patch<C>& patch, const Radii<C, 1>& radii,
+CPFAST_DEVICE void judge(const Values<C>& truth, const Bounds<C>& bounds, const Radii<C, 1>& radii,
                          CellSums (&cells)[kWidth<C>], Verdicts (&verdicts)[kWidth<C>]) {
   using L = OneLane<C>;
-  const Fetched<> truth_bits = fetch(args.truth, patch);
-  const Fetched<> mask_bits = fetch_mask(args.mask, patch);
-  const Bounds<C> bounds = bounds_of(args.intervals, patch, radii);
-  const Values<C> truth = widen_truth(args.truth, truth_bits, args.mask, mask_bits, patch);
 #pragma unroll
   for (int j = 0; j < kWidth<C>; ++j) {
     unsigned covered = 0, observed = 0;
@@ -126,9 +142,14 @@ CPFAST_DEVICE void judge(const CoverageArgs& args, const Patch<C>& patch, const 
   }
 }
 
+template <class C>
+CPFAST_DEVICE Pending fetch_ahead(const CoverageArgs& args, const Patch<C>& patch) {
+  return {fetch(args.truth, patch), fetch(args.intervals.pred, patch)};
+}
+
 // Writes args.by_cell and args.widths with a leading axis of parts.
 template <class C>
-__global__ void __launch_bounds__(kBlock, 2)
+__global__ void __launch_bounds__(kSmallBlock, 3)
     coverage_kernel(const CoverageArgs args, const Grid grid, int64_t groups) {
   const Team team = team_of(grid);
   if (!team.exists) return;
@@ -138,15 +159,25 @@ __global__ void __launch_bounds__(kBlock, 2)
   CellSums cells[kWidth<C>] = {};
   const int rows = static_cast<int>(team.rows.end - team.rows.begin);
   const int steps = (rows - 1) / kPieces + 1;
+  const auto patch_at = [&](int step) {
+    return Patch<C>(team.rows.begin + int64_t{step} * kPieces, col, 1, 0, team.rows.end, cols);
+  };
   // Blocks start at different rows, or their atomics would all queue for the same few sums.
-  int step = blockIdx.x * 5 % steps;
-#pragma unroll 1
-  for (int done = 0; done < steps; ++done, step = step + 1 < steps ? step + 1 : 0) {
-    const Patch<C> patch(team.rows.begin + step * kPieces, col, 1, 0, team.rows.end, cols);
+  const int first = blockIdx.x * 5 % steps;
+  int step = first;
+  Pending pending = fetch_ahead(args, patch_at(step));
+  do {
+    const Patch<C> patch = patch_at(step);
+    const Fetched<> mask = fetch_mask(args.mask, patch);
+    const Bounds<C> bounds = bounds_of(args.intervals, patch, pending.pred, radii);
+    const Values<C> truth = widen_truth(args.truth, pending.truth, args.mask, mask, patch);
+    const int rows_left = rows - step * kPieces;
+    step = step + 1 < steps ? step + 1 : 0;
+    pending = fetch_ahead(args, patch_at(step == first ? steps : step));
     Verdicts verdicts[kWidth<C>];
-    judge(args, patch, radii, cells, verdicts);
-    add_to_groups(args, groups, patch, rows - step * kPieces, segments, verdicts);
-  }
+    judge(truth, bounds, radii, cells, verdicts);
+    add_to_groups(args, groups, patch, rows_left, segments, verdicts);
+  } while (step != first);
   int32_t* const by_cell = args.by_cell + team.part * 3 * cols + col;
 #pragma unroll
   for (int j = 0; j < kWidth<C>; ++j) {

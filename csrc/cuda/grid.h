@@ -7,6 +7,8 @@ namespace cpfast::cuda {
 
 constexpr int kWarp = 32;
 constexpr int kBlock = 256;
+// For kernels of up to 168 registers, of which a multiprocessor then holds three blocks.
+constexpr int kSmallBlock = 128;
 constexpr int kMaxSharedBytes = 48 << 10;
 
 // A thread reads a patch at a time: kPieces pieces, each of the adjacent cells that fill

@@ -35,10 +35,10 @@ CPFAST_DEVICE void extend(Bounds<C>& bounds, const Radii<C, pieces>& radii,
   });
 }
 
+// `pred` is intervals.pred, which a kernel can fetch ahead.
 template <class C, int pieces>
 CPFAST_DEVICE Bounds<C> bounds_of(const Intervals& intervals, const Patch<C>& patch,
-                                  const Radii<C, pieces>& radii) {
-  const Fetched<> pred = fetch(intervals.pred, patch);
+                                  const Fetched<>& pred, const Radii<C, pieces>& radii) {
   const Fetched<> upper = fetch(intervals.upper, patch);
   const Fetched<> scale = fetch(intervals.scale, patch);
   Bounds<C> bounds;

@@ -51,7 +51,7 @@ class InMemory {
 template <class C>
 __global__ void __launch_bounds__(kTopBlock)
     keep_largest_kernel(const KeepLargestArgs args, const Candidates candidates, const Grid grid) {
-  const Team team = team_of(grid);
+  const Team team = block_team_of(grid);
   const int64_t col = team.cols.begin + threadIdx.x;
   InMemory<C> keeper(args, col);
   const int64_t streamed = stream_largest<C>(candidates.source, team, keeper);

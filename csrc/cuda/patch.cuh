@@ -16,6 +16,7 @@ constexpr int kWidth = kPieceBytes / sizeof(C);
 template <class C, int pieces = kPieces>
 struct Patch {
   static constexpr int width = kWidth<C>;
+  static constexpr unsigned everything = (1u << (pieces * width)) - 1;
   int64_t row, col;
   int row_step, col_step;
   unsigned inside = 0;  // a bit for each entry
@@ -24,6 +25,10 @@ struct Patch {
   CPFAST_DEVICE Patch(int64_t row, int64_t col, int row_step, int col_step, int64_t row_end,
                       int64_t col_end)
       : row(row), col(col), row_step(row_step), col_step(col_step) {
+    if (row_of(pieces - 1) < row_end && col_of(pieces - 1, width - 1) < col_end) {
+      inside = everything;
+      return;
+    }
     const int rows = static_cast<int>(lesser<int64_t>(greater<int64_t>(row_end - row, 0), 1 << 30));
     const int cols = static_cast<int>(lesser<int64_t>(greater<int64_t>(col_end - col, 0), 1 << 30));
 #pragma unroll
@@ -35,7 +40,7 @@ struct Patch {
   }
 
   CPFAST_DEVICE bool has(int i, int j) const { return inside >> (i * width + j) & 1; }
-  CPFAST_DEVICE bool full() const { return inside == (1u << (pieces * width)) - 1; }
+  CPFAST_DEVICE bool full() const { return inside == everything; }
   CPFAST_DEVICE int64_t row_of(int i) const { return row + i * row_step; }
   CPFAST_DEVICE int64_t col_of(int i, int j) const { return col + (i * col_step + j); }
 };
@@ -56,6 +61,11 @@ struct Values {
 // The bits of each piece, packed as they lie in memory; zero outside the patch.
 template <int pieces = kPieces>
 using Fetched = Values<unsigned, pieces>;
+
+// The operands that nearly every call has. A kernel can fetch them a patch ahead.
+struct Pending {
+  Fetched<> truth, pred;
+};
 
 template <class T, int pieces = kPieces, class Visit>
 CPFAST_DEVICE void for_each_entry(Visit visit) {
@@ -104,13 +114,33 @@ CPFAST_DEVICE bool are_aligned(const char* first, int64_t step, unsigned bytes) 
   return static_cast<unsigned>(reinterpret_cast<uintptr_t>(first) | step) % bytes == 0;
 }
 
+// Stops the compiler from moving what is computed from `value` out of a loop. Offsets into every
+// operand, present or not, would otherwise hold registers throughout.
+CPFAST_DEVICE int64_t unhoisted(int64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
+// Where a patch lies in a matrix, in elements.
+struct Placement {
+  int64_t first, step;
+};
+
+template <class C, int pieces>
+CPFAST_DEVICE Placement place(const Matrix& matrix, const Patch<C, pieces>& patch) {
+  return {patch.row * matrix.row_stride + unhoisted(patch.col) * matrix.col_stride,
+          patch.row_step * matrix.row_stride + patch.col_step * matrix.col_stride};
+}
+
 // For elements of `size` bytes: one load for each piece where it can be, else one for each entry.
 template <int size, class C, int pieces>
-CPFAST_DEVICE Fetched<pieces> fetch_sized(const Matrix& matrix, const Patch<C, pieces>& patch) {
+CPFAST_DEVICE Fetched<pieces> fetch_sized(const Matrix& matrix, const Patch<C, pieces>& patch,
+                                          const Placement& placement) {
   constexpr int bytes = size * kWidth<C>;
-  const int64_t down = matrix.row_stride * size, right = matrix.col_stride * size;
-  const char* first = static_cast<const char*>(matrix.data) + patch.row * down + patch.col * right;
-  const int64_t step = patch.row_step * down + patch.col_step * right;
+  const char* first = static_cast<const char*>(matrix.data) + placement.first * size;
+  const int64_t step = placement.step * size, right = matrix.col_stride * size;
   Fetched<pieces> bits{};
   if (matrix.col_stride == 1 && !patch.ragged && are_aligned(first, step, bytes)) {
 #pragma unroll
@@ -119,9 +149,12 @@ CPFAST_DEVICE Fetched<pieces> fetch_sized(const Matrix& matrix, const Patch<C, p
     }
     return bits;
   }
+  // One address is stepped, where sixteen computed at once would crowd out the registers.
+  const char* address = first;
   for_each_entry<C, pieces>([&](int i, int j) {
     Piece<unsigned> element{};
-    if (patch.has(i, j)) element = load_aligned<size>(first + i * step + j * right);
+    if (patch.has(i, j)) element = load_aligned<size>(address);
+    address += j + 1 < kWidth<C> ? right : step - j * right;
     bits(i, j * size / 4) |= element.at[0] << (j * size % 4 * 8);
     if constexpr (size == 8) bits(i, 2 * j + 1) = element.at[1];
   });
@@ -131,17 +164,18 @@ CPFAST_DEVICE Fetched<pieces> fetch_sized(const Matrix& matrix, const Patch<C, p
 template <class C, int pieces>
 CPFAST_DEVICE Fetched<pieces> fetch(const Matrix& matrix, const Patch<C, pieces>& patch) {
   if (!matrix.data) return {};
+  const Placement placement = place(matrix, patch);
   if constexpr (sizeof(C) == 8) {
-    if (matrix.dtype == DType::float64) return fetch_sized<8>(matrix, patch);
+    if (matrix.dtype == DType::float64) return fetch_sized<8>(matrix, patch, placement);
   }
-  if (matrix.dtype == DType::float32) return fetch_sized<4>(matrix, patch);
-  return fetch_sized<2>(matrix, patch);
+  if (matrix.dtype == DType::float32) return fetch_sized<4>(matrix, patch, placement);
+  return fetch_sized<2>(matrix, patch, placement);
 }
 
 template <class C, int pieces>
 CPFAST_DEVICE Fetched<pieces> fetch_mask(const Matrix& mask, const Patch<C, pieces>& patch) {
   if (!mask.data) return {};
-  return fetch_sized<1>(mask, patch);
+  return fetch_sized<1>(mask, patch, place(mask, patch));
 }
 
 CPFAST_DEVICE float widen_float16(uint16_t bits) {

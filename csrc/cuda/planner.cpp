@@ -39,11 +39,11 @@ class Planner {
         width_(kPieceBytes / bytes_) {}
 
   Plan elementwise() const {
-    const int across = lanes_for(ceil_div(problem_.cols, width_), kBlock);
-    const bool along_row = across == kBlock && problem_.rows < kPieces;
-    const Axis rows = cut(problem_.rows, along_row ? 1 : kBlock / across * kPieces);
+    const int across = lanes_for(ceil_div(problem_.cols, width_), kSmallBlock);
+    const bool along_row = across == kSmallBlock && problem_.rows < kPieces;
+    const Axis rows = cut(problem_.rows, along_row ? 1 : kSmallBlock / across * kPieces);
     const Axis cols = cut(problem_.cols, across * width_ * (along_row ? kPieces : 1));
-    return {Algorithm::direct, arrange(rows, cols, kBlock)};
+    return {Algorithm::direct, arrange(rows, cols, kSmallBlock), kSmallBlock};
   }
 
   Plan select() const {
@@ -97,8 +97,8 @@ class Planner {
     const Axis cols = cut(problem_.cols, problem_.group, round_up(limits_.reduce_part_cols, 4));
     const int lanes = lanes_for(ceil_div(cols.part, width_ * kPieces), kWarp);
     const Grid grid{cut(problem_.rows, 1), cols, lanes, lanes, true};
-    if (cols.parts == 1) return {Algorithm::direct, grid};
-    return {Algorithm::split, grid, kBlock, grid.teams() * 16};
+    if (cols.parts == 1) return {Algorithm::direct, grid, kSmallBlock};
+    return {Algorithm::split, grid, kSmallBlock, grid.teams() * 16};
   }
 
   Plan coverage() const {
@@ -106,10 +106,12 @@ class Planner {
     const int64_t rows = problem_.rows;
     const int64_t useful =
         lesser(to_fill(limits_.warps_per_sm, cols.tiles), rows / limits_.coverage_part_rows);
-    if (!splits(useful)) return {Algorithm::direct, {cut(rows, rows), cols, kWarp, kWarp, false}};
+    if (!splits(useful)) {
+      return {Algorithm::direct, {cut(rows, rows), cols, kWarp, kWarp, false}, kSmallBlock};
+    }
     const int64_t part_rows = round_up(ceil_div(rows, parts_of_split(useful)), kPieces);
     const Grid grid{cut(rows, rows, part_rows), cols, kWarp, kWarp, false};
-    return {Algorithm::split, grid, kBlock, grid.parts() * problem_.cols * (8 + 3 * 4)};
+    return {Algorithm::split, grid, kSmallBlock, grid.parts() * problem_.cols * (8 + 3 * 4)};
   }
 
   Plan update_moments() const {

@@ -56,7 +56,7 @@ CPFAST_DEVICE void pick_digit(const RadixArgs& args, int which, int64_t pool, in
 
 // One block finds every digit of every rank of its tile.
 template <class C>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 2)
     radix_kernel(const __grid_constant__ RadixArgs args, const __grid_constant__ RadixShape shape) {
   const RadixTile<C> tile(args.pooled, shape);
   if (threadIdx.x < kMaxTilePools) tile.state(threadIdx.x) = {};
@@ -85,7 +85,7 @@ struct Progress {
 };
 
 template <class C>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 2)
     radix_count_kernel(const __grid_constant__ SelectPooledArgs args,
                        const __grid_constant__ RadixShape shape, Progress progress, int shift) {
   static_assert(kBlock == kBins, "each thread passes on one bin");

@@ -33,7 +33,7 @@ class RadixTile {
   CPFAST_DEVICE RadixTile(const SelectPooledArgs& args, const RadixShape& shape)
       : args_(args),
         shape_(shape),
-        team_(team_of(shape.grid)),
+        team_(block_team_of(shape.grid)),
         layout_(radix_layout(shape.tile_pools, shape.weighted)) {
     for (int byte = layout_.low + 4 * threadIdx.x; byte < layout_.keys; byte += 4 * kBlock) {
       *at<unsigned>(byte) = 0;

@@ -8,7 +8,7 @@ namespace {
 
 // Writes args.values and args.totals as [parts, rows, groups].
 template <class C>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kSmallBlock, 3)
     reduce_groups_kernel(const ReduceGroupsArgs args, const Grid grid) {
   using L = OneLane<C>;
   const Team team = team_of(grid);

@@ -9,11 +9,6 @@ namespace cpfast::cuda {
 template <class C>
 using KeyOf = Key<OneLane<C>>;
 
-// The operands that nearly every score has. A kernel can fetch them a patch ahead.
-struct Pending {
-  Fetched<> truth, pred;
-};
-
 template <class C>
 CPFAST_DEVICE Pending fetch(const Source& source, const Patch<C>& patch) {
   return {fetch(source.truth, patch), fetch(source.pred, patch)};

@@ -16,9 +16,11 @@ struct Span {
   int64_t begin, end;  // of the part
 };
 
-CPFAST_DEVICE Span span_of(const Axis& axis, int64_t index) {
-  const int64_t tile = axis.parts == 1 ? index : index / axis.parts;
-  const int64_t part = index - tile * axis.parts;
+template <class Index>
+CPFAST_DEVICE Span span_of(const Axis& axis, Index index) {
+  const Index parts = static_cast<Index>(axis.parts);
+  const Index tile = parts == 1 ? index : index / parts;
+  const Index part = index - tile * parts;
   const int64_t origin = tile * axis.tile;
   const int64_t begin = origin + part * axis.part;
   const int64_t end = lesser(lesser(begin + axis.part, origin + axis.tile), axis.size);
@@ -33,18 +35,27 @@ struct Team {
 };
 
 // Teams are numbered in memory order, so that neighbours read neighbouring addresses.
-CPFAST_DEVICE Team team_of(const Grid& grid) {
-  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const int64_t index = thread >> (__ffs(grid.lanes) - 1);
-  const int64_t across = grid.cols.tiles * grid.cols.parts;
-  const Span rows = span_of(grid.rows, index / across);
-  const Span cols = span_of(grid.cols, index % across);
+template <class Index>
+CPFAST_DEVICE Team team_at(const Grid& grid, Index index, int lane) {
+  const Index across = static_cast<Index>(grid.cols.tiles * grid.cols.parts);
+  const Span rows = span_of<Index>(grid.rows, index / across);
+  const Span cols = span_of<Index>(grid.cols, index % across);
   return {rows,
           cols,
           rows.tile * grid.cols.tiles + cols.tile,
           rows.part * grid.cols.parts + cols.part,
-          static_cast<int>(threadIdx.x) & (grid.lanes - 1),
+          lane,
           rows.tile < grid.rows.tiles};
+}
+
+CPFAST_DEVICE Team team_of(const Grid& grid) {
+  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  return team_at(grid, thread >> (__ffs(grid.lanes) - 1), threadIdx.x & (grid.lanes - 1));
+}
+
+// The same where a team is a block, in fewer instructions and registers.
+CPFAST_DEVICE Team block_team_of(const Grid& grid) {
+  return team_at(grid, blockIdx.x, threadIdx.x);
 }
 
 struct Sum {

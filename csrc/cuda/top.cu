@@ -45,7 +45,7 @@ constexpr int resident_blocks(size_t kept_bytes) {
 template <class C, int capacity>
 __global__ void __launch_bounds__(kTopBlock, resident_blocks(capacity * sizeof(C)))
     top_kernel(const __grid_constant__ TopArgs args, const Grid grid) {
-  const Team team = team_of(grid);
+  const Team team = block_team_of(grid);
   InRegisters<C, capacity> keeper;
   const int64_t streamed = stream_largest<C>(args.candidates.source, team, keeper);
   const int64_t cols = grid.cols.size, col = team.cols.begin + threadIdx.x;

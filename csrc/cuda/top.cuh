@@ -23,6 +23,26 @@ struct TopShared {
   KeyOf<C> queue[sorted + batch][kTopBlock];
 };
 
+// Queues the scores above `least` in this thread's column of the stage. Returns those observed.
+template <class C, int sorted>
+CPFAST_DEVICE int enqueue(TopShared<C, sorted>& shared, int& queued, KeyOf<C> least) {
+  constexpr int batch = TopShared<C, sorted>::batch;
+  // All are read first, or each read would wait for the write before it.
+  KeyOf<C> keys[batch];
+#pragma unroll
+  for (int i = 0; i < batch; ++i) {
+    keys[i] = shared.stage[i][threadIdx.x / kWidth<C>].at[threadIdx.x % kWidth<C>];
+  }
+  int observed = 0;
+#pragma unroll
+  for (int i = 0; i < batch; ++i) {
+    observed += keys[i] != missing_key<OneLane<C>>();
+    shared.queue[queued][threadIdx.x] = keys[i];
+    queued += keys[i] > least;
+  }
+  return observed;
+}
+
 // Moves the last `sorted` scores of this thread's queue, or all if it has fewer, to its keeper.
 template <class C, int sorted, class Keeper>
 CPFAST_DEVICE void drain(const TopShared<C, sorted>& shared, int& queued, Keeper& keeper) {
@@ -43,7 +63,7 @@ CPFAST_DEVICE int64_t stream_largest(const Source& source, const Team& team, Kee
   using Shared = TopShared<C, Keeper::sorted>;
   constexpr int width = kWidth<C>, across = kTopBlock / width;
   Shared& shared = shared_memory<Shared>();
-  const int thread = threadIdx.x, x = thread % across, y = thread / across;
+  const unsigned thread = threadIdx.x, x = thread % across, y = thread / across;
   const auto patch_at = [&](int64_t row) {
     return Patch<C>(row + y * kPieces, team.cols.begin + x * width, 1, 0, team.rows.end,
                     source.cols);
@@ -58,14 +78,7 @@ CPFAST_DEVICE int64_t stream_largest(const Source& source, const Team& team, Kee
     for (int i = 0; i < kPieces; ++i) shared.stage[y * kPieces + i][x] = keys.piece[i];
     pending = fetch(source, patch_at(row + Shared::batch));
     __syncthreads();
-    int seen = 0;
-#pragma unroll
-    for (int i = 0; i < Shared::batch; ++i) {
-      const KeyOf<C> key = shared.stage[i][thread / width].at[thread % width];
-      seen += key != missing_key<OneLane<C>>();
-      if (key > keeper.least()) shared.queue[queued++][thread] = key;
-    }
-    observed += seen;
+    observed += enqueue(shared, queued, keeper.least());
     const int too_many = row + Shared::batch < team.rows.end ? Keeper::sorted : 1;
     // This barrier also lets the next batch overwrite the stage.
 #pragma unroll 1

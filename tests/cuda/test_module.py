@@ -1,0 +1,57 @@
+"""The compiled CUDA module, as far as it can be checked without a GPU."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from cpfast.kernels.backends import cuda_module
+
+STREAMING = ["top", "radix", "radix_count", "keep_largest", "coverage", "reduce_groups", "scores"]
+
+
+@pytest.fixture(scope="module")
+def module():
+    return cuda_module() or pytest.skip("built without CUDA")
+
+
+@pytest.fixture(scope="module")
+def disassembly(module):
+    """The sm_90 instructions of each kernel, by its mangled name."""
+    if not (shutil.which("cuobjdump") and shutil.which("nvdisasm")):
+        pytest.skip("needs cuobjdump and nvdisasm on the PATH")
+    if not {"90", "90-real"} & set(module.architectures()):
+        pytest.skip("not built for sm_90")
+    command = ["cuobjdump", "-sass", "-arch", "sm_90", module.__file__]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return dict(kernel.split("\n", 1) for kernel in listing.split("Function : ")[1:])
+
+
+def test_it_says_what_it_was_built_for(module):
+    assert module.architectures()
+    assert module.runtime_version() >= 12_000
+    assert module.plan("select", 1000, 40_960, depth=50)["algorithm"] == "top"
+
+
+def test_without_a_driver_it_says_so_and_launches_nothing(module):
+    if module.driver_version():
+        pytest.skip("there is a driver")
+    assert module.obstacle(0) == "no NVIDIA driver was found. Install one"
+    values = torch.ones(1, 1)
+    source = (1, 1, 0, 0, [(values.data_ptr(), 0, 1, 1), *[(0, 0, 0, 0)] * 4])
+    with pytest.raises(RuntimeError, match="CUDA failed"):
+        module.scores((0, 0, None, "auto", {}), source, values.data_ptr())
+
+
+@pytest.mark.parametrize("kernel", STREAMING)
+def test_kernels_load_16_bytes_at_a_time_and_never_spill(disassembly, kernel):
+    variants = [
+        code for name, code in disassembly.items() if re.search(rf"\d{kernel}_kernel", name)
+    ]
+    assert len(variants) >= 2
+    for code in variants:
+        # Four pieces each of truth and prediction.
+        assert code.count("LDG.E.128") >= 8
+        assert not re.search(r"\b(LDL|STL)\b", code)
