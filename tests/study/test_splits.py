@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cpfast.cli.study import study
 from cpfast.data import open_trajectories
+from cpfast.study.experiment import Experiment
 from cpfast.study.settings import PRESETS, Settings
 from cpfast.study.splits import SPLITS, draw_splits, fit_settings
 from cpfast.study.symmetry import choose_transforms
@@ -93,6 +94,12 @@ def test_rotation_is_skipped_with_a_reason(splits_of, space, corner, reason):
     transforms, notes = choose_transforms(splits_of(values), (), navier_stokes=False)
     assert not transforms
     assert reason in notes[0]
+
+
+def test_the_paper_preset_builds_the_paper_s_uno(splits_of, tmp_path):
+    splits, cpu = splits_of(np.zeros((10, 3, 1, 4, 4))), torch.device("cpu")
+    experiment = Experiment("uno", PRESETS["paper"], splits, {}, tmp_path, cpu, False, print)
+    assert round(experiment.parameters / 1e6, 1) == 6.8
 
 
 def test_vector_channels_turn_with_the_grid(splits_of):

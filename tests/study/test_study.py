@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import combinations
 
 import h5py
 import numpy as np
@@ -134,6 +135,21 @@ def test_the_output_has_the_baseline_the_tables_and_a_self_contained_report(fini
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 
 
+def test_the_sampling_error_is_that_of_every_division(finished):
+    out, held_out = finished[0], ("calibration", "test")
+    errors = np.concatenate(
+        [np.abs(stored(out, f"fno/rollout-plain-{s}.h5") - truths(out, s)[:, 2:]) for s in held_out]
+    )
+    coverages = [
+        np.mean(errors[list(test)] <= np.sort(np.delete(errors, test, 0), 0)[7])
+        for test in combinations(range(13), 4)
+    ]
+    found = results(out)["operators"]["fno"]["resplit_coverage"]
+    assert found["count"] == 200
+    assert found["mean"] == pytest.approx(0.8, abs=4 * np.std(coverages) / 200**0.5)
+    assert found["std"] == pytest.approx(np.std(coverages), rel=0.2)
+
+
 def test_a_killed_study_resumes_to_the_same_results(finished, tmp_path, no_figures):
     command = [sys.executable, "-c", KILLED, "study", f"--out={tmp_path}", *GENERATED]
     assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
@@ -179,6 +195,20 @@ def test_channels_missing_cells_and_an_oblong_grid(tmp_path):
     assert np.isfinite(radius[0, :, 1:]).all()
     np.save(path, values + 1)
     assert "data is sha256" in study(tmp_path / "run", *arguments, code=1).stderr
+
+
+def test_a_static_channel_and_a_field_near_the_limit_of_float32(tmp_path, no_figures):
+    values = (1e5 + walks(2, 8) / 10).astype(np.float32)
+    values[:, :, 1] = values[:, :1, 1]
+    np.save(tmp_path / "u.npy", values)
+    out = tmp_path / "run"
+    run = study(out, tmp_path / "u.npy", *TINY, "--alpha=0.2", "--axes=sample,time,channel,x")
+    assert "Channel 1 never changes" in run.stdout
+    assert (stored(out, "fno/dropout-test.h5", "std")[:, :, 0] == 0).any()
+    found = results(out)
+    errors = stored(out, "fno/dropout-test.h5") - values[found["data"]["splits"]["test"], 2:]
+    mae = found["operators"]["fno"]["methods"]["dropout"]["mae"]
+    assert mae == pytest.approx(np.abs(errors[:, :, 0]).mean(), 1e-5)
 
 
 @pytest.mark.parametrize(("space", "protocols"), [((9,), 0), ((5, 5, 4), 4)])

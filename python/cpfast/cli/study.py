@@ -124,9 +124,11 @@ def study(
         bars = not quiet and sys.stderr.isatty()
         outcome = run_study(source, settings, out, device=target, progress=bars, say=say)
     console = Console(markup=False, highlight=False, emoji=False)
+    # On a console of the real width, rich would cut figures short to fit a table in.
+    unbounded = Console(width=1000, highlight=False)
     for table in outcome.tables:
         console.print(f"\n{table.title}", style="bold")
-        console.print(table.to_terminal(), crop=False)
+        unbounded.print(table.to_terminal(narrow=console.width < 100))
         console.print(table.caption, style="dim")
     console.print("", *outcome.summary, *outcome.results["notes"], sep="\n")
     console.print(f"\nReport: {out / 'report.html'}", soft_wrap=True)

@@ -4,19 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from cpfast.plots.canvas import BLUE, GREEN, GREY, ORANGE, tidy
 
 if TYPE_CHECKING:
     from cpfast.forecast import Epoch
-
-
-class _PlainLogFormatter(LogFormatter):
-    """Labels the ticks that `LogFormatter` would, as 0.3 in place of 3e−01."""
-
-    def __call__(self, x: float, pos: int | None = None) -> str:
-        return f"{x:g}" if super().__call__(x, pos) else ""
 
 
 def plot_training(epochs: Sequence["Epoch"]) -> Figure:
@@ -35,9 +28,8 @@ def plot_training(epochs: Sequence["Epoch"]) -> Figure:
         for i, number in enumerate(epoch.number for epoch in epochs if epoch.snapshot):
             ax.axvline(number, color=GREY, ls="--", lw=1, label=None if i else "snapshot")
         tidy(ax)
-    top.set(yscale="log", ylabel="loss")
-    top.yaxis.set_major_formatter(_PlainLogFormatter())
-    top.yaxis.set_minor_formatter(_PlainLogFormatter(minor_thresholds=(2, 0.5)))
+    spans_decades = epochs[0].loss > 10 * min(epoch.loss for epoch in epochs) > 0
+    top.set(yscale="log" if spans_decades else "linear", ylabel="loss")
     bottom.set(xlabel="epoch", ylabel="learning rate at\nthe epoch's start", ylim=(0, None))
     bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(*top.get_legend_handles_labels(), loc="outside upper center", ncols=3)

@@ -11,7 +11,7 @@ from cpfast.data import Trajectories, generate_navier_stokes
 from cpfast.forecast import Transform
 from cpfast.study.folder import claim
 from cpfast.study.settings import Settings
-from cpfast.study.splits import Splits, draw_splits, fit_settings
+from cpfast.study.splits import Splits, draw_splits, fit_settings, judged_cells
 from cpfast.study.symmetry import choose_transforms
 
 GENERATOR_SETTINGS = ("resolution", "solve_factor")
@@ -24,6 +24,7 @@ class Inputs:
     source: str
     settings: Settings
     splits: Splits
+    cells: torch.Tensor
     transforms: dict[str, Transform]
     notes: list[str]
 
@@ -68,6 +69,7 @@ def _read(data: Trajectories, source: str, settings: Settings) -> Inputs:
         )
     if data.metadata.get("steady"):
         notes.append("The problem is steady: its one lead maps the input field to the output.")
+    cells, left_out = judged_cells(splits, settings)
     known = data.metadata.get("equation") == "navier_stokes"
     transforms, reasons = choose_transforms(splits, settings.kinds, navier_stokes=known)
-    return Inputs(source, settings, splits, transforms, notes + reasons)
+    return Inputs(source, settings, splits, cells, transforms, notes + left_out + reasons)

@@ -57,6 +57,8 @@ def draw_trials(
     for title, trial in trials.items():
         images = {}
         for channel, limit in zip(channels, limits, strict=True):
+            if bool(trial.truth[0, :, channel].isnan().all()):
+                continue
             figure = plots.plot_rollout(
                 trial.mean[0], trial.std[0], trial.truth[0], channel=channel, error_limit=limit
             )
@@ -70,8 +72,11 @@ def draw_trials(
 
 
 def _error_limit(trials: list[Trial], channel: int) -> float:
-    """The largest error but for outliers, which would leave the rest of a map black."""
-    errors = [(trial.mean - trial.truth)[0, :, channel].abs().flatten() for trial in trials]
+    """The largest error or std but for outliers, which would leave the rest of a map black."""
+    errors = [
+        (t.mean[0, :, channel] - t.truth[0, :, channel]).abs().maximum(t.std[0, :, channel])
+        for t in trials
+    ]
     finite = [error[error.isfinite()].sort().values for error in errors]
     return max((float(e[int(0.995 * len(e))]) for e in finite if len(e)), default=1.0)
 

@@ -45,7 +45,7 @@ def run_study(
     """Run or resume the study in `out`, on `data` or on generated Navier-Stokes trajectories."""
     with prepare(data, settings, out, device, progress) as inputs:
         settings, splits = inputs.settings, inputs.splits
-        cells = _judged_cells(inputs)
+        cells = inputs.cells
         results = _describe(inputs, device, generated=data is None)
         results["persistence"] = scoring.score_persistence(splits, cells)
         experiments = [
@@ -70,24 +70,6 @@ def run_study(
         page = report.render(results, outcome.summary, outcome.tables, sections)
         write_text(out / "report.html", page)
     return outcome
-
-
-def _judged_cells(inputs: Inputs) -> Tensor:
-    settings = inputs.settings
-    least = settings.calibration if settings.max_score else settings.least_calibration
-    cells = scoring.judged_cells(inputs.splits, least)
-    observed = ~inputs.splits.truth("test").isnan().all(0)
-    if not bool((cells & observed).any()):
-        raise ValueError(
-            f"study: no cell of the test split is observed in {least} calibration trajectories, "
-            "which a finite band needs. Raise --calibration or --alpha."
-        )
-    if sparse := int((observed & ~cells).sum()):
-        inputs.notes.append(
-            f"{sparse} cells of the field stay out of every figure: they are observed in fewer "
-            f"than {least} calibration trajectories, so they have no finite radius."
-        )
-    return cells
 
 
 def _describe(inputs: Inputs, device: torch.device, *, generated: bool) -> dict[str, Any]:
@@ -122,6 +104,7 @@ def _run_operator(
         "parameters": experiment.parameters,
         "methods": {name: trial.figures for name, trial in methods.items()},
         "rotation": {name: trial.figures for name, trial in rotation.items()},
+        "resplit_coverage": scoring.resplit_coverage(experiment, cells),
         "equivariance_error": scoring.equivariance_errors(experiment),
         "epochs": [asdict(epoch) for epoch in epochs],
     }

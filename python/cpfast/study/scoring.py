@@ -1,10 +1,12 @@
 """From an operator's stored forecasts to the figures of the tables. Nothing here is cached."""
 
 import math
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from statistics import NormalDist
+from statistics import NormalDist, fmean, pstdev
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from cpfast.study.experiment import Experiment
 from cpfast.study.splits import Splits
 from cpfast.study.symmetry import PROTOCOL_TRANSFORMS
 
+RESPLITS = 200
 FIGURES = (
     "mae",
     "rmse",
@@ -50,11 +53,6 @@ def calibrate_band(experiment: Experiment, cells: Tensor, transform: str = "plai
     return calibrate(pred, truth, experiment.settings.band_alpha)
 
 
-def judged_cells(splits: Splits, least: int) -> Tensor:
-    """The cells with enough calibration truths for a finite radius; all methods share them."""
-    return (~splits.truth("calibration").isnan()).sum(0) >= least
-
-
 def score_methods(experiment: Experiment, cells: Tensor) -> dict[str, Trial]:
     """Table I: the three methods on the same test split."""
     trials = {}
@@ -76,6 +74,26 @@ def score_rotations(experiment: Experiment, cells: Tensor) -> dict[str, Trial]:
         for protocol, pair in PROTOCOL_TRANSFORMS.items()
         if available.issuperset(pair)
     }
+
+
+def resplit_coverage(experiment: Experiment, cells: Tensor) -> dict[str, float]:
+    """The band's coverage over random divisions of the held-out trajectories.
+
+    Its std is the whole sampling error of one study: that of the test split, and of the band.
+    """
+    settings, held_out = experiment.settings, ("calibration", "test")
+    pred = torch.cat([experiment.rollout(split) for split in held_out])
+    truth = _only(cells, torch.cat([experiment.truth(split) for split in held_out]))
+    generator = torch.Generator().manual_seed(settings.seeds["split"])
+    coverages = []
+    for _ in range(RESPLITS):
+        order = torch.randperm(len(pred), generator=generator)
+        fit, test = order.split([settings.calibration, settings.test])
+        # With missing cells, a division may leave a cell too few truths, or a split none.
+        with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+            band = calibrate(pred[fit], truth[fit], settings.band_alpha)
+            coverages.append(band.evaluate(pred[test], truth[test]).coverage)
+    return {"count": len(coverages), "mean": fmean(coverages), "std": pstdev(coverages)}
 
 
 def equivariance_errors(experiment: Experiment) -> dict[str, float]:
@@ -123,12 +141,20 @@ def _evaluate_bounds(lower: Tensor, upper: Tensor, truth: Tensor, *, mask: Tenso
     return Evaluation(by_cell, tally_intervals(by_cell, fields, fields.intervals()), truth)
 
 
+def _floored(mean: Tensor, std: Tensor, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rollouts can agree to the last bit. Their std is then the model's rounding, not 0."""
+    float32 = torch.finfo(torch.float32)
+    rounding = (mean.abs() * (float32.eps / 4)).clamp(min=float32.tiny**0.5)
+    return mean, torch.where(std == 0, rounding, std), truth
+
+
 def _judge(
     fitting: tuple[Tensor, Tensor, Tensor],
     tested: tuple[Tensor, Tensor, Tensor],
     evaluate: Callable[..., Evaluation],
 ) -> Trial:
     """Score (mean, std, truth) of the test split; those of `fitting` give the held-out map."""
+    fitting, tested = _floored(*fitting), _floored(*tested)
     recalibration = gaussian_metrics(*fitting).recalibration
     metrics = gaussian_metrics(*tested, recalibration=recalibration)
     truth = tested[2]

@@ -29,7 +29,7 @@ def fit_settings(settings: Settings, shape: tuple[int, ...]) -> tuple[Settings, 
     if frames < settings.history + settings.steps:
         history = max(1, frames * settings.history // (settings.history + settings.steps))
         changes |= {"history": history, "steps": frames - history}
-        notes.append(f"The data has {frames} frames, so {history} predict {frames - history}.")
+        notes.append(f"The data has only {frames} frames: {history} in, {frames - history} out.")
     if samples < settings.trajectories:
         # The band's worth rests on these two splits, so they shrink last.
         calibration = min(settings.calibration, max(samples // 4, settings.least_calibration))
@@ -37,7 +37,7 @@ def fit_settings(settings: Settings, shape: tuple[int, ...]) -> tuple[Settings, 
         rest = samples - calibration - test
         if rest < 2:
             raise ValueError(
-                f"study: the data has {samples} trajectories, and {calibration} must go to "
+                f"study: the data's sample count is {samples}, and {calibration} must go to "
                 f"calibration, {test} to the test and 2 to training. Give more, or raise --alpha."
             )
         validation = max(1, rest * settings.validation // (settings.train + settings.validation))
@@ -120,3 +120,29 @@ def _typical_frame(train: Tensor) -> Tensor:
             "training split. Choose the others with --variable."
         )
     return torch.where(cells.isnan(), channels, cells)
+
+
+def judged_cells(splits: Splits, settings: Settings) -> tuple[Tensor, list[str]]:
+    """The cells of the field on which every method is judged, and why the others are not."""
+    least = settings.calibration if settings.max_score else settings.least_calibration
+    enough = (~splits.truth("calibration").isnan()).sum(0) >= least
+    observed = ~splits.truth("test").isnan().all(0)
+    train, notes = splits.trajectories["train"], []
+    # The model copies such a channel exactly, which would flatter every figure.
+    static = [not bool((frames.diff(dim=1).abs() > 0).any()) for frames in train.unbind(2)]
+    if all(static):
+        raise ValueError("study: the data never changes in time. Check the order of --axes.")
+    for channel in (index for index, constant in enumerate(static) if constant):
+        enough[:, channel] = observed[:, channel] = False
+        notes.append(f"Channel {channel} never changes, so it is only an input, and has no band.")
+    if not bool((enough & observed).any()):
+        raise ValueError(
+            f"study: no cell of the test split is observed in {least} calibration trajectories, "
+            "which a finite band needs. Raise --calibration or --alpha."
+        )
+    if sparse := int((observed & ~enough).sum()):
+        notes.append(
+            f"{sparse} of the field's cells have no band and stay out of every figure: they are "
+            f"observed in fewer than {least} calibration trajectories."
+        )
+    return enough, notes

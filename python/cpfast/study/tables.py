@@ -15,10 +15,10 @@ Row = dict[str, Any]
 METHODS = {"dropout": "MC dropout", "ensemble": "Ensemble", "conformal": "Conformal"}
 PROTOCOLS = {
     "neither": "nothing",
-    "both": "calibration and test",
+    "both": "both splits",
     "calibration": "calibration only",
     "test": "test only",
-    "control": "control: true symmetry",
+    "control": "control",
 }
 
 TRANSFORMS = {"rotated": "the quarter turn", "symmetric": "the true symmetry"}
@@ -35,7 +35,7 @@ COLUMNS = {
     "sharpness": ("Sharpness", "{sharpness:#.3g}"),
     "miscalibration_area": ("MA", "{miscalibration_area:.3f}"),
     "recalibrated_area": ("RA", "{recalibrated_area:.4f}"),
-    "held_out_area": ("RA held out", "{held_out_area:.4f}"),
+    "held_out_area": ("Held-out RA", "{held_out_area:.4f}"),
     "coverage": ("Coverage", "{coverage:.3f} ± {coverage_error:.3f}"),
     "mean_width": ("Mean width", "{mean_width:#.3g}"),
 }
@@ -81,15 +81,16 @@ class Table:
         writer.writerows(self.rows)
         return text.getvalue()
 
-    def to_terminal(self) -> rich.table.Table:
+    def to_terminal(self, *, narrow: bool) -> rich.table.Table:
+        """`narrow` closes the columns up, so that the usual table fits in 80."""
+        padding = (0, 0 if narrow else 1, 0, 0)
         table = rich.table.Table(
-            box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+            box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding
         )
-        for i, (heading, *cells) in enumerate(zip(self.headings, *self.cells, strict=True)):
-            if i < self.labels:
-                table.add_column(heading)
-            else:  # A narrow terminal wraps words, and must not cut a number short.
-                table.add_column(heading, justify="right", min_width=max(map(len, cells)))
+        for i, heading in enumerate(self.headings):
+            table.add_column(
+                heading.replace(" ", "\n", 1), justify="left" if i < self.labels else "right"
+            )
         for cells in self.cells:
             table.add_row(*cells)
         return table
@@ -120,8 +121,8 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
             "Table I. Three ways to state uncertainty",
             "MA is the miscalibration area. RA is that area after isotonic recalibration, fitted "
             "on the test split as in the paper or, held out, on the calibration split. Coverage "
-            f"aims at {target}; ± is one standard error over the test trajectories, and the draw "
-            "of the calibration split adds about as much again to a band's variance.",
+            f"aims at {target}; ± is one standard error over the test trajectories, which leaves "
+            "out the luck of the calibration split.",
             ("method", "operator", *PAPER_COLUMNS),
             list(_rows(operators, "methods", "method", METHODS)),
         ),
@@ -165,12 +166,13 @@ def summarise(results: dict[str, Any]) -> list[str]:
         f"{settings['test']} test."
     ]
     for name, operator in results["operators"].items():
-        band = operator["methods"]["conformal"]
+        band, again = operator["methods"]["conformal"], operator["resplit_coverage"]
         verdict = "beats" if band["mae"] < baseline else "does not beat"
         lines.append(
             f"{name.upper()} {verdict} persistence, with MAE {band['mae']:#.3g} against "
             f"{baseline:#.3g}. Its {100 * (1 - results['alpha']):.4g}% band covers "
-            f"{_text(band, 'coverage')} of the test cells."
+            f"{band['coverage']:.1%} of the test cells; over {again['count']} random divisions "
+            f"into calibration and test it covers {again['mean']:.1%} ± {again['std']:.1%} (std)."
         )
         if errors := operator["equivariance_error"]:
             said = [f"{error:.3f} under {TRANSFORMS[key]}" for key, error in errors.items()]
