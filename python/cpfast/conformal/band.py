@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from statistics import NormalDist
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import kernels
-from ..files import PathLike
+from ..files import PathLike, create_stored, open_stored
 from ..kernels import Intervals
 from ..kernels.arrays import Array, as_tensor, like
 from ..kernels.fields import Fields
-from .band_file import read_band, write_band
+from .band_file import VERSION, read_band, write_band
 from .evaluation import Evaluation
 from .guarantees import Guarantee, GuaranteeName
 from .predictions import Prediction, Quantiles, array_of, check_fields
+from .scales import FittedScale
 from .tally import (
     Tally,
     check_row_limit,
@@ -40,6 +42,7 @@ class Band:
         scaled: bool,
         quantiles: bool,
         tensors: bool,
+        fitted_scale: FittedScale | None = None,
     ) -> None:
         self._guarantee = guarantee
         self._alpha = alpha
@@ -48,6 +51,7 @@ class Band:
         self._scaled = scaled
         self._quantiles = quantiles
         self._tensors = tensors
+        self._fitted_scale = fitted_scale
 
     @property
     def alpha(self) -> float:
@@ -60,6 +64,11 @@ class Band:
     @property
     def field_shape(self) -> tuple[int, ...]:
         return self._guarantee.field
+
+    @property
+    def fitted_scale(self) -> FittedScale | None:
+        """The scale that the band applies to each prediction by itself, if it has one."""
+        return self._fitted_scale
 
     @property
     def radius(self) -> Array:
@@ -147,11 +156,11 @@ class Band:
         kept = [size for axis, size in enumerate(fields.shape) if axis not in promise.over]
         return like(held.view(kept), array_of(pred))
 
-    def std(self, *, scale: Array | None = None) -> Array:
+    def std(self, *, scale: Array | None = None, pred: Array | None = None) -> Array:
         """Return the std of the Gaussian with the same central interval: radius / Φ⁻¹(1 − α/2).
 
         It has the field's shape, or the scale's if that is larger. The guarantee does not carry
-        over to the Gaussian's other quantiles.
+        over to the Gaussian's other quantiles. A band with a fitted scale needs `pred`.
         """
         where, promise = "Band.std", self._guarantee
         if (
@@ -164,6 +173,10 @@ class Band:
                 f"a Gaussian's interval, and this is {self!r}."
             )
         self._check_scale(where, scale)
+        if self._fitted_scale is not None:
+            if pred is None:
+                raise ValueError(f"{where}: this band has a fitted scale, so it needs pred=.")
+            scale = self._fitted_scale(pred, scale=scale)
         std = self._cell_radii(self._radii[0].device)[0] / -NormalDist().inv_cdf(self.alpha / 2)
         if scale is None:
             return self._as_given(std)
@@ -178,29 +191,20 @@ class Band:
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write one HDF5 file, atomically. An existing file is replaced only with `overwrite`."""
-        flags = {"scaled": self._scaled, "quantiles": self._quantiles, "tensors": self._tensors}
-        write_band(
-            path,
-            self._guarantee,
-            self._alpha,
-            self._radii,
-            self._samples,
-            flags,
-            overwrite=overwrite,
-        )
+        with create_stored(path, "band", VERSION, overwrite=overwrite) as file:
+            write_band(file, self._parts())
 
     @classmethod
     def load(cls, path: PathLike, *, device: torch.device | str = "cpu") -> "Band":
         """Read a saved band. It works on any device, and spares a copy on the one given here."""
-        guarantee, alpha, radii, samples, flags = read_band(path)
-        return cls(
-            guarantee, alpha, [radius.to(device) for radius in radii], samples.to(device), **flags
-        )
+        with open_stored(path, "band", VERSION) as file:
+            return cls(**read_band(file, device))
 
     def __repr__(self) -> str:
         fewest, most = int(self._samples[self._samples > 0].amin()), int(self._samples.amax())
         notes = {
             "scaled": self._scaled,
+            f"{getattr(self._fitted_scale, 'method', '')} scale": self._fitted_scale is not None,
             "around quantiles": self._quantiles,
             f"{self._guarantee.tails} tails": self._guarantee.tails == "split",
             f"{self._guarantee.tails} bound only": self._guarantee.tails in ("lower", "upper"),
@@ -210,6 +214,13 @@ class Band:
             f"{most if fewest == most else f'{fewest} to {most}'} calibration samples"
             f"{''.join(f', {note}' for note, applies in notes.items() if applies)})"
         )
+
+    def _parts(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {name.removeprefix("_"): value for name, value in vars(self).items()}
+
+    def _with_radii(self, radii: Sequence[Tensor]) -> "Band":
+        return Band(**self._parts() | {"radii": radii})
 
     def _as_given(self, tensor: Tensor) -> Array:
         return tensor if self._tensors else tensor.cpu().numpy()
@@ -264,7 +275,7 @@ class Band:
                 f"{self.field_shape}. It must be [n, *field]; for another field, calibrate again."
             )
         check_row_limit(where, fields)
-        return fields
+        return fields if self._fitted_scale is None else self._fitted_scale._apply(where, fields)
 
     def _check_scale(self, where: str, scale: object) -> None:
         if self._scaled and scale is None:

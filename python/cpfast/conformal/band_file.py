@@ -3,47 +3,74 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import h5py
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..files import PathLike, create_stored, open_stored
 from .guarantees import Guarantee
 from .predictions import scores_for
 from .ranks import as_share
+from .scale_fitting import parameter_shapes
+from .scales import FittedScale, check_method
+from .space import Space
 
-_VERSION = 1
+VERSION = 1
 _FLAGS = ("scaled", "quantiles", "tensors")
 
 
-def write_band(
-    path: PathLike,
-    guarantee: Guarantee,
-    alpha: Fraction,
-    radii: Sequence[Tensor],
-    samples: Tensor,
-    flags: dict[str, bool],
-    *,
-    overwrite: bool,
-) -> None:
-    with create_stored(path, "band", _VERSION, overwrite=overwrite) as file:
-        write_guarantee(file, guarantee)
-        file.attrs.update(alpha=str(alpha), **flags)
-        write_tensor(file, "radius", torch.stack(list(radii)))
-        write_tensor(file, "samples", samples[None])
+def write_band(file: h5py.Group, parts: dict[str, Any]) -> None:
+    """Store the arguments of `Band`'s constructor."""
+    write_guarantee(file, parts["guarantee"])
+    file.attrs.update(alpha=str(parts["alpha"]), **{name: parts[name] for name in _FLAGS})
+    write_tensor(file, "radius", torch.stack(parts["radii"]))
+    write_tensor(file, "samples", parts["samples"][None])
+    write_fitted_scale(file, parts["fitted_scale"])
 
 
-def read_band(path: PathLike) -> tuple[Guarantee, Fraction, list[Tensor], Tensor, dict[str, bool]]:
-    with open_stored(path, "band", _VERSION) as file:
-        guarantee = read_guarantee(file)
-        alpha = as_share(Fraction(file.attrs["alpha"]), "alpha", str(path))
-        flags = {name: bool(file.attrs[name]) for name in _FLAGS}
-        sides = len(scores_for(guarantee.tails, flags["quantiles"]))
-        radii = read_tensor(file, "radius", (sides, *guarantee.radius_shape), "f")
-        samples = read_tensor(file, "samples", (1, *guarantee.radius_shape), "i")
-    return guarantee, alpha, list(radii), samples[0], flags
+def read_band(file: h5py.Group, device: torch.device | str) -> dict[str, Any]:
+    guarantee = read_guarantee(file)
+    flags = {name: bool(file.attrs[name]) for name in _FLAGS}
+    sides = len(scores_for(guarantee.tails, flags["quantiles"]))
+    return flags | {
+        "guarantee": guarantee,
+        "alpha": as_share(Fraction(file.attrs["alpha"]), "alpha", file.file.filename),
+        "radii": [*read_tensor(file, "radius", (sides, *guarantee.radius_shape), "f").to(device)],
+        "samples": read_tensor(file, "samples", (1, *guarantee.radius_shape), "i")[0].to(device),
+        "fitted_scale": read_fitted_scale(file, guarantee.field),
+    }
+
+
+def write_fitted_scale(file: h5py.Group, fitted: FittedScale | None) -> None:
+    if fitted is None:
+        return
+    group, space = file.create_group("fitted_scale"), fitted._space
+    group.attrs.update(method=fitted.method, takes_scale=fitted._takes_scale, mesh=space.mesh)
+    group.attrs["space"] = np.array(space.axes, dtype=np.int64)
+    group.attrs["periodic"] = np.array(space.periodic, dtype=np.int64)
+    write_tensor(group, "fingerprints", fitted._fingerprints)
+    for name, tensor in (fitted._parameters | {"mask": fitted._mask}).items():
+        if tensor is not None:
+            write_tensor(group, name, tensor[None])
+
+
+def read_fitted_scale(file: h5py.Group, field: tuple[int, ...]) -> FittedScale | None:
+    if "fitted_scale" not in file:
+        return None
+    group, where = file["fitted_scale"], file.file.filename
+    method, takes_scale = group.attrs["method"], bool(group.attrs["takes_scale"])
+    check_method(where, method, takes_scale)
+    axes, periodic = (group.attrs[name].tolist() for name in ("space", "periodic"))
+    space = Space.check(where, field, axes, periodic, bool(group.attrs["mesh"]))
+    parameters = {
+        name: read_tensor(group, name, (1, *shape), "f")[0]
+        for name, shape in parameter_shapes(method, space, takes_scale).items()
+    }
+    mask = read_tensor(group, "mask", (1, *field), "b")[0] if "mask" in group else None
+    prints = read_tensor(group, "fingerprints", (group["fingerprints"].size,), "i")
+    return FittedScale(method, space, takes_scale, mask, parameters, prints)
 
 
 def write_guarantee(file: h5py.Group, guarantee: Guarantee) -> None:

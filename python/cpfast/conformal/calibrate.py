@@ -11,6 +11,7 @@ from .guarantees import Guarantee, GuaranteeName
 from .predictions import Prediction, Tails, array_of, check_fields, scores_for
 from .radii import find_radii
 from .ranks import Share, as_alphas, check_counts
+from .scales import FittedScale, ScaleMethod, with_fitted_scale
 
 
 @overload
@@ -31,6 +32,7 @@ def calibrate(  # type: ignore[misc]
     fraction: Share | None = None,
     weights: Array | None = None,
     tails: Tails = "symmetric",
+    fit_scale: ScaleMethod | FittedScale | None = None,
 ) -> Band | list[Band]:
     """Return a band that keeps `guarantee` for a new sample exchangeable with these n.
 
@@ -53,6 +55,9 @@ def calibrate(  # type: ignore[misc]
         weights: Cell weights, such as areas, for "fraction", "average" and "l2".
         tails: "symmetric" has one radius. "split" has one for each side, with α/2 each. "lower"
             and "upper" bound that side alone.
+        fit_scale: A method of `fit_scale`, to fit on a random third of the samples and calibrate
+            on the rest; or what `fit_scale` returned for other samples. The band keeps the fitted
+            scale and applies it. `scale` is then the std that goes into it.
     """
     where = "calibrate"
     alphas, several = as_alphas(alpha, where)
@@ -64,6 +69,7 @@ def calibrate(  # type: ignore[misc]
     quantiles = fields.upper is not None
     if quantiles and guarantee == "l2":
         raise ValueError(f"{where}: guarantee 'l2' is a ball around one pred, not Quantiles.")
+    fields, fitted = with_fitted_scale(where, fields, fit_scale, mask)
     arranged = promise.arrange(fields)
     sides = scores_for(tails, quantiles)
     each_side = [each / len(sides) for each in alphas]
@@ -79,6 +85,7 @@ def calibrate(  # type: ignore[misc]
             scaled=scale is not None,
             quantiles=quantiles,
             tensors=torch.is_tensor(array_of(pred)),
+            fitted_scale=fitted,
         )
         for i, each in enumerate(alphas)
     ]

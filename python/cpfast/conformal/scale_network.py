@@ -1,0 +1,51 @@
+"""A small network from a cell's features to a quantile of its error."""
+
+import torch
+from torch import Tensor
+
+HIDDEN = 32
+_STEPS, _BATCH, _CHECK_EVERY = 400, 2048, 20
+
+
+def network_shapes(features: int) -> dict[str, tuple[int, ...]]:
+    """Each layer's matrix, with its bias as the last row."""
+    return {"hidden": (features + 1, HIDDEN), "output": (HIDDEN + 1, 1)}
+
+
+def predict(layers: dict[str, Tensor], inputs: Tensor) -> Tensor:
+    """A positive factor for each row of `inputs` [entries, features]."""
+    hidden, output = layers["hidden"], layers["output"]
+    with torch.autocast(inputs.device.type, enabled=False):
+        units = torch.addmm(hidden[-1], inputs, hidden[:-1]).relu_()
+        return torch.addmm(output[-1], units, output[:-1])[:, 0].clamp(-6, 6).exp()
+
+
+def train(
+    inputs: Tensor, errors: Tensor, held_out: Tensor, quantile: float, generator: torch.Generator
+) -> dict[str, Tensor]:
+    """Minimise the pinball loss, and keep the layers that did best on the `held_out` rows.
+
+    Training starts from a constant, which therefore stays if the features tell nothing.
+    """
+    shapes = network_shapes(inputs.shape[1])
+    hidden = torch.randn(shapes["hidden"], generator=generator, dtype=inputs.dtype)
+    layers = {"hidden": hidden / len(hidden) ** 0.5, "output": inputs.new_zeros(shapes["output"])}
+    layers["output"][-1] = errors.quantile(quantile).clamp(min=0.01).log()
+    optimiser = torch.optim.Adam([layer.requires_grad_() for layer in layers.values()])
+
+    def loss(rows: Tensor) -> Tensor:
+        excess = errors[rows] - predict(layers, inputs[rows])
+        return (excess.relu() / (1 - quantile) - excess).mean()
+
+    training, checking = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
+    if len(training) == 0 or len(checking) == 0:
+        return {name: layer.detach() for name, layer in layers.items()}
+    best, least = layers, torch.inf
+    for step in range(_STEPS + 1):
+        if step % _CHECK_EVERY == 0 and (found := float(loss(checking).detach())) < least:
+            best, least = {name: layer.detach().clone() for name, layer in layers.items()}, found
+        optimiser.param_groups[0]["lr"] = 0.01 * (1 - step / _STEPS)
+        optimiser.zero_grad()
+        loss(training[torch.randint(len(training), (_BATCH,), generator=generator)]).backward()
+        optimiser.step()
+    return best
