@@ -2,19 +2,32 @@
 
 from .band import Band
 from .calibrate import calibrate
+from .diagnostics import DifficultyCoverage, coverage_by_difficulty, coverage_range, samples_needed
 from .evaluation import Evaluation
+from .online import OnlineBand
 from .predictions import Quantiles
 from .primitives import conformal_quantile, coverage, kth_smallest, scores
 from .ranks import conformal_rank
+from .scales import FittedScale, fit_scale
+from .shift import ShiftedBand, calibrate_shifted
 
 __all__ = [
     "Band",
+    "DifficultyCoverage",
     "Evaluation",
+    "FittedScale",
+    "OnlineBand",
     "Quantiles",
+    "ShiftedBand",
     "calibrate",
+    "calibrate_shifted",
     "conformal_quantile",
     "conformal_rank",
     "coverage",
+    "coverage_by_difficulty",
+    "coverage_range",
+    "fit_scale",
     "kth_smallest",
+    "samples_needed",
     "scores",
 ]

@@ -106,17 +106,11 @@ class Band:
         infinite radius. Where a negative radius leaves lower above upper, the set is empty.
         """
         where = "Band.interval"
-        if self.guarantee == "l2":
-            raise ValueError(
-                f"{where}: an 'l2' band is a ball, with no bounds by cell. Use Band.contains, or "
-                "calibrate with guarantee='joint'."
-            )
+        self._check_has_bounds(where)
         original = array_of(pred)
         single = getattr(original, "shape", None) == self.field_shape
         fields = self._check(where, _as_batch(where, pred) if single else pred, scale)
-        radii = self._cell_radii(fields.device)
-        bounds = kernels.bounds(fields.intervals(*(radius.reshape(-1) for radius in radii)))
-        lower, upper = (each.view(self.field_shape if single else fields.shape) for each in bounds)
+        lower, upper = (each[0] if single else each for each in self._bounds(fields))
         return like(lower, original), like(upper, original)
 
     def evaluate(
@@ -144,17 +138,7 @@ class Band:
         The shape is the input's without the axes in `over`; for "cell" and "average", the input's.
         """
         fields = self._check("Band.contains", pred, scale, truth=truth, mask=mask)
-        promise = self._guarantee
-        if promise.name in ("cell", "average"):
-            return like(self._cells_within(fields), array_of(pred))
-        arranged = promise.arrange(fields)
-        if promise.name == "l2":
-            held = norms_of(promise, arranged) <= self._radii[0].to(fields.device).reshape(-1)
-        else:
-            _, _, by_group = count_within(promise, arranged, self._intervals(arranged))
-            held = event_outcomes(promise, *by_group).bool()
-        kept = [size for axis, size in enumerate(fields.shape) if axis not in promise.over]
-        return like(held.view(kept), array_of(pred))
+        return like(self._contains(fields), array_of(pred))
 
     def std(self, *, scale: Array | None = None, pred: Array | None = None) -> Array:
         """Return the std of the Gaussian with the same central interval: radius / Φ⁻¹(1 − α/2).
@@ -252,12 +236,27 @@ class Band:
             return tally_ball(promise, arranged, self._radii[0].to(fields.device).reshape(-1))
         return tally_intervals(promise, arranged, self._intervals(arranged))
 
+    def _bounds(self, fields: Fields) -> tuple[Tensor, Tensor]:
+        radii = (radius.reshape(-1) for radius in self._cell_radii(fields.device))
+        lower, upper = kernels.bounds(fields.intervals(*radii))
+        return lower.view(fields.shape), upper.view(fields.shape)
+
+    def _contains(self, fields: Fields) -> Tensor:
+        promise = self._guarantee
+        if promise.name in ("cell", "average"):
+            return self._cells_within(fields)
+        arranged = promise.arrange(fields)
+        if promise.name == "l2":
+            held = norms_of(promise, arranged) <= self._radii[0].to(fields.device).reshape(-1)
+        else:
+            _, _, by_group = count_within(promise, arranged, self._intervals(arranged))
+            held = event_outcomes(promise, *by_group).bool()
+        kept = [size for axis, size in enumerate(fields.shape) if axis not in promise.over]
+        return held.view(kept)
+
     def _cells_within(self, fields: Fields) -> Tensor:
         assert fields.truth is not None
-        radii = (radius.reshape(-1) for radius in self._cell_radii(fields.device))
-        lower, upper = (
-            each.view(fields.shape) for each in kernels.bounds(fields.intervals(*radii))
-        )
+        lower, upper = self._bounds(fields)
         within = (lower <= fields.truth) & (fields.truth <= upper)
         return within if fields.mask is None else within & fields.mask
 
@@ -276,6 +275,13 @@ class Band:
             )
         check_row_limit(where, fields)
         return fields if self._fitted_scale is None else self._fitted_scale._apply(where, fields)
+
+    def _check_has_bounds(self, where: str) -> None:
+        if self.guarantee == "l2":
+            raise ValueError(
+                f"{where}: an 'l2' band is a ball, with no bounds by cell. Use Band.contains, or "
+                "calibrate with guarantee='joint'."
+            )
 
     def _check_scale(self, where: str, scale: object) -> None:
         if self._scaled and scale is None:

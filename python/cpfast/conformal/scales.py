@@ -157,8 +157,8 @@ def with_fitted_scale(
 
 def rows_of(fields: Fields, rows: Tensor | slice) -> Fields:
     """Some of the samples. What all samples share stays a view."""
-    assert fields.pred is not None
-    shape = torch.Size((len(torch.arange(fields.shape[0])[rows]), *fields.field))
+    count = len(range(fields.shape[0])[rows] if isinstance(rows, slice) else rows)
+    shape = torch.Size((count, *fields.field))
     taken = {
         name: each[:1].expand(shape) if each.stride(0) == 0 else each[rows]
         for name, each in vars(fields).items()

@@ -1,0 +1,217 @@
+"""Weighted conformal calibration for covariate shift (Tibshirani et al. 2019)."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..kernels import Rank
+from ..kernels.arrays import Array, as_tensor, like
+from ..kernels.fields import Fields
+from .band import Band
+from .evaluation import Evaluation
+from .guarantees import Guarantee, GuaranteeName
+from .predictions import Prediction, Tails, array_of, check_fields, scores_for
+from .radii import reduced
+from .ranks import Share, as_share, check_counts
+from .scales import FittedScale, rows_of
+from .tally import Tally
+
+# Likelihood ratios become integers that add up to less than 2**52, so that sums are exact.
+_TOTAL_BITS, _TOO_HEAVY = 52, 2**60
+
+
+@dataclass(frozen=True)
+class _WeightedScores:
+    """Each group's largest scores in order, [groups, kept], and the weight up to each."""
+
+    scores: Tensor
+    reached: Tensor
+    rule: Rank
+
+    @classmethod
+    def sort(cls, scores: Tensor, weights: Tensor, alpha: Fraction) -> "_WeightedScores":
+        ordered, order = scores.T.where(~scores.T.isnan(), torch.nan).sort()
+        reached = (weights[order] * ~ordered.isnan()).cumsum(1)
+        rule, totals = Rank.of_share(1 - alpha), reached[:, -1]
+        # No new sample, however light, makes a radius of the scores before these.
+        below = (reached < rule.among_each(totals)[:, None]).sum(1)[totals > 0]
+        first = int(below.amin()) if len(below) else 0
+        return cls(ordered[:, first:].clone(), reached[:, first:].contiguous(), rule)
+
+    def radius(self, weight: int) -> Tensor:
+        """The least score that reaches 1 − α of all weight, with the new sample's at +inf."""
+        totals = self.reached[:, -1]
+        needed = self.rule.among_each(totals + weight)
+        place = torch.searchsorted(self.reached, needed[:, None]).clamp(max=len(self.reached.T) - 1)
+        finite = (needed <= totals) & (totals > 0) & (weight < _TOO_HEAVY)
+        return self.scores.gather(1, place)[:, 0].where(finite, torch.inf)
+
+
+class ShiftedBand:
+    """A band whose radius depends on each new sample's likelihood ratio.
+
+    `calibrate_shifted` makes one. Its methods are `Band`'s, with a `ratio` for each sample.
+    """
+
+    def __init__(self, template: Band, sides: list[_WeightedScores], exponent: int) -> None:
+        self._template, self._sides, self._exponent = template, sides, exponent
+
+    def at(self, ratio: float) -> Band:
+        """Return the band for new samples with this likelihood ratio, or with any smaller one."""
+        return next(self._bands("ShiftedBand.at", [ratio], 1))
+
+    def interval(
+        self, pred: Prediction, *, ratio: Array, scale: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return bounds for predictions [n, *field]; infinite where a ratio is too large."""
+        where = "ShiftedBand.interval"
+        self._template._check_has_bounds(where)
+        fields = self._template._check(where, pred, scale)
+        pairs = [band._bounds(one) for band, one in self._each(where, fields, ratio)]
+        lower, upper = (like(torch.cat(side), array_of(pred)) for side in zip(*pairs, strict=True))
+        return lower, upper
+
+    def contains(
+        self,
+        pred: Prediction,
+        truth: Array,
+        *,
+        ratio: Array,
+        scale: Array | None = None,
+        mask: Array | None = None,
+    ) -> Array:
+        """Return whether the guaranteed event held, as `Band.contains` does."""
+        where = "ShiftedBand.contains"
+        fields = self._template._check(where, pred, scale, truth=truth, mask=mask)
+        held = [band._contains(one) for band, one in self._each(where, fields, ratio)]
+        return like(torch.cat(held), array_of(pred))
+
+    def evaluate(
+        self,
+        pred: Prediction,
+        truth: Array,
+        *,
+        ratio: Array,
+        scale: Array | None = None,
+        mask: Array | None = None,
+    ) -> Evaluation:
+        """Measure coverage and width on test samples from the shifted distribution."""
+        where = "ShiftedBand.evaluate"
+        fields = self._template._check(where, pred, scale, truth=truth, mask=mask)
+        tallies = (band._tally(one) for band, one in self._each(where, fields, ratio))
+        total = next(tallies)
+        samples = [total.samples]
+        for tally in tallies:
+            groups = total.groups
+            if groups is not None and tally.groups is not None:
+                groups = groups + tally.groups
+            total = Tally(
+                total.cells + tally.cells, total.widths + tally.widths, groups, samples[0]
+            )
+            samples.append(tally.samples)
+        total = replace(total, samples=torch.cat(samples, 1))
+        return Evaluation(self._template._guarantee, total, array_of(pred))
+
+    def __repr__(self) -> str:
+        return f"Shifted{self._template!r}"
+
+    def _each(self, where: str, fields: Fields, ratio: Array) -> Iterator[tuple[Band, Fields]]:
+        for row, band in enumerate(self._bands(where, ratio, fields.shape[0])):
+            yield band, rows_of(fields, slice(row, row + 1))
+
+    def _bands(self, where: str, ratio: object, count: int) -> Iterator[Band]:
+        unseen = self._template._samples.reshape(-1) == 0
+        for weight in _as_integers(_check_ratio(where, ratio, count), self._exponent).tolist():
+            radii = [side.radius(weight).masked_fill_(unseen, torch.nan) for side in self._sides]
+            yield self._template._with_radii(radii)
+
+
+def calibrate_shifted(
+    pred: Prediction,
+    truth: Array,
+    alpha: Share = 0.05,
+    *,
+    ratio: Array,
+    scale: Array | None = None,
+    mask: Array | None = None,
+    guarantee: GuaranteeName = "cell",
+    over: int | Iterable[int] | None = None,
+    fraction: Share | None = None,
+    weights: Array | None = None,
+    tails: Tails = "symmetric",
+    fit_scale: FittedScale | None = None,
+) -> ShiftedBand:
+    """Return a band that keeps `guarantee` for inputs from another distribution than these.
+
+    `ratio` [n] is the density of each sample's input under the new distribution over that under
+    the calibration's, up to a common factor. The promise needs that ratio to be right, and the
+    truth to follow from the input in the same way as before. The other arguments are
+    `calibrate`'s, less guarantee "average", several alphas and a split for the scale.
+    """
+    where = "calibrate_shifted"
+    share = as_share(alpha, "alpha", where)
+    fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask)
+    ratios = _check_ratio(where, ratio, fields.shape[0])
+    promise = Guarantee.check(
+        where, fields.field, name=guarantee, over=over, fraction=fraction, tails=tails,
+        mask=mask, weights=weights,
+    )  # fmt: skip
+    _check_options(where, guarantee, fields, ratios, fit_scale)
+    if fit_scale is not None:
+        fields = fit_scale._calibration(where, fields)
+    arranged, quantiles = promise.arrange(fields), fields.upper is not None
+    scores = [
+        kernels.scores(reduced(promise, arranged.source(score)))
+        for score in scores_for(tails, quantiles)
+    ]
+    samples = (~scores[0].isnan()).sum(0)
+    # Light new samples can have finite radii even from few samples, so only none is refused.
+    check_counts(where, samples, Fraction(1, 2))
+    exponent = _TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
+    integers = _as_integers(ratios, exponent).to(fields.device)
+    sides = [_WeightedScores.sort(each, integers, share / len(scores)) for each in scores]
+    template = Band(
+        promise, share, [side.radius(0) for side in sides], samples, scaled=scale is not None,
+        quantiles=quantiles, tensors=torch.is_tensor(array_of(pred)), fitted_scale=fit_scale,
+    )  # fmt: skip
+    return ShiftedBand(template, sides, exponent)
+
+
+def _check_options(where: str, name: str, fields: Fields, ratios: Tensor, fitted: object) -> None:
+    if name == "average":
+        raise ValueError(f"{where}: guarantee 'average' takes no ratios. Choose 'fraction'.")
+    if name == "l2" and fields.upper is not None:
+        raise ValueError(f"{where}: guarantee 'l2' needs one pred as its centre, not Quantiles.")
+    if not bool(ratios.any()):
+        raise ValueError(f"{where}: every ratio is 0, so no sample stands for the new inputs.")
+    if not isinstance(fitted, FittedScale | None):
+        raise TypeError(
+            f"{where}: fit_scale is a {type(fitted).__name__}. Pass what cpfast.fit_scale returned "
+            "for other samples."
+        )
+
+
+def _check_ratio(where: str, ratio: object, count: int) -> Tensor:
+    ratios = as_tensor(ratio, "ratio", where).cpu().double()
+    if ratios.shape != (count,):
+        raise ValueError(
+            f"{where}: ratio has shape {tuple(ratios.shape)}. It must be ({count},), with one "
+            "likelihood ratio for each sample."
+        )
+    if not bool((ratios.isfinite() & (ratios >= 0)).all()):
+        raise ValueError(
+            f"{where}: ratio ranges from {float(ratios.amin()):g} to {float(ratios.amax()):g}. It "
+            "must be finite and at least 0; take exp of a log-ratio."
+        )
+    return ratios
+
+
+def _as_integers(ratios: Tensor, exponent: int) -> Tensor:
+    """Scaling by a power of two rounds nothing. In two steps, it also overflows nothing."""
+    scaled = ratios * 2.0 ** (exponent // 2) * 2.0 ** (exponent - exponent // 2)
+    return scaled.round().clamp(max=_TOO_HEAVY).long()

@@ -1,0 +1,119 @@
+"""What each guarantee costs in width, and how much a better mean or a fitted scale gives back."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cpfast.conformal import calibrate
+from cpfast.conformal.ranks import Share
+from cpfast.conformal.scales import ScaleMethod, fit_scale
+
+GUARANTEES: dict[str, dict[str, Any]] = {
+    "cell": {},
+    "average": {"guarantee": "average"},
+    "90% of the trajectory": {"guarantee": "fraction", "fraction": 0.9},
+    "whole trajectory": {"guarantee": "joint"},
+}
+
+
+class Predictor(NamedTuple):
+    """Forecasts [n, lead, channel, *space], and the rollouts that each of them took."""
+
+    rollouts: int
+    mean: Tensor
+    std: Tensor | None = None
+
+
+class Width(NamedTuple):
+    """One band's figures, as means over the splits.
+
+    `ratio` is its width over that of the first predictor's unscaled band of the same guarantee,
+    and `ratio_std` how much that varies between splits.
+    """
+
+    guarantee: str
+    predictor: str
+    scale: str
+    rollouts: int
+    coverage: float
+    width: float
+    ratio: float
+    ratio_std: float
+
+
+def compare_widths(
+    predictors: Mapping[str, Predictor],
+    truth: Tensor,
+    *,
+    fitting: int,
+    calibration: int,
+    alpha: Share = 0.05,
+    splits: int = 20,
+    guarantees: Sequence[str] = tuple(GUARANTEES),
+    periodic: bool = False,
+) -> list[Width]:
+    """Measure every predictor with every scale that it allows, under each guarantee.
+
+    The first `fitting` samples fit the scales; with none, only unscaled bands are measured. The
+    others are divided at random, `splits` times, into `calibration` samples and test samples.
+    Every band sees the same splits and takes the same rank, so their expected coverage is equal.
+    """
+    generator, held_out = torch.Generator().manual_seed(0), len(truth) - fitting
+    if not 0 < calibration < held_out:
+        raise ValueError(
+            f"compare_widths: {len(truth)} samples, less {fitting} for fitting, do not make "
+            f"{calibration} for calibration and at least one for testing."
+        )
+    orders = [fitting + torch.randperm(held_out, generator=generator) for _ in range(splits)]
+    divisions = [order.tensor_split([calibration]) for order in orders]
+    rows: list[Width] = []
+    baselines: dict[str, Tensor] = {}
+    for name, predictor in predictors.items():
+        for label, scale in _scales(predictor, truth, fitting, periodic):
+            results = [
+                _measure(predictor.mean, truth, scale, division, alpha, guarantees)
+                for division in divisions
+            ]
+            by_guarantee = torch.tensor(results, dtype=torch.float64).permute(1, 2, 0)
+            for guarantee, (coverage, width) in zip(guarantees, by_guarantee, strict=True):
+                ratio = width / baselines.setdefault(guarantee, width)
+                means = [statistics.fmean(each.tolist()) for each in (coverage, width, ratio)]
+                figures = (means[0], means[1], means[2], float(ratio.std(correction=0)))
+                rows.append(Width(guarantee, name, label, predictor.rollouts, *figures))
+    return sorted(rows, key=lambda row: guarantees.index(row.guarantee))
+
+
+def _scales(
+    predictor: Predictor, truth: Tensor, fitting: int, periodic: bool
+) -> Iterator[tuple[str, Tensor | None]]:
+    yield "none", None
+    if fitting == 0:
+        return
+    _, mean, std = predictor
+    methods: tuple[ScaleMethod, ...] = ("profile" if std is None else "std", "learned")
+    for method in methods:
+        fitted = fit_scale(
+            mean[:fitting], truth[:fitting], method, scale=None if std is None else std[:fitting],
+            space=range(3, mean.ndim), periodic=periodic,
+        )  # fmt: skip
+        # Once for all splits, where a band would work it out for each.
+        yield method, torch.as_tensor(fitted(mean, scale=std))
+
+
+def _measure(
+    mean: Tensor,
+    truth: Tensor,
+    scale: Tensor | None,
+    division: Sequence[Tensor],
+    alpha: Share,
+    guarantees: Sequence[str],
+) -> list[tuple[float, float]]:
+    (pred, seen, factor), (new_pred, unseen, new_factor) = (
+        (mean[rows], truth[rows], None if scale is None else scale[rows]) for rows in division
+    )
+    bands = (calibrate(pred, seen, alpha, scale=factor, **GUARANTEES[name]) for name in guarantees)
+    results = (band.evaluate(new_pred, unseen, scale=new_factor) for band in bands)
+    return [(result.coverage, result.mean_width) for result in results]
