@@ -99,7 +99,7 @@ def _draw_maps(rows: Floats, leads: list[int], limit: float) -> Figure:
     scales = [
         (value_norm, "RdBu_r" if signed else "viridis", "value", "both"),
         # The square root keeps a small std visible beside a large error.
-        (PowerNorm(0.5, 0, limit), "magma", "|error| and std (square-root scale)", "max"),
+        (PowerNorm(0.5, 0, limit), "magma", "|error| and std\n(square-root scale)", "max"),
     ]
     for pair, (norm, name, label, extend) in enumerate(scales):
         colours = matplotlib.colormaps[name].with_extremes(bad="0.7")
