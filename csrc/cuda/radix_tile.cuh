@@ -100,7 +100,8 @@ class RadixTile {
   CPFAST_DEVICE void count_patch(const Patch<C>& patch, const Values<KeyOf<C>>& keys,
                                  int shift) const {
     const Digits<C> known = ~Digits<C>{0xFF} << shift;
-    const int row = static_cast<int>(patch.row - team_.rows.origin);
+    // These wrap only in a tile of one pool down or across, where they are multiplied by zero.
+    const unsigned row = static_cast<unsigned>(patch.row - team_.rows.origin);
     const unsigned col = static_cast<unsigned>(patch.col - team_.cols.origin);
     const int slots_per_row = args_.per_row ? shape_.tile_groups : 0;
     for_each_entry<C>([&](int i, int j) {

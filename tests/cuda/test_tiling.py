@@ -4,7 +4,9 @@ These call the native modules directly, so that operands arrive with exactly the
 and mixed dtypes given here.
 """
 
+import mmap
 import zlib
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from cpfast.kernels.backends import forced, launch
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool]
 VALUE, ABSOLUTE, INTERVAL = 0, 1, 4
 CPU = torch.device("cpu")
+
+assert_close = partial(torch.testing.assert_close, atol=0, equal_nan=True, check_device=False)
 
 
 class Case:
@@ -122,19 +126,24 @@ def target(request):
 def compare(request, target):
     """Check `call(case) -> (exact results, sums)` on plain operands and on awkward ones."""
     device, emulator = target
+    if emulator:
+        emulator.seed(zlib.crc32(request.node.name.encode()))
+
+    def on_cuda(call, seed, shape, algorithm, thresholds):
+        with forced(emulator=emulator, algorithm=algorithm, thresholds=thresholds):
+            return call(Case(seed, device, *shape))
 
     def compare(call, rows, cols, algorithm="auto", **thresholds):
         for variant in range(3):
             seed = zlib.crc32(request.node.name.encode()) + variant
             shape = (rows, cols, request.param, variant == 0)
             exact, sums = call(Case(seed, CPU, *shape))
-            if emulator:
-                emulator.seed(seed)
-            with forced(emulator=emulator, algorithm=algorithm, thresholds=thresholds):
-                our_exact, our_sums = call(Case(seed, device, *shape))
-            options = {"equal_nan": True, "check_device": False}
-            torch.testing.assert_close(our_exact, exact, rtol=0, atol=0, **options)
-            torch.testing.assert_close(our_sums, sums, rtol=1e-6, atol=0, **options)
+            our_exact, our_sums = on_cuda(call, seed, shape, algorithm, thresholds)
+            assert_close(our_exact, exact, rtol=0)
+            assert_close(our_sums, sums, rtol=1e-11)
+            if sums:
+                # Another schedule must not change the last digit.
+                assert_close(on_cuda(call, seed, shape, algorithm, thresholds)[1], our_sums, rtol=0)
 
     return compare
 
@@ -274,3 +283,19 @@ def test_rising_scores_fill_every_queue(compare, algorithm, depth):
         return [values, counts], []
 
     compare(call, rows, cols, algorithm)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("algorithm", ["top", "top_split", "radix", "radix_split"])
+@pytest.mark.parametrize("strides", [(2**30 + 4, 1), (1, 2**30 + 1)])
+def test_offsets_past_32_bits(emulated, algorithm, strides):
+    no_reserve = 0x4000  # Only the pages that are touched take memory.
+    pages = mmap.mmap(-1, 2**34, flags=mmap.MAP_PRIVATE | no_reserve)
+    case = Case(0, CPU, 6, 6, torch.float32, plain=True)
+    spread = torch.frombuffer(pages, dtype=torch.float16).as_strided((6, 6), strides)
+    spread.copy_(case.uniform(6, 6))
+    values, counts = case.empty(6), case.empty(6, dtype=torch.int64)
+    source = (6, 6, 0, VALUE, [case.matrix(spread), *[(0, 0, 0, 0)] * 4])
+    with forced(emulator=emulated, algorithm=algorithm):
+        case.run("select", source, [(5, 0, 0, 1)], values, counts)
+    assert_close(values, spread.float().sort(0).values[4], rtol=0)
