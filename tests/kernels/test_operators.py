@@ -19,7 +19,7 @@ def operator_arguments(device):
     intervals = [pred, None, scale, scale[0], scale[1]]
     counts, wide = torch.ones(12, dtype=torch.int64, device=device), truth.double()
     return {
-        "scores": source,
+        "scores": ([truth, pred, None, scale, None], source[1]),  # NaN would fail opcheck.
         "select": (*source, [0, 1, 9, 10]),
         "select_pooled": (*source, 6, True, [0, 0, 1, 2], None, counts, None),
         "keep_largest": (*source, torch.zeros(8, 12, device=device), counts.clone()),

@@ -21,9 +21,7 @@ from kernel_support import (
 )
 
 shares = st.fractions(Fraction(1, 1000), 1, max_denominator=1000)
-ranks = st.builds(Rank.of_share, shares, extra=st.integers(0, 1)) | st.builds(
-    Rank, st.integers(1, 150)
-)
+ranks = st.builds(Rank.of_share, shares, extra=st.integers(0, 1)) | st.integers(1, 150).map(Rank)
 
 
 def check_select(backend, source, rules):
@@ -160,7 +158,7 @@ def test_keep_largest_is_the_top_of_a_sort_for_any_batching(backend, drawn, dept
 
 @given(st.fractions(0, 1).filter(bool), st.integers(-2, 2), st.integers(1, 2**61 - 1))
 def test_a_share_of_any_precision_gives_exact_ranks(near, nudge, count):
-    share = min(near + Fraction(nudge, 10**40), 1)
+    share = min(near + Fraction(nudge, 10**40), Fraction(1))
     if share > 0:
         rule = Rank.of_share(share, extra=1)
         assert rule.denominator <= 2**61

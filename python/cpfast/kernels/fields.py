@@ -42,7 +42,8 @@ class Fields:
         hidden = None
         if isinstance(truth, np.ma.MaskedArray) and truth.dtype.kind == "f":
             # Its mask joins `mask`, which saves a copy of the values.
-            truth, hidden = truth.data, (truth.mask if np.ma.is_masked(truth) else None)
+            hidden = truth.mask if np.ma.is_masked(truth) else None
+            truth = truth.data
         given = {"pred": pred, "upper": upper, "truth": truth}
         given = {key: value for key, value in given.items() if value is not _ABSENT}
         tensors = {key: as_tensor(value, name[key], where) for key, value in given.items()}

@@ -15,13 +15,17 @@ def info() -> dict[str, Any]:
     `cuda_built` says whether the CUDA kernels are present. `cuda_devices` has an entry for each
     GPU, whose `obstacle` is None if the kernels run there, and otherwise says why they do not.
     """
+    cuda = backends.cuda_module()
     return {
         "version": importlib.metadata.version("cpfast"),
         "torch": torch.__version__,
         "cpu_isa": backends.choices.get().isa,
         "cpu_isas": _cpu.instruction_sets(),
         "threads": torch.get_num_threads() if _cpu.threaded else 1,
-        "cuda_built": backends.cuda_module() is not None,
+        "cuda_built": cuda is not None,
+        "cuda_architectures": cuda.architectures() if cuda else [],
+        "cuda_runtime": _version(cuda.runtime_version()) if cuda else None,
+        "cuda_driver": _version(cuda.driver_version()) if cuda else None,
         "cuda_devices": [_describe_device(index) for index in range(torch.cuda.device_count())],
     }
 
@@ -33,3 +37,7 @@ def _describe_device(index: int) -> dict[str, Any]:
             "capability": "{}.{}".format(*torch.cuda.get_device_capability()),
             "obstacle": backends.cuda_obstacle(index),
         }
+
+
+def _version(number: int) -> str | None:
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None

@@ -1,0 +1,75 @@
+# Every target does its own set-up, in .venv and build/. docs/development.md describes them.
+PYTHON ?= python3
+CUDAARCHS ?= 75-real;80-real;90-real;100-real;120
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+PIP := $(VENV)/bin/python -m pip install --quiet
+
+CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := $(CXX_SOURCES) CMakeLists.txt $(shell find csrc tests -name CMakeLists.txt -o -name '*.cmake')
+EDITABLE := $(PIP) --no-build-isolation --no-deps --editable . --config-settings=build-dir=build/package
+
+.PHONY: demo test lint format benchmark check-sanitizers check-neon check-install wheel
+
+demo: $(VENV)/.package
+	$(VENV)/bin/cpfast study --preset quick --out runs/demo
+
+test: $(VENV)/.package-and-emulator
+	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --quiet
+
+lint: $(VENV)/.dependencies
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.dependencies
+	$(VENV)/bin/ruff check --fix-only
+	$(VENV)/bin/ruff format
+	@$(VENV)/bin/clang-format -i $(CXX_SOURCES)
+
+benchmark: $(VENV)/.package
+	$(VENV)/bin/python benchmarks/kernels.py --out runs/benchmarks
+
+# $(1) is the build folder, and $(2) has CMake's options.
+define build_native_check
+	cmake -S . -B $(1) -G Ninja -DCPFAST_NATIVE_CHECK=ON -DCPFAST_WERROR=ON --log-level=WARNING $(2)
+	cmake --build $(1) -- --quiet
+endef
+
+check-sanitizers: $(VENV)/.dependencies
+	$(call build_native_check,build/sanitizers,-DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1' \
+		-DCMAKE_CXX_FLAGS='-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all')
+	build/sanitizers/tests/native/check_kernels
+
+check-neon: $(VENV)/.dependencies
+	$(call build_native_check,build/neon,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/tests/native/check_kernels
+
+check-install: $(VENV)/.dependencies
+	tests/check_install.sh
+
+wheel: $(VENV)/.dependencies
+	rm -rf build/unrepaired
+	CPFAST_CUDA=ON CUDAARCHS='$(CUDAARCHS)' $(VENV)/bin/python -m build --wheel --no-isolation \
+		--outdir build/unrepaired --config-setting=build-dir=build/wheel
+	auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/unrepaired/*.whl
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.dependencies: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -c 'import tomllib; p = tomllib.load(open("$<", "rb"))["project"]; \
+		print(*p["dependencies"], *sum(p["optional-dependencies"].values(), []), sep="\n")' > $@.txt
+	$(PIP) --requirement $@.txt
+	@touch $@
+
+$(VENV)/.package: $(VENV)/.dependencies $(BUILD_INPUTS)
+	$(EDITABLE) --config-settings=cmake.define.CPFAST_EMULATOR=OFF
+	@touch $@
+
+$(VENV)/.package-and-emulator: $(VENV)/.dependencies $(BUILD_INPUTS)
+	$(EDITABLE) --config-settings=cmake.define.CPFAST_EMULATOR=ON \
+		--config-settings=cmake.define.CPFAST_EMULATOR_DIR=$(CURDIR)/build/emulator
+	@touch $@ $(VENV)/.package
