@@ -2,8 +2,10 @@
 
 from .conformal import (
     Band,
+    Calibrator,
     DifficultyCoverage,
     Evaluation,
+    Evaluator,
     FittedScale,
     OnlineBand,
     Quantiles,
@@ -19,18 +21,25 @@ from .conformal import (
     kth_smallest,
     samples_needed,
     scores,
+    shard,
 )
+from .data import calibrate_model
+from .evaluation.streaming import GaussianEvaluator
 from .kernels import info
 
 __all__ = [
     "Band",
+    "Calibrator",
     "DifficultyCoverage",
     "Evaluation",
+    "Evaluator",
     "FittedScale",
+    "GaussianEvaluator",
     "OnlineBand",
     "Quantiles",
     "ShiftedBand",
     "calibrate",
+    "calibrate_model",
     "calibrate_shifted",
     "conformal_quantile",
     "conformal_rank",
@@ -42,4 +51,5 @@ __all__ = [
     "kth_smallest",
     "samples_needed",
     "scores",
+    "shard",
 ]

@@ -1,15 +1,23 @@
 """How cpfast stores things: atomic writes, and HDF5 files that name their format and version."""
 
+import errno
+import io
 import os
+import signal
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 import h5py
 import numpy as np
 
 PathLike = str | os.PathLike[str]
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check_writable(path: PathLike, *, overwrite: bool) -> None:
@@ -41,16 +49,88 @@ def atomic_write(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
             os.fsync(file.fileno())
         check_writable(path, overwrite=overwrite)
         partial.replace(target)
+    except OSError as error:
+        if error.errno not in _NO_ROOM and error.filename not in (partial, str(partial)):
+            raise
+        raise OSError(
+            error.errno, f"cannot write {path}: {error.strerror}. Earlier files are unchanged."
+        ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+class _Sink(io.FileIO):
+    """A file that keeps a failure to itself, for `check`.
+
+    HDF5 cannot recover from a write that fails as it flushes: it drops the error or crashes.
+    """
+
+    failure: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return 0
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Raise the failure on leaving. Ctrl-C in the midst of a write becomes one too."""
+
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            self.failure = KeyboardInterrupt()
+            if frame is None or frame.f_code not in (_Sink.write.__code__, _Sink.truncate.__code__):
+                raise self.failure
+
+        usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        replace = usual and threading.current_thread() is threading.main_thread()
+        if replace:
+            signal.signal(signal.SIGINT, interrupt)
+        try:
+            yield
+        finally:
+            if replace:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+            self.check()
+
+
+class StoredFile(h5py.File):  # type: ignore[misc]
+    """An HDF5 file being written."""
+
+    def __init__(self, sink: _Sink) -> None:
+        super().__init__(sink, "w")
+        self._sink = sink
+
+    def check(self) -> None:
+        """Raise if a write has failed. Long jobs call it as they go, to stop at a full disk."""
+        self._sink.check()
 
 
 @contextmanager
 def create_stored(
     path: PathLike, kind: str, version: int, *, overwrite: bool
-) -> Iterator[h5py.File]:
+) -> Iterator[StoredFile]:
     """Atomically write an HDF5 file marked as version `version` of the cpfast format `kind`."""
-    with atomic_write(path, overwrite=overwrite) as partial, h5py.File(partial, "w") as file:
+    with (
+        atomic_write(path, overwrite=overwrite) as partial,
+        _Sink(partial, "w+") as sink,
+        sink.guarded(),
+        StoredFile(sink) as file,
+    ):
         file.attrs["format"] = f"cpfast.{kind}"
         file.attrs["format_version"] = version
         yield file

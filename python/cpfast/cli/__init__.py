@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import click
 import torch
 
+from cpfast.cli import calibrate, evaluate, generate, inspect, predict
 from cpfast.cli.study import study
 
 INTERRUPTED = 130  # The shell's code for a process that SIGINT ended.
@@ -43,9 +44,16 @@ class _Commands(click.Group):
 @click.group(
     "cpfast",
     cls=_Commands,
-    commands=[study],
+    commands=[
+        inspect.inspect,
+        generate.generate,
+        calibrate.calibrate,
+        predict.predict,
+        evaluate.evaluate,
+        study,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="Exit codes: 0 done, 1 failed, 2 wrong usage, 130 interrupted.",
+    epilog="Exit codes: 0 done, 1 failed, 2 wrong usage, 3 coverage too low, 130 interrupted.",
 )
 @click.version_option(package_name="cpfast")
 @click.option("--traceback", is_flag=True, help="On a failure, show Python's traceback.")

@@ -2,8 +2,11 @@
 
 from .band import Band
 from .calibrate import calibrate
+from .calibrator import Calibrator
 from .diagnostics import DifficultyCoverage, coverage_by_difficulty, coverage_range, samples_needed
+from .distributed import shard
 from .evaluation import Evaluation
+from .evaluator import Evaluator
 from .online import OnlineBand
 from .predictions import Quantiles
 from .primitives import conformal_quantile, coverage, kth_smallest, scores
@@ -13,8 +16,10 @@ from .shift import ShiftedBand, calibrate_shifted
 
 __all__ = [
     "Band",
+    "Calibrator",
     "DifficultyCoverage",
     "Evaluation",
+    "Evaluator",
     "FittedScale",
     "OnlineBand",
     "Quantiles",
@@ -30,4 +35,5 @@ __all__ = [
     "kth_smallest",
     "samples_needed",
     "scores",
+    "shard",
 ]

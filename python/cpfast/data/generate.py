@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 from tqdm.auto import tqdm
@@ -14,7 +13,7 @@ from cpfast.data.layouts import KIND, VERSION
 from cpfast.data.limits import check_shape
 from cpfast.data.opening import open_trajectories
 from cpfast.data.trajectories import Trajectories
-from cpfast.files import PathLike, create_stored
+from cpfast.files import PathLike, StoredFile, create_stored
 from cpfast.kernels.arrays import as_count
 
 _WHERE = "generate_navier_stokes"
@@ -71,7 +70,7 @@ def generate_navier_stokes(
         vorticity = file.create_dataset("vorticity", shape, np.float32)
         for dimension, label in zip(vorticity.dims, ("sample", "time", "x", "y"), strict=True):
             dimension.label = label
-        _fill(vorticity, settings, _as_device(device), progress)
+        _fill(file, settings, _as_device(device), progress)
     return open_trajectories(path)
 
 
@@ -113,7 +112,7 @@ def _difference(path: PathLike, settings: dict[str, Any]) -> str | None:
 
 
 def _fill(
-    vorticity: h5py.Dataset, settings: dict[str, Any], device: torch.device, progress: bool | None
+    file: StoredFile, settings: dict[str, Any], device: torch.device, progress: bool | None
 ) -> None:
     samples, grid = settings["samples"], settings["solve_resolution"]
     stride = grid // settings["resolution"]
@@ -133,5 +132,7 @@ def _fill(
                 viscosity=settings["viscosity"],
                 speed=navier_stokes.TYPICAL_SPEED,
             )
-            vorticity[start : start + count] = frames[:count, :, ::stride, ::stride].cpu().numpy()
+            kept = frames[:count, :, ::stride, ::stride]
+            file["vorticity"][start : start + count] = kept.cpu().numpy()
+            file.check()
             bar.update(count)

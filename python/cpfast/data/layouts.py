@@ -16,6 +16,10 @@ from cpfast.data.sources.base import Source, Variable
 from cpfast.files import open_stored
 
 KIND, VERSION = "trajectories", 1
+INTERVALS, INTERVALS_VERSION = "intervals", 1
+_OWN = {
+    f"cpfast.{kind}": (kind, n) for kind, n in ((KIND, VERSION), (INTERVALS, INTERVALS_VERSION))
+}
 
 Variables = dict[str, Variable]
 
@@ -69,10 +73,10 @@ def _named(variables: Variables) -> Layout:
 
 def _cpfast(source: Source, variables: Variables) -> Layout | None:
     attributes = source.attributes()
-    if attributes.get("format") != f"cpfast.{KIND}":
+    if (own := _OWN.get(str(attributes.get("format")))) is None:
         return None
     try:
-        with open_stored(source.path, KIND, VERSION):
+        with open_stored(source.path, *own):
             pass
     except ValueError as error:
         raise DataError(str(error)) from error

@@ -59,11 +59,18 @@ class Trajectories(Dataset[Tensor]):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: object) -> Tensor:
+        return self._read(index, None)
+
+    def _read(self, index: object, buffer: Tensor | None) -> Tensor:
+        """Read into the start of `buffer`, a flat CPU tensor of this dtype, or into new memory."""
         runs, dropped = parse_index(index, self.shape, self.axes)
         shape = [sum(map(len, axis)) for axis in runs]
         size = math.prod(shape) * self._dtype.itemsize
         check_memory(f"Reading {shape} from {self.path}", size, "Read a smaller slice at a time.")
-        out = np.empty(shape, self._dtype)
+        if buffer is None:
+            out = np.empty(shape, self._dtype)
+        else:
+            out = buffer.numpy()[: math.prod(shape)].reshape(shape)
         if out.size:
             for pieces in itertools.product(*map(_placed, runs)):
                 slots, box = zip(*pieces, strict=True)

@@ -1,0 +1,57 @@
+"""`cpfast inspect`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cpfast.cli.options import json_option, layout_options
+from cpfast.cli.reporting import report
+from cpfast.conformal import Band, Calibrator
+from cpfast.data import open_trajectories
+from cpfast.data.errors import DataError
+from cpfast.data.opening import describe
+
+_STORED: dict[str, Any] = {"cpfast.band": Band, "cpfast.calibrator": Calibrator}
+_MOST_LISTED = 24
+
+
+@click.command()
+@click.argument("path", type=click.Path(path_type=Path))
+@layout_options
+@json_option
+def inspect(path: Path, variable: tuple[str, ...], axes: str | None, as_json: bool) -> None:
+    """Show what a file or folder holds, and how cpfast reads it."""
+    facts = describe(path)
+    kind = str(facts["attributes"].get("format"))
+    if kind in _STORED and not variable:
+        summary = repr(_STORED[kind].load(facts["files"][0]))
+        report(as_json, facts | {"summary": summary}, summary)
+        return
+    facts |= {"trajectories": None, "problem": None}
+    try:
+        with open_trajectories(path, variables=variable or None, axes=axes) as data:
+            names = ("shape", "axes", "channels", "metadata")
+            facts["trajectories"] = {name: getattr(data, name) for name in names}
+            sizes = ", ".join(f"{a}={n}" for a, n in zip(data.axes, data.shape, strict=True))
+            verdict = f"Reads as [{sizes}], with channels {', '.join(data.channels[:_MOST_LISTED])}"
+    except DataError as error:
+        # A doubt about variables or axes is what this command is for; anything else is a fault.
+        if variable or axes or not any(flag in str(error) for flag in ("--variable", "--axes")):
+            raise
+        verdict = facts["problem"] = str(error)
+    report(as_json, facts, *_listing(facts), verdict)
+
+
+def _listing(facts: dict[str, Any]) -> Iterator[str]:
+    files, variables = len(facts["files"]), list(facts["variables"].items())
+    first = f", the first of {files} files" if files > 1 else ""
+    yield f"{facts['files'][0]}{first}: {facts['format']}, {facts['layout']} layout"
+    for name, variable in variables[:_MOST_LISTED]:
+        names = variable["dimensions"] or variable["axes"]
+        yield f"  {name}  {variable['dtype']} {variable['shape']}" + (
+            f" ({', '.join(map(str, names))})" if names else ""
+        )
+    if len(variables) > _MOST_LISTED:
+        yield f"  and {len(variables) - _MOST_LISTED:,} more; --json lists them all"
