@@ -133,14 +133,14 @@ def compare(request, target):
         with forced(emulator=emulator, algorithm=algorithm, thresholds=thresholds):
             return call(Case(seed, device, *shape))
 
-    def compare(call, rows, cols, algorithm="auto", **thresholds):
+    def compare(call, rows, cols, algorithm="auto", rtol=1e-11, **thresholds):
         for variant in range(3):
             seed = zlib.crc32(request.node.name.encode()) + variant
             shape = (rows, cols, request.param, variant == 0)
             exact, sums = call(Case(seed, CPU, *shape))
             our_exact, our_sums = on_cuda(call, seed, shape, algorithm, thresholds)
             assert_close(our_exact, exact, rtol=0)
-            assert_close(our_sums, sums, rtol=1e-11)
+            assert_close(our_sums, sums, rtol=rtol)
             if sums:
                 # Another schedule must not change the last digit.
                 assert_close(on_cuda(call, seed, shape, algorithm, thresholds)[1], our_sums, rtol=0)
@@ -247,7 +247,8 @@ def test_coverage(compare, algorithm, with_radii, rows, groups, group):
         case.run("coverage", *inputs, by_cell, widths, by_group)
         return [by_cell, by_group], [widths]
 
-    compare(call, rows, groups * group, algorithm, coverage_part_rows=1)
+    # The CPU adds a few rows of widths in the compute type before it widens them.
+    compare(call, rows, groups * group, algorithm, rtol=1e-6, coverage_part_rows=1)
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "split"])
