@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import click
 import torch
 
-from cpfast.cli import calibrate, evaluate, generate, inspect, predict
+from cpfast.cli import calibrate, evaluate, generate, info, inspect, predict
 from cpfast.cli.study import study
 
 INTERRUPTED = 130  # The shell's code for a process that SIGINT ended.
@@ -45,6 +45,7 @@ class _Commands(click.Group):
     "cpfast",
     cls=_Commands,
     commands=[
+        info.info,
         inspect.inspect,
         generate.generate,
         calibrate.calibrate,
