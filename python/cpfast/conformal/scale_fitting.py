@@ -18,6 +18,8 @@ from .scale_features import (
 from .space import SMOOTHINGS, Space
 
 _ENTRIES = 2**18
+# The error's quantile that a scale follows. From 0.9 to 0.997 it hardly changes a band's width.
+_QUANTILE = 0.98
 _FLOORS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0, 4.0, 100.0)
 
 
@@ -47,14 +49,14 @@ class Fitting:
                 "its forecast is not finite."
             )
 
-    def parameters(self, method: str, quantile: float) -> dict[str, Tensor]:
+    def parameters(self, method: str) -> dict[str, Tensor]:
         fitted = {"level": self._typical(lambda _, errors: errors[None])[0]}
         if method in ("profile", "learned"):
             fitted["pattern"] = self._pattern(fitted["level"])
         if method == "std":
-            fitted |= self._smoothed_std(fitted["level"], quantile)
+            fitted |= self._smoothed_std(fitted["level"])
         if method == "learned":
-            fitted |= self._learned(fitted, quantile)
+            fitted |= self._learned(fitted)
         return {name: tensor.cpu() for name, tensor in fitted.items()}
 
     def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -93,14 +95,14 @@ class Fitting:
         trust = signal / (signal + self._space.mean(noise * count) / count)
         return (1 + trust * (mean - 1)).nan_to_num(1.0).clamp(min=0.05)
 
-    def _smoothed_std(self, level: Tensor, quantile: float) -> dict[str, Tensor]:
-        """The smoothing and floor whose band is narrowest when it covers `quantile`."""
+    def _smoothed_std(self, level: Tensor) -> dict[str, Tensor]:
+        """The smoothing and floor whose band is narrowest when it covers most entries."""
         typical = self._typical(lambda forecast, _: forecast[1:])
         stds, errors, _ = self._entries(
             lambda forecast: torch.stack(self._space.smoothings(relative(forecast[1], typical))),
             level,
         )
-        rank = max(1, round(quantile * len(errors)))
+        rank = max(1, round(_QUANTILE * len(errors)))
 
         def width(choice: tuple[int, float]) -> float:
             scale = stds[:, choice[0]] + choice[1]
@@ -112,7 +114,7 @@ class Fitting:
         chosen = (torch.arange(SMOOTHINGS) == smoothing).float()
         return {"typical": typical, "smoothing": chosen, "floor": chosen.new_tensor([floor])}
 
-    def _learned(self, known: dict[str, Tensor], quantile: float) -> dict[str, Tensor]:
+    def _learned(self, known: dict[str, Tensor]) -> dict[str, Tensor]:
         # A median of batches' medians: no wild sample moves it, and it needs no copy of them all.
         medians = [forecast[0].nanmedian(0).values for forecast, _ in self._batches()]
         average = self._space.mean(torch.stack(medians).nanmedian(0).values.double()).nan_to_num()
@@ -124,7 +126,7 @@ class Fitting:
         )
         with torch.inference_mode(False), torch.enable_grad():
             return fitted | scale_network.train(
-                inputs.clone(), errors.clone(), samples % 5 == 1, quantile, self._generator
+                inputs.clone(), errors.clone(), samples % 5 == 1, _QUANTILE, self._generator
             )
 
     def _entries(

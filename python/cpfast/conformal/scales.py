@@ -11,7 +11,6 @@ from ..kernels.fields import Fields, as_mask
 from ..kernels.inputs import compute_dtype
 from .fingerprints import count_shared, fingerprints
 from .predictions import Prediction, array_of, check_fields
-from .ranks import Share, as_share
 from .scale_features import features, forecast_of, relative
 from .scale_fitting import Fitting
 from .scale_network import predict
@@ -110,7 +109,6 @@ def fit_scale(
     space: Axes | None = None,
     periodic: bool | Axes = False,
     mesh: bool = False,
-    quantile: Share = 0.98,
 ) -> FittedScale:
     """Fit a scale to these errors, for `calibrate(..., fit_scale=)` on other samples.
 
@@ -126,12 +124,11 @@ def fit_scale(
             to three, and without axis 1 if the field has three axes or more.
         periodic: Whether space wraps around, or the axes that do.
         mesh: The order of cells in space means nothing, so nothing is smoothed.
-        quantile: The quantile of the error that "std" and "learned" aim to follow.
     """
     where = "fit_scale"
     fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask)
     layout = Space.check(where, fields.field, space, periodic, mesh)
-    return _fit(where, fields, method, layout, mask, float(as_share(quantile, "quantile", where)))
+    return _fit(where, fields, method, layout, mask)
 
 
 def with_fitted_scale(
@@ -189,13 +186,12 @@ def _fit(
     method: ScaleMethod,
     space: Space,
     mask: Array | None,
-    quantile: float = 0.98,
 ) -> FittedScale:
     assert fields.truth is not None
     check_method(where, method, fields.scale is not None)
     counted = None if mask is None else as_mask(mask, where).cpu()
     if counted is not None:
         counted = counted.expand(space.field).clone() if counted.ndim <= len(space.field) else None
-    parameters = Fitting(where, fields, space, counted).parameters(method, quantile)
+    parameters = Fitting(where, fields, space, counted).parameters(method)
     prints = fingerprints(space, fields.truth)
     return FittedScale(method, space, fields.scale is not None, counted, parameters, prints)

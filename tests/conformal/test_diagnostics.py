@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import cpfast
+
+
+def test_the_range_holds_the_coverage_of_simulated_bands():
+    rng = np.random.default_rng(0)
+    truth = rng.uniform(size=(60, 20_000))
+    coverage = cpfast.calibrate(np.zeros_like(truth), truth, 0.1).radius
+    expected = np.quantile(coverage, [0.05, 0.95])
+    assert cpfast.coverage_range(60, 0.1) == pytest.approx(expected, abs=0.002)
+    measured = np.quantile(rng.binomial(40, coverage) / 40, [0.1, 0.9])
+    assert cpfast.coverage_range(60, 0.1, probability=0.8, test_samples=40) == tuple(measured)
+
+
+def test_the_range_of_the_maximum_and_of_an_infinite_radius():
+    assert cpfast.coverage_range(19) == pytest.approx((0.05 ** (1 / 19), 0.95 ** (1 / 19)))
+    assert cpfast.coverage_range(18) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "tolerance", "probability"),
+    [(0.1, 0.05, 0.9), (0.05, 0.01, 0.9), (0.01, 0.02, 0.99), (0.5, 0.1, 0.5), (0.1, 0.8, 0.9)],
+)
+def test_samples_needed_against_every_n(alpha, tolerance, probability):
+    n = np.arange(cpfast.samples_needed(alpha), 6000)
+    rank = np.array([cpfast.conformal_rank(each, alpha) for each in n])
+    law = stats.beta(rank, n + 1 - rank)
+    failing = n[law.cdf(1 - alpha + tolerance) - law.cdf(1 - alpha - tolerance) < probability]
+    expected = failing.max(initial=n[0] - 1) + 1
+    assert cpfast.samples_needed(alpha, tolerance, probability=probability) == expected
+
+
+def test_samples_for_a_finite_radius():
+    assert [cpfast.samples_needed(alpha) for alpha in (0.05, 0.1, 0.3, 0.01)] == [19, 9, 3, 99]
+
+
+def test_difficulty_shows_what_a_scale_mends():
+    rng = np.random.default_rng(0)
+    std = rng.uniform(0.2, 2, (1000, 20))
+    pred, truth = np.zeros_like(std), std * rng.normal(size=std.shape)
+    truth[0], pred[1] = np.nan, np.nan
+    plain = cpfast.calibrate(pred, truth, 0.1)
+    found = cpfast.coverage_by_difficulty(plain, pred, truth, difficulty=std, bins=4)
+    assert found.entries.tolist() == [998 * 5] * 4
+    hardest = std[2:] > found.edges[3]
+    assert found.coverage[3] == (np.abs(truth) <= plain.radius)[2:][hardest].mean() < 0.8
+    scaled = cpfast.calibrate(pred, truth, 0.1, scale=std)
+    found = cpfast.coverage_by_difficulty(scaled, pred, truth, scale=std, bins=4)
+    assert found.coverage == pytest.approx([0.9] * 4, abs=0.015)
+    assert np.all((found.edges[:-1] < found.mean_width) & (found.mean_width < found.edges[1:]))
+
+
+def test_equal_difficulties_share_a_bin():
+    pred, truth = np.zeros((30, 3)), np.ones((30, 3))
+    band = cpfast.calibrate(pred, truth)
+    found = cpfast.coverage_by_difficulty(band, pred, truth, difficulty=[0, 0, 1], bins=10**9)
+    assert (found.entries.tolist(), found.edges.tolist()) == ([60, 30], [0, 0, 1])
+    found = cpfast.coverage_by_difficulty(band, pred, truth, mask=[True, False, False])
+    assert found.entries.tolist() == [30]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: cpfast.coverage_range(0), "n is 0"),
+        (lambda: cpfast.coverage_range(50, probability=90), "probability is 90"),
+        (lambda: cpfast.coverage_range(50, test_samples=10**12), "The limit"),
+        (lambda: cpfast.samples_needed(0.05, 0), "tolerance is 0"),
+        (lambda: cpfast.samples_needed(0.05, 1e-200), "limit"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
