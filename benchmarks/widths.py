@@ -77,7 +77,7 @@ def forecasts(folder):
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="runs/widths")
-@click.option("--splits", type=click.IntRange(min=1), default=50, show_default=True)
+@click.option("--splits", type=click.IntRange(min=1), default=40, show_default=True)
 def main(folder, splits):
     folder.mkdir(parents=True, exist_ok=True)
     predictors, truth = forecasts(folder)
@@ -91,7 +91,8 @@ def main(folder, splits):
     for row in rows:
         print(
             f"| {row.guarantee} | {row.predictor} | {row.scale} | {row.rollouts * STEPS} | "
-            f"{row.coverage:.3f} | {row.width:.3f} | {row.ratio:.3f} ± {row.ratio_std:.3f} |"
+            f"{row.mean_coverage:.3f} | {row.width:.3f} | "
+            f"{row.ratio:.3f} ± {row.ratio_std:.3f} |"
         )
 
 

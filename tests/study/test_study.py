@@ -150,6 +150,26 @@ def test_the_sampling_error_is_that_of_every_division(finished):
     assert found["std"] == pytest.approx(np.std(coverages), rel=0.2)
 
 
+def test_the_table_of_widths_follows_from_the_stored_rollouts(finished):
+    (out, run), held_out = finished, ("calibration", "test")
+    errors = np.concatenate(
+        [np.abs(stored(out, f"fno/rollout-plain-{s}.h5") - truths(out, s)[:, 2:]) for s in held_out]
+    )
+    with (out / "widths.csv").open(newline="") as file:
+        rows = {(r["guarantee"], r["predictor"], r["scale"]): r for r in csv.DictReader(file)}
+    assert len(rows) == 16
+    assert rows["joint", "symmetries", "learned"]["rollouts"] == "4"
+    for guarantee, scores in (("cell", errors), ("joint", errors.max((1, 2, 3, 4)))):
+        # Rank 8 of any 9 among the 13 lies between their ranks 8 and 12.
+        least, most = (2 * np.sort(scores, 0)[rank].mean() for rank in (7, 11))
+        assert least < float(rows[guarantee, "rollout", "none"]["width"]) < most
+    for row in rows.values():
+        baseline = float(rows[row["guarantee"], "rollout", "none"]["width"])
+        assert float(row["ratio"]) == pytest.approx(float(row["width"]) / baseline, rel=0.1)
+    assert "Guarantee against width" in run.stdout
+    assert "Guarantee against width" in (out / "report.html").read_text(encoding="utf-8")
+
+
 def test_a_killed_study_resumes_to_the_same_results(finished, tmp_path, no_figures):
     command = [sys.executable, "-c", KILLED, "study", f"--out={tmp_path}", *GENERATED]
     assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL

@@ -204,7 +204,9 @@ class Band:
         return {name.removeprefix("_"): value for name, value in vars(self).items()}
 
     def _with_radii(self, radii: Sequence[Tensor]) -> "Band":
-        return Band(**self._parts() | {"radii": radii})
+        parts = self._parts()
+        parts["radii"] = radii
+        return Band(**parts)
 
     def _as_given(self, tensor: Tensor) -> Array:
         return tensor if self._tensors else tensor.cpu().numpy()

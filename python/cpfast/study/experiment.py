@@ -81,12 +81,17 @@ class Experiment:
         return self._cached(f"rollout-{transform}-{split}", compute)["mean"]
 
     def spread(self, method: str, split: str) -> tuple[Tensor, Tensor]:
-        """The mean and std of `"ensemble"` or `"dropout"` on the split."""
+        """The mean and std of `"ensemble"`, `"symmetries"` or `"dropout"` on the split."""
 
         def compute(**options: Any) -> dict[str, Any]:
             snapshots, history = self.training.snapshots, self.splits.past(split)
             if method == "ensemble":
                 result = forecast.ensemble(snapshots, history, **options)
+            elif method == "symmetries":
+                transforms = forecast.navier_stokes_symmetries()
+                result = forecast.symmetry_average(
+                    snapshots[-1], history, transforms=transforms, **options
+                )
             else:
                 result = forecast.mc_dropout(
                     snapshots[-1],
@@ -116,6 +121,9 @@ class Experiment:
         epochs = settings.cycles * settings.epochs_per_cycle
         members = DROPOUT_COST * settings.dropout_samples + settings.cycles + len(self.transforms)
         steps = (settings.calibration + settings.test) * settings.steps * (members + 1)
+        if "symmetric" in self.transforms:
+            steps += (settings.calibration + settings.test) * settings.steps * 4
+        steps += settings.validation * settings.steps * (1 + settings.cycles)
         steps += epochs * settings.validation * settings.unroll
         return (epochs * settings.train * settings.windows * window + steps * step) / len(batch)
 

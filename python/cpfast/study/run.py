@@ -105,6 +105,7 @@ def _run_operator(
         "methods": {name: trial.figures for name, trial in methods.items()},
         "rotation": {name: trial.figures for name, trial in rotation.items()},
         "resplit_coverage": scoring.resplit_coverage(experiment, cells),
+        "widths": scoring.score_widths(experiment, cells),
         "equivariance_error": scoring.equivariance_errors(experiment),
         "epochs": [asdict(epoch) for epoch in epochs],
     }

@@ -21,8 +21,10 @@ from cpfast.kernels.fields import Fields
 from cpfast.study.experiment import Experiment
 from cpfast.study.splits import Splits
 from cpfast.study.symmetry import PROTOCOL_TRANSFORMS
+from cpfast.study.widths import Predictor, compare_widths
 
 RESPLITS = 200
+WIDTH_SPLITS = 10
 FIGURES = (
     "mae",
     "rmse",
@@ -94,6 +96,33 @@ def resplit_coverage(experiment: Experiment, cells: Tensor) -> dict[str, float]:
             band = calibrate(pred[fit], truth[fit], settings.band_alpha)
             coverages.append(band.evaluate(pred[test], truth[test]).coverage)
     return {"count": len(coverages), "mean": fmean(coverages), "std": pstdev(coverages)}
+
+
+def score_widths(experiment: Experiment, cells: Tensor) -> list[dict[str, Any]]:
+    """Each guarantee's width, with scales fitted on the validation split."""
+    settings, held_out = experiment.settings, ("validation", "calibration", "test")
+    known = "symmetric" in experiment.transforms
+    method, members = ("symmetries", 4) if known else ("ensemble", settings.cycles)
+    means, stds = zip(*(experiment.spread(method, split) for split in held_out), strict=True)
+    predictors = {
+        "rollout": Predictor(1, torch.cat([experiment.rollout(split) for split in held_out])),
+        method: Predictor(members, torch.cat(means), torch.cat(stds)),
+    }
+    truth = _only(cells, torch.cat([experiment.truth(split) for split in held_out]))
+    rows = []
+    # With missing cells, a division may leave a cell too few truths, or a split none.
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+        rows = compare_widths(
+            predictors, truth, fitting=settings.validation, calibration=settings.calibration,
+            alpha=settings.band_alpha, splits=WIDTH_SPLITS, periodic=known, learned_only=True,
+        )  # fmt: skip
+    return [
+        {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in row._asdict().items()
+        }
+        for row in rows
+    ]
 
 
 def equivariance_errors(experiment: Experiment) -> dict[str, float]:

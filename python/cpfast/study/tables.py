@@ -38,8 +38,16 @@ COLUMNS = {
     "held_out_area": ("Held-out RA", "{held_out_area:.4f}"),
     "coverage": ("Coverage", "{coverage:.3f} ± {coverage_error:.3f}"),
     "mean_width": ("Mean width", "{mean_width:#.3g}"),
+    "guarantee": ("Guarantee", "{guarantee}"),
+    "predictor": ("Predictor", "{predictor}"),
+    "scale": ("Scale", "{scale}"),
+    "rollouts": ("Rollouts", "{rollouts}"),
+    "mean_coverage": ("Coverage", "{mean_coverage:.3f}"),
+    "width": ("Mean width", "{width:#.3g}"),
+    "ratio": ("Width ratio", "{ratio:.2f} ± {ratio_std:.2f}"),
 }
-LABELS = ("method", "rotated", "operator")
+LABELS = ("method", "rotated", "operator", "guarantee", "predictor", "scale")
+WIDTH_COLUMNS = ("predictor", "scale", "rollouts", "mean_coverage", "width", "ratio")
 PAPER_COLUMNS = (
     "mae",
     "rmse",
@@ -134,6 +142,20 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
             "them to the test split alone.",
             ("rotated", "operator", *PAPER_COLUMNS),
             list(_rows(operators, "rotation", "rotated", PROTOCOLS)),
+        ),
+        Table(
+            "widths",
+            "Guarantee against width",
+            "Each guarantee is over whole trajectories, and coverage is of its own event, as a "
+            "mean over random divisions into calibration and test. Scales are fitted on the "
+            "validation split. The ratio is to the guarantee's first row, ± its std between "
+            "divisions.",
+            ("guarantee", "operator", *WIDTH_COLUMNS),
+            [
+                {"operator": name.upper(), **row}
+                for name, operator in operators.items()
+                for row in operator["widths"]
+            ],
         ),
         Table(
             "leads",

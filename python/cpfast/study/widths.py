@@ -14,8 +14,8 @@ from cpfast.conformal.scales import ScaleMethod, fit_scale
 GUARANTEES: dict[str, dict[str, Any]] = {
     "cell": {},
     "average": {"guarantee": "average"},
-    "90% of the trajectory": {"guarantee": "fraction", "fraction": 0.9},
-    "whole trajectory": {"guarantee": "joint"},
+    "fraction 0.9": {"guarantee": "fraction", "fraction": 0.9},
+    "joint": {"guarantee": "joint"},
 }
 
 
@@ -38,7 +38,7 @@ class Width(NamedTuple):
     predictor: str
     scale: str
     rollouts: int
-    coverage: float
+    mean_coverage: float
     width: float
     ratio: float
     ratio_std: float
@@ -54,12 +54,14 @@ def compare_widths(
     splits: int = 20,
     guarantees: Sequence[str] = tuple(GUARANTEES),
     periodic: bool = False,
+    learned_only: bool = False,
 ) -> list[Width]:
     """Measure every predictor with every scale that it allows, under each guarantee.
 
     The first `fitting` samples fit the scales; with none, only unscaled bands are measured. The
     others are divided at random, `splits` times, into `calibration` samples and test samples.
     Every band sees the same splits and takes the same rank, so their expected coverage is equal.
+    `learned_only` leaves out the simpler fitted scales.
     """
     generator, held_out = torch.Generator().manual_seed(0), len(truth) - fitting
     if not 0 < calibration < held_out:
@@ -72,7 +74,7 @@ def compare_widths(
     rows: list[Width] = []
     baselines: dict[str, Tensor] = {}
     for name, predictor in predictors.items():
-        for label, scale in _scales(predictor, truth, fitting, periodic):
+        for label, scale in _scales(predictor, truth, fitting, periodic, learned_only):
             results = [
                 _measure(predictor.mean, truth, scale, division, alpha, guarantees)
                 for division in divisions
@@ -87,14 +89,14 @@ def compare_widths(
 
 
 def _scales(
-    predictor: Predictor, truth: Tensor, fitting: int, periodic: bool
+    predictor: Predictor, truth: Tensor, fitting: int, periodic: bool, learned_only: bool
 ) -> Iterator[tuple[str, Tensor | None]]:
     yield "none", None
     if fitting == 0:
         return
     _, mean, std = predictor
     methods: tuple[ScaleMethod, ...] = ("profile" if std is None else "std", "learned")
-    for method in methods:
+    for method in methods[learned_only:]:
         fitted = fit_scale(
             mean[:fitting], truth[:fitting], method, scale=None if std is None else std[:fitting],
             space=range(3, mean.ndim), periodic=periodic,
