@@ -3,6 +3,7 @@
 #include <string>
 #include <type_traits>
 
+#include "bindings/layers.h"
 #include "bindings/operations.h"
 #include "cpu/kernels.h"
 
@@ -37,6 +38,9 @@ auto kernel_for(const Kernels& k, const BoundsArgs&) { return k.bounds; }
 auto kernel_for(const Kernels& k, const CoverageArgs&) { return k.coverage; }
 auto kernel_for(const Kernels& k, const UpdateMomentsArgs&) { return k.update_moments; }
 auto kernel_for(const Kernels& k, const GaussianSumsArgs&) { return k.gaussian_sums; }
+auto kernel_for(const Kernels& k, const DropoutArgs&) { return k.dropout; }
+auto kernel_for(const Kernels& k, const PointwiseArgs&) { return k.pointwise; }
+auto kernel_for(const Kernels& k, const SpectralArgs&) { return k.spectral; }
 
 struct Backend {
   template <class Args>
@@ -59,6 +63,8 @@ struct Backend {
 
 PYBIND11_MODULE(_cpu, module) {
   bindings::bind_operations<Backend>(module);
+  bindings::bind_dropout<Backend>(module);
+  bindings::bind_layers<Backend>(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* const* found = cpu::supported_kernels(); *found; ++found) {

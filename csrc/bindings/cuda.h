@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "bindings/layers.h"
 #include "bindings/operations.h"
 #include "cuda/device.h"
 #include "cuda/operations.h"
@@ -50,6 +51,14 @@ struct CudaBackend {
     const py::gil_scoped_release release;
     cuda::run(args, {plan, at(workspace), at(stream)});
     return cuda::name_of(plan.algorithm);
+  }
+
+  static const char* run(const DropoutArgs& args, py::handle context) {
+    const CudaContext given = context.cast<CudaContext>();
+    cuda::use_device(std::get<0>(given));
+    const py::gil_scoped_release release;
+    cuda::run(args, at(std::get<1>(given)));
+    return "auto";
   }
 };
 
@@ -106,6 +115,7 @@ template <class Backend>
 void bind_cuda(py::module_& module) {
   using namespace py::literals;
   bind_operations<Backend>(module);
+  bind_dropout<Backend>(module);
   module.def("plan", describe_plan, "operation"_a, "rows"_a, "cols"_a, py::kw_only(),
              "float64"_a = false, "depth"_a = 1, "group"_a = 1, "per_row"_a = false,
              "weighted"_a = false, "column_major"_a = false, "multiprocessors"_a = 132,

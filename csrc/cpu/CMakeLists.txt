@@ -1,8 +1,13 @@
 set(CPFAST_CPU_KERNELS
     bounds.cpp coverage.cpp gaussian_sums.cpp keep_largest.cpp read.cpp reduce_groups.cpp scores.cpp
-    select.cpp select_bisect.cpp select_network.cpp select_pooled.cpp table.cpp update_moments.cpp)
+    select.cpp select_bisect.cpp select_network.cpp select_pooled.cpp table.cpp update_moments.cpp
+    dropout.cpp pointwise.cpp spectral.cpp)
 list(TRANSFORM CPFAST_CPU_KERNELS PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(CPFAST_CPU_KERNELS ${CPFAST_CPU_KERNELS} PARENT_SCOPE)
+
+# GCC would otherwise undo the interleaving that hides the latency of the activation's polynomials.
+set_source_files_properties(dropout.cpp pointwise.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
 
 # Builds every kernel in the namespace `name`. The remaining arguments are compiler flags.
 function(cpfast_instruction_set name vector_bytes)

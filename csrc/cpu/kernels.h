@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/args.h"
+#include "core/layers.h"
 
 namespace cpfast::cpu {
 
@@ -24,6 +25,9 @@ struct Kernels {
   void (*coverage)(const CoverageArgs&, int threads);
   void (*update_moments)(const UpdateMomentsArgs&, int threads);
   void (*gaussian_sums)(const GaussianSumsArgs&, int threads);
+  void (*dropout)(const DropoutArgs&, int threads);
+  void (*pointwise)(const PointwiseArgs&, int threads);
+  void (*spectral)(const SpectralArgs&, int threads);
 };
 
 // The builds that this processor can run, slowest first, and then null.

@@ -19,6 +19,9 @@ void bounds(const BoundsArgs& args, int threads);
 void coverage(const CoverageArgs& args, int threads);
 void update_moments(const UpdateMomentsArgs& args, int threads);
 void gaussian_sums(const GaussianSumsArgs& args, int threads);
+void dropout(const DropoutArgs& args, int threads);
+void pointwise(const PointwiseArgs& args, int threads);
+void spectral(const SpectralArgs& args, int threads);
 
 // Cuts columns into tiles of at most `widest`, a multiple of `unit`, evenly over the threads.
 struct Tiling {

@@ -15,7 +15,10 @@ extern const cpu::Kernels kernels = {CPFAST_NAME_OF(CPFAST_TARGET),
                                      bounds,
                                      coverage,
                                      update_moments,
-                                     gaussian_sums};
+                                     gaussian_sums,
+                                     dropout,
+                                     pointwise,
+                                     spectral};
 
 }  // namespace CPFAST_TARGET
 }  // namespace cpfast

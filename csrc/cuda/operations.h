@@ -2,6 +2,7 @@
 // none allocates or waits.
 #pragma once
 
+#include "core/layers.h"
 #include "cuda/planner.h"
 
 namespace cpfast::cuda {
@@ -21,5 +22,6 @@ void run(const BoundsArgs& args, const Job& job);
 void run(const CoverageArgs& args, const Job& job);
 void run(const UpdateMomentsArgs& args, const Job& job);
 void run(const GaussianSumsArgs& args, const Job& job);
+void run(const DropoutArgs& args, void* stream);
 
 }  // namespace cpfast::cuda

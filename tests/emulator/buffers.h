@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/elements.h"
+#include "core/layers.h"
 #include "emulator.h"
 
 namespace cpfast::emulated {
@@ -110,6 +111,13 @@ inline void declare(const GaussianSumsArgs& args) {
   output(args.sums, 8 * groups * kGaussianSums);
   output(args.counts, 8 * groups * bins);
   output(args.invalid, 8 * groups);
+}
+
+inline void declare(const DropoutArgs& args) {
+  const int64_t bytes = args.rows * args.points * args.channels * sizeof(float);
+  input(args.values, bytes);
+  input(args.keys, args.rows * sizeof(int64_t));
+  output(args.result, bytes);
 }
 
 }  // namespace cpfast::emulated

@@ -3,6 +3,7 @@
 from cpfast.forecast.dropout import mc_dropout
 from cpfast.forecast.equivariance import equivariance_error, symmetry_average
 from cpfast.forecast.operators import build_operator, paper_operator
+from cpfast.forecast.paths import RolloutPath, record_paths
 from cpfast.forecast.rollouts import Forecast, ensemble, rollout
 from cpfast.forecast.training import Epoch, Training, train_snapshots
 from cpfast.forecast.transforms import Transform, navier_stokes_symmetries
@@ -10,6 +11,7 @@ from cpfast.forecast.transforms import Transform, navier_stokes_symmetries
 __all__ = [
     "Epoch",
     "Forecast",
+    "RolloutPath",
     "Training",
     "Transform",
     "build_operator",
@@ -18,6 +20,7 @@ __all__ = [
     "mc_dropout",
     "navier_stokes_symmetries",
     "paper_operator",
+    "record_paths",
     "rollout",
     "symmetry_average",
     "train_snapshots",

@@ -31,6 +31,14 @@ def dtype_of(model: object) -> torch.dtype | None:
     )
 
 
+def is_compiled(model: nn.Module) -> bool:
+    """Whether `torch.compile` was applied to the model or to any part of it."""
+    return any(
+        module._compiled_call_impl is not None or hasattr(module, "_orig_mod")
+        for module in model.modules()
+    )
+
+
 def copy_to(model: nn.Module, device: torch.device) -> nn.Module:
     """A copy of `model` on `device`. Never a cast: that would drop imaginary parts."""
     duplicate = copy.deepcopy(model).to(device)

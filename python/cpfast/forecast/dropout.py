@@ -1,15 +1,18 @@
 """Monte Carlo dropout."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any, Unpack
 
+import numpy as np
 from torch import Tensor, nn
 
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.arguments import as_number
-from cpfast.forecast.borrowing import attribute_set, seeded
+from cpfast.forecast.borrowing import attribute_set, is_compiled, seeded
+from cpfast.forecast.masks import Masks, member_keys
 from cpfast.forecast.rollouts import Forecast
 from cpfast.forecast.runner import Options, Runner
 from cpfast.forecast.stepping import Batch
@@ -31,9 +34,10 @@ def mc_dropout(
     """Mean and std of `samples` rollouts, each its own trajectory with new masks at every step.
 
     Only dropout is switched on: normalisation statistics stay frozen. `rate` replaces the rate of
-    the model's dropout layers, or adds dropout to a model that has none. Without a `seed`, every
-    call differs. The model and torch's random state come back untouched, also after an exception,
-    and memory does not grow with `samples`. `options` are those of `rollout`.
+    the model's dropout layers, or adds dropout to a model that has none. A `seed` gives the same
+    masks for any batch size, and without one every call differs. The model and torch's random
+    state come back untouched, also after an exception, and memory does not grow with `samples`.
+    `options` are those of `rollout`.
     """
     where = "mc_dropout"
     if not isinstance(model, nn.Module):
@@ -46,20 +50,29 @@ def mc_dropout(
     if rate is not None and (rate := as_number(rate, "rate", where, below=1)) == 0:
         raise ValueError(f"{where}: rate is 0, which gives no spread. The paper uses rate=0.05.")
 
+    entropy = np.random.SeedSequence(seed)
     with Runner(where, history, steps, **options) as runner:
-        stepper = runner.borrow(model)
-        assert isinstance(stepper.model, nn.Module)
+        stepper = runner.borrow(model, switch_on=lambda own: _switch_on(own, rate, runner))
+        assert stepper.masks is not None
         runner.enter_context(seeded(stepper.device, seed))
-        _switch_on(stepper.model, rate, runner)
+        # torch's generator fills a batch in order, so there a seed needs each rollout on its own.
+        alone = seed is not None and not stepper.masks.complete
+        if alone:
+            runner.one_at_a_time()
 
-        def members(batch: Batch) -> Iterator[Tensor]:
-            # A few samples would leave the batch mostly empty, so members share it.
+        def members(chosen: slice, batch: Batch) -> Iterator[Tensor]:
+            # Members share a batch, and with it the work before their first dropout.
             together = runner.rows() // len(batch.history)
             for done in range(0, samples, together):
-                copies = min(together, samples - done)
-                yield stepper.unroll(batch.repeat(copies), runner.steps).unflatten(0, (copies, -1))
+                group = range(done, min(samples, done + together))
+                keys = member_keys(entropy, range(chosen.start, chosen.stop), group)
+                with seeded(stepper.device, seed, chosen.start, done) if alone else nullcontext():
+                    pred = stepper.unroll(
+                        replace(batch, copies=len(group), keys=keys), runner.steps
+                    )
+                yield pred.unflatten(0, (len(group), -1))
 
-        mean, std = runner.moments(samples, members)
+        mean, std = runner.moments(samples, members, together=samples)
     if not std.any():
         warnings.warn(
             f"{where}: all {samples} rollouts were equal. Does the forward pass use the dropout?",
@@ -78,7 +91,7 @@ def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
     ]
 
 
-def _switch_on(model: nn.Module, rate: float | None, undo: ExitStack) -> None:
+def _switch_on(model: nn.Module, rate: float | None, undo: ExitStack) -> Masks:
     """Switch on the dropout of a model in eval mode; whoever set that mode restores the flags."""
     layers = dropout_rates(model)
     active = [(layer, name) for layer, name in layers if getattr(layer, name) > 0]
@@ -87,19 +100,29 @@ def _switch_on(model: nn.Module, rate: float | None, undo: ExitStack) -> None:
             "mc_dropout: the model has no dropout layer with a rate above 0, so every rollout "
             "would be the same. Pass rate=0.05 to add dropout."
         )
+    masks = Masks()
+    # A compiled graph would be traced again for every draw, or not see the change at all.
+    masks.complete = keyed = not is_compiled(model)
     if rate is not None and not layers:
-        _add(model, rate, undo)
+        _add(model, rate, masks.drop if keyed else _torch_dropout, undo)
     # A layer at rate 0 among active ones was turned off on purpose.
-    for layer, name in active or layers:
+    for layer, name in active or dropout_rates(model):
         layer.training = True
         if rate is not None:
             undo.enter_context(attribute_set(layer, name, rate))
+        if keyed:
+            masks.take_over(layer, undo)
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             module.training = True  # Its fused eval path skips the dropout layers.
+    return masks
 
 
-def _add(model: nn.Module, rate: float, undo: ExitStack) -> None:
+def _torch_dropout(values: Tensor, *, rate: float) -> Tensor:
+    return nn.functional.dropout(values, rate)
+
+
+def _add(model: nn.Module, rate: float, drop: Callable[..., Tensor], undo: ExitStack) -> None:
     if slots := neuraloperator.dropout_slots(model, rate):
         for owner, name, value in slots:
             # Assigning None back would leave an empty entry among the owner's submodules.
@@ -115,7 +138,7 @@ def _add(model: nn.Module, rate: float, undo: ExitStack) -> None:
         )
 
     def drop_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (nn.functional.dropout(args[0], rate), *args[1:]) if args else args
+        return (drop(args[0], rate=rate), *args[1:]) if args else args
 
     # Hidden features are dropped; the history itself only where there is nothing else.
     for layer in layers[1:] or layers:

@@ -34,7 +34,7 @@ def symmetry_average(
         stepper = runner.borrow(model)
         mean, std = runner.moments(
             len(transforms),
-            lambda batch: (_unroll(stepper, batch, runner.steps, t)[None] for t in transforms),
+            lambda _, batch: (_unroll(stepper, batch, runner.steps, t)[None] for t in transforms),
         )
     return Forecast(mean, std, len(transforms))
 

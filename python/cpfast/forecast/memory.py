@@ -18,6 +18,8 @@ _WORKSPACE_FACTOR = 2
 
 def bytes_per_row(stepper: Stepper, row: Batch, steps: int) -> int:
     """Estimate the peak memory that each row of a batch adds to a rollout."""
+    if stepper.plan is not None:
+        return stepper.plan.bytes_per_row(row.history, steps)
     # A compiled model would be compiled again for the trial. There is none without dynamo loaded.
     compiling = "torch._dynamo" in sys.modules
     with torch.compiler.set_stance("force_eager") if compiling else nullcontext(), _Peak() as peak:

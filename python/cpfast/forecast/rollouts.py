@@ -37,6 +37,7 @@ def rollout(
     max_memory: int | None = None,
     device: Device | None = None,
     progress: bool = False,
+    fast: bool = True,
 ) -> Array:
     """Predict `[n, steps, channel, *space]` from `history`, `[n, time, channel, *space]`.
 
@@ -50,9 +51,11 @@ def rollout(
         adapt: Called as `adapt(model, x, **static)` in place of `model(x, **static)`.
         batch_size: Rollouts in each call of the model.
         max_memory: Bytes for a batch's working memory, as estimated by one trial step. The
-            default, without `batch_size`, is 128 MiB on the CPU and 2 GiB elsewhere.
+            default, without `batch_size`, suits the cache on the CPU and is 2 GiB elsewhere.
         device: Where to run; by default the model's. A model that lies elsewhere is copied.
         progress: Whether to show a progress bar.
+        fast: Whether an FNO or TFNO may run by an inference plan, which is first checked against
+            its own forward pass. `record_paths` tells which ran.
     """
     with Runner(
         "rollout",
@@ -64,6 +67,7 @@ def rollout(
         max_memory=max_memory,
         device=device,
         progress=progress,
+        fast=fast,
     ) as runner:
         return runner.collect(runner.borrow(model))
 
@@ -79,6 +83,6 @@ def ensemble(
     with Runner("ensemble", history, steps, **options) as runner:
         steppers = [runner.borrow(model, f"models[{i}]") for i, model in enumerate(models)]
         mean, std = runner.moments(
-            len(models), lambda batch: (s.unroll(batch, runner.steps)[None] for s in steppers)
+            len(models), lambda _, batch: (s.unroll(batch, runner.steps)[None] for s in steppers)
         )
     return Forecast(mean, std, len(models))

@@ -12,14 +12,19 @@ from tqdm.auto import tqdm
 
 from cpfast.forecast.arguments import Device, as_device, as_frames
 from cpfast.forecast.borrowing import copy_to, device_of, dtype_of, evaluating
+from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import bytes_per_row
+from cpfast.forecast.paths import choose_path
 from cpfast.forecast.stepping import Batch, Model, Stepper
 from cpfast.kernels import Moments
 from cpfast.kernels.arrays import Array, as_count, as_raw_tensor, as_tensor, like
+from cpfast.kernels.layers import Workspace
 
 T = TypeVar("T")
 
-_CPU_MEMORY = 128 * 2**20
+# On the CPU a batch should stay in the last-level cache, and give every thread work.
+_MODEL_MEMORY_PER_THREAD = 32 * 2**20
+_PLAN_MEMORY_PER_THREAD = 12 * 2**20
 _ACCELERATOR_MEMORY = 2 * 2**30
 
 
@@ -32,6 +37,7 @@ class Options(TypedDict, total=False):
     max_memory: int | None
     device: Device | None
     progress: bool
+    fast: bool
 
 
 class Runner(ExitStack):
@@ -58,14 +64,23 @@ class Runner(ExitStack):
         device = options.get("device")
         self._device = None if device is None else as_device(device, where)
         self._progress = options.get("progress", False)
+        self._fast = options.get("fast", True)
+        if not isinstance(self._fast, bool | np.bool_):
+            raise TypeError(f"{where}: fast is {self._fast!r}. It must be True or False.")
         self._steppers: list[Stepper] = []
+        self._workspace = Workspace()
 
     def __enter__(self) -> Self:
         self.enter_context(torch.no_grad())
         return self
 
-    def borrow(self, model: Model, name: str = "model") -> Stepper:
-        """Make `model` ready to run, in eval mode, until the `with` block ends."""
+    def borrow(
+        self,
+        model: Model,
+        name: str = "model",
+        switch_on: Callable[[nn.Module], Masks] | None = None,
+    ) -> Stepper:
+        """Make `model` ready to run until the `with` block ends: in eval mode, then `switch_on`."""
         if not callable(model):
             raise TypeError(
                 f"{self.where}: {name} is a {type(model).__name__}. It must be a torch module or "
@@ -73,12 +88,15 @@ class Runner(ExitStack):
             )
         home = device_of(model)
         device = self._device or home or self.history.device
+        masks = None
         if isinstance(model, nn.Module):
             if home not in (None, device):
                 model = copy_to(model, device)
             self.enter_context(evaluating(model))
+            masks = switch_on(model) if switch_on else None
         dtype = dtype_of(model) or torch.promote_types(self.history.dtype, torch.float32)
-        self._steppers.append(Stepper(self.where, model, device, dtype, self._adapt))
+        stepper = Stepper(self.where, model, device, dtype, self._adapt, masks)
+        self._steppers.append(choose_path(stepper, self.history, self._workspace, self._obstacle()))
         return self._steppers[-1]
 
     def rows(self) -> int:
@@ -88,15 +106,19 @@ class Runner(ExitStack):
             self._rows = min(self._rows_within_budget(stepper, row) for stepper in self._steppers)
         return self._rows
 
-    def batches(self, members: int) -> Iterator[tuple[slice, Batch]]:
-        """Each batch with its samples; progress counts `members` rollouts for each sample."""
-        n, rows = len(self.history), self.rows()
+    def one_at_a_time(self) -> None:
+        """Give the model a single rollout in each call, whatever the options say."""
+        self._rows = 1
+
+    def batches(self, members: int, together: int = 1) -> Iterator[tuple[slice, Batch]]:
+        """Each batch with its samples, leaving room for `together` of each one's `members`."""
+        n, rows = len(self.history), max(1, self.rows() // together)
         bar = tqdm(total=members * n, desc=self.where, unit="rollout", disable=not self._progress)
         self._bar = self.enter_context(bar)
         for start in range(0, n, rows):
-            samples = slice(start, start + rows)
+            samples = slice(start, min(n, start + rows))
             yield samples, self._batch(samples)
-            bar.update(members * min(n, samples.stop) - bar.n)
+            bar.update(members * samples.stop - bar.n)
 
     def collect(self, stepper: Stepper) -> Array:
         """The rollouts of all samples."""
@@ -106,21 +128,32 @@ class Runner(ExitStack):
         return like(result, self._original)
 
     def moments(
-        self, count: int, members: Callable[[Batch], Iterable[Tensor]]
+        self, count: int, members: Callable[[slice, Batch], Iterable[Tensor]], together: int = 1
     ) -> tuple[Array, Array]:
         """Mean and std over `count` members, which come in groups `[members, rows, steps, ...]`."""
         mean, std = self._empty(), self._empty()
-        for samples, batch in self.batches(count):
+        for samples, batch in self.batches(count, together):
             moments = Moments()
-            for group in members(batch):
+            for group in members(samples, batch):
                 moments.update(group.to(self._steppers[0].device, mean.dtype))
                 self._bar.update(group.shape[0] * group.shape[1])
             mean[samples], std[samples] = moments.mean, moments.std
         return like(mean, self._original), like(std, self._original)
 
     def _rows_within_budget(self, stepper: Stepper, row: Batch) -> int:
-        default = _CPU_MEMORY if stepper.device.type == "cpu" else _ACCELERATOR_MEMORY
-        return max(1, (self._memory or default) // bytes_per_row(stepper, row, self.steps))
+        size = bytes_per_row(stepper, row, self.steps)
+        if self._memory or stepper.device.type != "cpu":
+            return max(1, (self._memory or _ACCELERATOR_MEMORY) // size)
+        share = _MODEL_MEMORY_PER_THREAD if stepper.plan is None else _PLAN_MEMORY_PER_THREAD
+        return max(1, share // size * torch.get_num_threads())
+
+    def _obstacle(self) -> str | None:
+        """Why this call's options rule out a plan, if they do."""
+        if not self._fast:
+            return "fast=False was passed"
+        if self._adapt is not None or self._static:
+            return "adapt or static was passed"
+        return None
 
     def _batch(self, samples: slice) -> Batch:
         static = {name: value[samples] for name, value in self._static.items()}

@@ -1,10 +1,13 @@
 """The autoregressive loop that every rollout, forecast and training run goes through."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+
+from cpfast.forecast.masks import Masks
+from cpfast.forecast.plan import Plan
 
 Model = Callable[..., Tensor]
 
@@ -15,13 +18,19 @@ class Batch:
 
     history: Tensor
     static: Mapping[str, Tensor] = field(default_factory=dict)
+    copies: int = 1
+    """How many times the whole batch is rolled out, one copy after another."""
+    keys: Tensor | None = None
+    """What decides the dropout masks of each row of each copy."""
 
-    def repeat(self, copies: int) -> "Batch":
-        """The whole batch `copies` times over, one copy after another."""
-        if copies == 1:
+    def repeated(self) -> "Batch":
+        """The same rollouts with a row for each."""
+        if self.copies == 1:
             return self
-        static = {name: torch.cat([value] * copies) for name, value in self.static.items()}
-        return Batch(torch.cat([self.history] * copies), static)
+        static = {name: torch.cat([value] * self.copies) for name, value in self.static.items()}
+        return replace(
+            self, history=torch.cat([self.history] * self.copies), static=static, copies=1
+        )
 
 
 @dataclass(frozen=True)
@@ -33,13 +42,22 @@ class Stepper:
     device: torch.device
     dtype: torch.dtype
     adapt: Model | None = None
+    masks: Masks | None = None
+    plan: Plan | None = None
 
     def unroll(self, batch: Batch, steps: int) -> Tensor:
         """Predict `[rows, steps, channel, *space]`, feeding each frame back in."""
+        keys = None if batch.keys is None else batch.keys.to(self.device)
+        if self.plan is not None:
+            history = batch.history.to(self.device, self.dtype)
+            return self.plan.unroll(history, steps, keys, batch.copies)
+        batch = batch.repeated()
         frames = list(batch.history.to(self.device, self.dtype).unbind(1))
         static = {name: self._place(value) for name, value in batch.static.items()}
         window = len(frames)
-        for _ in range(steps):
+        for step in range(steps):
+            if self.masks is not None:
+                self.masks.start(keys, step)
             # Both copies matter: a model may overwrite its input, or reuse its output's memory.
             frame = self._step(torch.cat(frames[-window:], dim=1), static)
             self._check(frame, frames[-1].shape)

@@ -72,3 +72,40 @@ def gaussian_sums(
     invalid: int,
     /,
 ) -> str: ...
+def dropout(
+    context: _Context,
+    rows: int,
+    points: int,
+    channels: int,
+    values: int,
+    keys: int,
+    activation: int,
+    draw: int,
+    rate: float,
+    result: int,
+    /,
+) -> str: ...
+def pointwise(
+    context: _Context,
+    rows: int,
+    points: int,
+    width: int,
+    input: int,
+    value: int,
+    keys: int,
+    stages: Sequence[tuple[bool, int, int, int, int, int, int, float]],
+    result: int,
+    /,
+) -> str: ...
+def spectral(
+    context: _Context,
+    rows: int,
+    axes: Sequence[tuple[int, int, int, int]],
+    channels: int,
+    width: int,
+    input: int,
+    weights: int,
+    spectrum: int,
+    result: int,
+    /,
+) -> str: ...

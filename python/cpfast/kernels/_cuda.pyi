@@ -103,3 +103,16 @@ def gaussian_sums(
     invalid: int,
     /,
 ) -> str: ...
+def dropout(
+    context: _Context,
+    rows: int,
+    points: int,
+    channels: int,
+    values: int,
+    keys: int,
+    activation: int,
+    draw: int,
+    rate: float,
+    result: int,
+    /,
+) -> str: ...

@@ -1,0 +1,71 @@
+// Binds the operations of core/layers.h, for a Backend as in bindings/operations.h.
+#pragma once
+
+#include "bindings/operations.h"
+#include "core/layers.h"
+
+namespace cpfast::bindings {
+
+using PyStage = std::tuple<bool, int64_t, int64_t, Address, Address, int, int64_t, double>;
+using PyModes = std::array<int64_t, 4>;
+
+template <class Backend>
+void bind_dropout(py::module_& module) {
+  module.def("dropout",
+             [](py::handle context, int64_t rows, int64_t points, int64_t channels, Address values,
+                Address keys, int activation, int64_t draw, double rate, Address result) {
+               const DropoutArgs args{rows,
+                                      points,
+                                      channels,
+                                      at<float>(values),
+                                      at<int64_t>(keys),
+                                      static_cast<Activation>(activation),
+                                      {draw, rate},
+                                      at<float>(result)};
+               return Backend::run(args, context);
+             });
+}
+
+template <class Backend>
+void bind_layers(py::module_& module) {
+  module.def("pointwise", [](py::handle context, int64_t rows, int64_t points, int64_t width,
+                             Address input, Address value, Address keys,
+                             const std::vector<PyStage>& chain, Address result) {
+    std::vector<Stage> stages;
+    for (const auto& [skip, depth, columns, weight, bias, activation, draw, rate] : chain) {
+      stages.push_back({skip,
+                        depth,
+                        columns,
+                        at<float>(weight),
+                        at<float>(bias),
+                        static_cast<Activation>(activation),
+                        {draw, rate}});
+    }
+    const PointwiseArgs args{rows,
+                             points,
+                             width,
+                             at<float>(input),
+                             at<float>(value),
+                             at<int64_t>(keys),
+                             static_cast<int64_t>(stages.size()),
+                             stages.data(),
+                             at<float>(result)};
+    return Backend::run(args, context);
+  });
+  module.def("spectral", [](py::handle context, int64_t rows, const std::array<PyModes, 3>& axes,
+                            int64_t channels, int64_t width, Address input, Address weights,
+                            Address spectrum, Address result) {
+    SpectralArgs args{rows,
+                      {},
+                      channels,
+                      width,
+                      at<float>(input),
+                      at<float>(weights),
+                      at<float>(spectrum),
+                      at<float>(result)};
+    for (int i = 0; i < 3; ++i) args.axes[i] = {axes[i][0], axes[i][1], axes[i][2], axes[i][3]};
+    return Backend::run(args, context);
+  });
+}
+
+}  // namespace cpfast::bindings

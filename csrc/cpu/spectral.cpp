@@ -1,0 +1,205 @@
+// The spectral convolution, with channels in the lanes. Each axis keeps only its modes, at the
+// start of its lines in the workspace, so the next axis transforms fewer lines.
+#include "cpu/fourier.h"
+#include "cpu/operations.h"
+
+namespace cpfast {
+inline namespace CPFAST_TARGET {
+namespace {
+
+class Convolution {
+ public:
+  explicit Convolution(const SpectralArgs& args)
+      : args_(args),
+        width_(args.width),
+        vectors_(width_ / kFloats),
+        lines_(args.axes[0].size * args.axes[1].size),
+        line_size_(args.axes[2].kept * 2 * width_),
+        fourier_{Fourier(args.axes[0].size), Fourier(args.axes[1].size),
+                 Fourier(args.axes[2].size)} {}
+
+  void run(int64_t begin, int64_t end, int threads) const {
+    for (int64_t row = begin; row < end; ++row) {
+      real_axis<false>(row, threads);
+      complex_axis<false>(row, 1, threads);
+      complex_axis<false>(row, 0, threads);
+    }
+    mix(begin, end - begin, threads);
+    for (int64_t row = begin; row < end; ++row) {
+      complex_axis<true>(row, 0, threads);
+      complex_axis<true>(row, 1, threads);
+      real_axis<true>(row, threads);
+    }
+  }
+
+ private:
+  float* spectrum(int64_t row) const { return args_.spectrum + row * lines_ * line_size_; }
+
+  // Calls work(item, line, spare) for each item, with room for two lines along `axis`.
+  template <class Work>
+  void for_each_line(int axis, int64_t items, int threads, const Work& work) const {
+    parallel_for(items, threads, [&](int64_t begin, int64_t end, int) {
+      const int64_t size = args_.axes[axis].size;
+      const Buffer<Complex> room(2 * size);
+      for (int64_t item = begin; item < end; ++item) work(item, room + 0, room + size);
+    });
+  }
+
+  // Two real lines go through one complex transform. An odd one out is paired with itself.
+  template <bool inverse>
+  void real_axis(int64_t row, int threads) const {
+    const int64_t count = lines_ * vectors_, size = args_.axes[2].size * width_;
+    for_each_line(2, ceil_div(count, 2), threads, [&](int64_t pair, Complex* x, Complex* spare) {
+      int64_t fields[2];
+      float* modes[2];
+      for (int i = 0; i < 2; ++i) {
+        const int64_t item = lesser(2 * pair + i, count - 1);
+        const int64_t line = item / vectors_, col = item % vectors_ * kFloats;
+        fields[i] = (row * lines_ + line) * size + col;
+        modes[i] = spectrum(row) + line * line_size_ + col;
+      }
+      // The strided passes over a line would wait for memory, so fetch a share of the next.
+      const int64_t share = 2 * kFloats * args_.axes[2].size, ahead = pair + (vectors_ + 1) / 2;
+      if (ahead < count / 2) {
+        prefetch((inverse ? args_.result : args_.input) + row * lines_ * size + ahead * share,
+                 share);
+      }
+      if (inverse) {
+        to_fields(modes[0], modes[1], args_.result + fields[0], args_.result + fields[1], x, spare);
+      } else {
+        to_modes(args_.input + fields[0], args_.input + fields[1], modes[0], modes[1], x, spare);
+      }
+    });
+  }
+
+  // The kept frequencies of the real axis, and their negatives.
+  Span both_signs() const {
+    const Modes& axis = args_.axes[2];
+    return {fourier_[2].wrap(axis.size - axis.kept + 1), lesser(axis.size, 2 * axis.kept - 1)};
+  }
+
+  void to_modes(const float* a, const float* b, float* of_a, float* of_b, Complex* x,
+                Complex* spare) const {
+    const int64_t size = args_.axes[2].size, kept = args_.axes[2].kept, width = width_;
+    for (int64_t j = 0; j < size; ++j) x[j] = {load(a + j * width), load(b + j * width)};
+    const Complex* y = fourier_[2].transform(x, spare, {0, size}, both_signs());
+    for (int64_t k = 0; k < kept; ++k, of_a += 2 * width, of_b += 2 * width) {
+      const Complex &plus = y[k], &minus = y[k ? size - k : 0];
+      store(of_a, 0.5f * (plus.re + minus.re));
+      store(of_a + width, 0.5f * (plus.im - minus.im));
+      store(of_b, 0.5f * (plus.im + minus.im));
+      store(of_b + width, 0.5f * (minus.re - plus.re));
+    }
+  }
+
+  void to_fields(const float* of_a, const float* of_b, float* a, float* b, Complex* x,
+                 Complex* spare) const {
+    const int64_t size = args_.axes[2].size, kept = args_.axes[2].kept, width = width_;
+    for (int64_t k = kept; k <= size - kept; ++k) x[k] = Complex{};
+    for (int64_t k = 0; k < kept; ++k, of_a += 2 * width, of_b += 2 * width) {
+      const Complex p{load(of_a), load(of_a + width)}, q{load(of_b), load(of_b + width)};
+      if (k == 0 || 2 * k == size) {
+        x[k] = {q.re, p.re};  // A real field has no imaginary part at these frequencies.
+      } else {
+        x[k] = {q.re + p.im, p.re - q.im};
+        x[size - k] = {q.re - p.im, p.re + q.im};
+      }
+    }
+    const Complex* y = fourier_[2].transform(x, spare, both_signs(), {0, size});
+    for (int64_t j = 0; j < size; ++j) {
+      store(a + j * width, y[j].im);
+      store(b + j * width, y[j].re);
+    }
+  }
+
+  template <bool inverse>
+  void complex_axis(int64_t row, int index, int threads) const {
+    const Modes axis = args_.axes[index];
+    if (axis.size == 1) return;
+    const Fourier& fourier = fourier_[index];
+    const int64_t plane = args_.axes[1].size * line_size_, step = index ? line_size_ : plane;
+    const int64_t planes = index ? args_.axes[0].size : 1;
+    const int64_t across = (index ? 1 : args_.axes[1].kept) * args_.axes[2].kept * vectors_;
+    const Span given = inverse ? Span{axis.to, axis.kept} : Span{0, axis.size};
+    const Span wanted = inverse ? Span{0, axis.size} : Span{axis.from, axis.kept};
+    const int64_t re = inverse ? width_ : 0, im = width_ - re;
+    for_each_line(index, planes * across, threads,
+                  [=, &fourier](int64_t item, Complex* x, Complex* spare) {
+                    const int64_t within = item % across;
+                    float* line = spectrum(row) + item / across * plane +
+                                  within / vectors_ * 2 * width_ + within % vectors_ * kFloats;
+                    for (int64_t j = 0; j < given.count; ++j) {
+                      x[fourier.wrap(given.first + j)] = {load(line + j * step + re),
+                                                          load(line + j * step + im)};
+                    }
+                    for (int64_t j = given.count; j < axis.size; ++j)
+                      x[fourier.wrap(given.first + j)] = Complex{};
+                    const Complex* y = fourier.transform(x, spare, given, wanted);
+                    for (int64_t j = 0; j < wanted.count; ++j) {
+                      const Complex& value = y[fourier.wrap(wanted.first + j)];
+                      store(line + j * step + re, value.re);
+                      store(line + j * step + im, value.im);
+                    }
+                  });
+  }
+
+  // One real product a mode: each row's real and imaginary parts times those of the weights, which
+  // are thus read once for all rows.
+  void mix(int64_t first, int64_t rows, int threads) const {
+    const int64_t in_plane = args_.axes[1].kept * args_.axes[2].kept, width = width_;
+    const int64_t row_size = lines_ * line_size_, matrix = args_.channels * 2 * width;
+    parallel_for(args_.axes[0].kept * in_plane, threads, [&](int64_t begin, int64_t end, int) {
+      const Buffer<float> parts(rows * 2 * width), products(rows * 4 * width), zeros(2 * width);
+      fill<float>(zeros, 2 * width, 0);
+      for (int64_t mode = begin; mode < end; ++mode) {
+        float* values = spectrum(first) + mode / in_plane * args_.axes[1].size * line_size_ +
+                        mode % in_plane * 2 * width;
+        for (int64_t col = 0; col < 2 * width; col += kFloats) {
+          for (int64_t row = 0; row < rows; ++row) {
+            store(parts + row * 2 * width + col, load(values + row * row_size + col));
+          }
+        }
+        const float* weights = args_.weights + mode * matrix;
+        Product{parts, width, weights, args_.channels, 2 * width, zeros, nullptr, products}.compute(
+            2 * rows);
+        for (int64_t row = 0; row < rows; ++row) {
+          if (mode + 2 < end) {
+            prefetch(weights + 2 * matrix + matrix * row / rows, ceil_div(matrix, rows));
+          }
+          combine(products + row * 4 * width, values + row * row_size, width);
+        }
+      }
+    });
+  }
+
+  // From re * re, re * im, im * re and im * im, side by side.
+  static CPFAST_INLINE void combine(const float* from, float* to, int64_t width) {
+    for (int64_t col = 0; col < width; col += kFloats) {
+      store(to + col, load(from + col) - load(from + 3 * width + col));
+      store(to + width + col, load(from + width + col) + load(from + 2 * width + col));
+    }
+  }
+
+  const SpectralArgs& args_;
+  const int64_t width_;
+  const int64_t vectors_;
+  const int64_t lines_;      // along the real axis, in a row
+  const int64_t line_size_;  // the floats of such a line's modes
+  const Fourier fourier_[3];
+};
+
+}  // namespace
+
+void spectral(const SpectralArgs& args, int threads) {
+  const Convolution convolution(args);
+  const int64_t size = args.axes[0].size * args.axes[1].size * args.axes[2].size * args.width;
+  const int useful = threads_for(args.rows * size, threads);
+  // Whole rows need no barrier between the axes, so threads share a row only when rows are few.
+  const int inner = threads_for(size, threads);
+  if (args.rows < inner) return convolution.run(0, args.rows, inner);
+  parallel_for(args.rows, useful,
+               [&](int64_t begin, int64_t end, int) { convolution.run(begin, end, 1); });
+}
+
+}  // namespace CPFAST_TARGET
+}  // namespace cpfast

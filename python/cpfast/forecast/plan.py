@@ -1,0 +1,129 @@
+"""The inference plan: a Fourier operator's rollout as fused layers on channels-last fields."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cpfast.forecast.masks import first_draw
+from cpfast.forecast.normalised import Normalised
+from cpfast.kernels.layers import Spectral, Stage, Workspace, has_kernels, pointwise
+
+# torch's operations each make a field of their own, where the kernels work in place.
+_TORCH_FIELDS = 8
+
+
+class UnplannedError(Exception):
+    """Says why a model has to run as it is."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """A spectral convolution, after a tanh if asked, and the pointwise chain that follows it."""
+
+    spectral: Spectral
+    stages: Sequence[Stage]
+    tanh: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One model's weights, laid out for one grid."""
+
+    space: tuple[int, ...]
+    margins: tuple[int, ...]
+    """The zeros on both sides of each axis, between the lifting and the projection."""
+    grid: Tensor
+    """[points, channels] that follow the frames in the lifting's input."""
+    lifting: Sequence[Stage]
+    blocks: Sequence[Block]
+    projection: Sequence[Stage]
+    normalised: Normalised | None = None
+    workspace: Workspace = field(default_factory=Workspace)
+
+    def bytes_per_row(self, history: Tensor, steps: int) -> int:
+        """The memory that each row of a batch adds to a rollout."""
+        if has_kernels(self.grid.device):
+            # Two fields and a spectrum, and the copies that padding and tanh make.
+            values = (3 + 2 * any(self.margins) + self.blocks[0].tanh) * self.lifting[-1].width
+        else:
+            values = _TORCH_FIELDS * max(s.width for s in [*self.lifting, *self.projection])
+        _, time, channels = history.shape[:3]
+        values += (time + 2 * steps) * channels + self.projection[-1].width
+        return 4 * values * math.prod(self._padded_space)
+
+    def unroll(
+        self, history: Tensor, steps: int, keys: Tensor | None = None, copies: int = 1
+    ) -> Tensor:
+        """Predict `[copies * rows, steps, channel, *space]`, with one of `keys` for each."""
+        rows, time, channels = history.shape[:3]
+        window = self._take("window", copies * rows, len(self.grid), len(self.lifting[0].weight))
+        window[..., time * channels :] = self.grid
+        slots = window[..., : time * channels].unflatten(2, (time, channels)).permute(0, 2, 3, 1)
+        slots.unflatten(0, (copies, rows)).copy_(self._standardised(history).flatten(3))
+        frames = history.new_empty(copies * rows, steps, channels, *self.space)
+        last = torch.cat([history[:, -1]] * copies)
+        for step in range(steps):
+            # Copies are equal until their first dropout.
+            shared = copies if step == 0 else 1
+            lifted = self._lift(window[: len(window) // shared], step % time * channels)
+            output = self._after_lifting(lifted, shared, keys, first_draw(step))
+            frame = output[..., :channels].mT.unflatten(2, self.space)
+            if self.normalised is not None:
+                frame = last + self.normalised.change * frame
+            frames[:, step] = frame
+            last = frames[:, step]
+            slots[:, step % time] = self._standardised(last).flatten(2)
+        return frames
+
+    def _lift(self, window: Tensor, turn: int) -> Tensor:
+        # Each frame replaces the oldest, so the weights turn and the window never moves.
+        first, *others = self.lifting
+        frames, grid = first.weight.tensor_split([len(first.weight) - self.grid.shape[1]])
+        stages = [replace(first, weight=torch.cat([frames.roll(turn, 0), grid])), *others]
+        result = self._take("field 1", *window.shape[:2], stages[-1].width)
+        return self._pad(pointwise(window, window, stages, result), 1)
+
+    def _after_lifting(self, x: Tensor, copies: int, keys: Tensor | None, draw: int) -> Tensor:
+        for index, block in enumerate(self.blocks):
+            result = self._take(f"field {index % 2}", *x.shape)
+            value = block.spectral(x.tanh() if block.tanh else x, result, self.workspace)
+            if index == 0 and copies > 1:
+                x, value = (
+                    self._repeat("field 1", x, copies),
+                    self._repeat("field 0", value, copies),
+                )
+            x = pointwise(x, value, block.stages, value, keys, draw)
+        x = self._pad(x, -1)
+        result = self._take("output", *x.shape[:2], self.projection[-1].width)
+        return pointwise(x, x, self.projection, result)
+
+    def _repeat(self, name: str, values: Tensor, copies: int) -> Tensor:
+        result = self._take(name, copies, *values.shape)
+        result[1:] = values
+        if result.data_ptr() != values.data_ptr():
+            result[0] = values
+        return result.flatten(0, 1)
+
+    def _pad(self, x: Tensor, sign: int) -> Tensor:
+        """Add the margins, or with a `sign` of -1 cut them off."""
+        if not any(self.margins):
+            return x
+        sides = [sign * margin for margin in reversed(self.margins) for _ in range(2)]
+        on_grid = x.unflatten(1, self.space if sign > 0 else self._padded_space)
+        return functional.pad(on_grid, [0, 0, *sides]).flatten(1, -2).contiguous()
+
+    @property
+    def _padded_space(self) -> list[int]:
+        return [size + 2 * margin for size, margin in zip(self.space, self.margins, strict=True)]
+
+    def _standardised(self, frames: Tensor) -> Tensor:
+        if self.normalised is None:
+            return frames
+        return (frames - self.normalised.mean) / self.normalised.std
+
+    def _take(self, name: str, *shape: int) -> Tensor:
+        return self.workspace.take(name, self.grid.device, *shape)

@@ -1,0 +1,130 @@
+"""Keyed dropout, pointwise chains and the spectral convolution, on every back end."""
+
+import math
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from cpfast.kernels.layers import Modes, Spectral, Stage, Workspace, padded_width, pointwise
+from cpfast.kernels.masks import Activation, dropout, split
+
+
+def kept(key, draw, place, rate):
+    """The mask, in Python's integers."""
+    state = (key + draw * 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    state ^= state >> 31
+    x = (place + state) % 2**32
+    x = (x ^ x >> 17) * 0xED5AD4BB % 2**32
+    x = (x ^ x >> 11 ^ state >> 32) * 0xAC4C1B51 % 2**32
+    x = (x ^ x >> 15) * 0x31848BAB % 2**32
+    return x >> 8 >= int(rate * 2**24)
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@pytest.mark.parametrize(("points", "channels"), [(1, 1), (2100, 1), (37, 5), (130, 19)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_masks_have_the_same_bits_everywhere(backend, points, channels, dtype):
+    keys, draw = [0, -(2**63), 2**63 - 1], 5 << 32 | 3
+    values = noise(3, points, channels, dtype=dtype)
+    found = dropout(backend.put(values), backend.put(torch.tensor(keys)), draw, 0.75)
+    mask = [[kept(key, draw, place, 0.75) for place in range(points * channels)] for key in keys]
+    assert torch.equal(found.cpu(), values * 4 * torch.tensor(mask).view(3, channels, points).mT)
+
+
+def test_gelu_is_accurate_to_float_precision(backend):
+    x = torch.cat([torch.linspace(-9, 9, 20001), torch.tensor([-1e30, 1e30, 1e-30])])
+    key = backend.put(torch.zeros(1, dtype=torch.int64))
+    found = dropout(backend.put(x).view(1, -1, 1), key, 0, 0.0, Activation.GELU).cpu().flatten()
+    # torch's own float32 GELU, which the reference calls, is the less accurate.
+    tolerance = 5e-7 if backend.name == "reference" else 2.4e-7
+    error = (found - functional.gelu(x.double())).abs()
+    assert (error <= tolerance * x.clamp(-6).abs().clamp(1)).all()
+
+
+@pytest.mark.parametrize("activation", list(Activation))
+@pytest.mark.parametrize("rate", [0.5, 1.0])
+def test_a_failed_value_is_never_dropped(backend, activation, rate):
+    values = backend.put(torch.full((1, 70, 1), math.nan))
+    assert dropout(values, backend.put(torch.tensor([1])), 0, rate, activation).isnan().all()
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_masks_are_independent(rate):
+    size, keys = 2**17, split(torch.tensor([0]), torch.arange(6))
+    masks = [dropout(torch.ones(6, size, 1), keys, draw, rate) for draw in (0, 1, 2, 1 << 32)]
+    dropped = (torch.cat(masks).flatten(1) == 0).double()
+    z = (dropped - rate) / math.sqrt(rate * (1 - rate) * size)
+    assert z.sum(1).abs().max() < 4.5
+    assert max(abs(a @ b) for a, b in combinations(z, 2)) * math.sqrt(size) < 4.5
+    # Every lag within a mask, and every shift between two.
+    spectra = torch.fft.rfft(z)
+    for other in (0, 1, 6):
+        assert torch.fft.irfft(spectra[0] * spectra[other].conj())[1:].abs().max() < 6 / size**0.5
+
+
+def padded(backend, values):
+    width = padded_width(values.shape[-1], torch.device(backend.device))
+    return backend.put(functional.pad(values, (0, width - values.shape[-1])).contiguous())
+
+
+@given(points=st.integers(1, 80), channels=st.integers(1, 35), hidden=st.integers(1, 35))
+def test_a_chain_equals_its_layers(backend, points, channels, hidden):
+    x, start, keys = (
+        noise(2, points, channels),
+        noise(3, points, channels)[1:],
+        torch.tensor([4, 5]),
+    )
+    skip, up, down = noise(channels, channels), noise(channels, hidden), noise(hidden, channels)
+    gate, bias = noise(channels), noise(hidden)
+    put = backend.put
+    stages = [
+        replace(Stage.of(put(skip), skip=True), activation=Activation.GELU),
+        replace(Stage.of(put(up), put(bias)), activation=Activation.RELU, rate=0.3, draw=1),
+        Stage.of(put(down)),
+        Stage.of(put(gate), skip=True),
+    ]
+    value = padded(backend, start)
+    found = pointwise(padded(backend, x), value, stages, value, put(keys), 6).cpu()
+    inner = (functional.gelu(start + x @ skip) @ up + bias).relu()
+    expected = dropout(inner, keys, 7, 0.3) @ down + gate * x
+    assert (found[..., :channels] - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+@st.composite
+def spectra(draw):
+    ndim = draw(st.integers(1, 3))
+    sizes = draw(st.lists(st.integers(1, (150, 36, 10)[ndim - 1]), min_size=ndim, max_size=ndim))
+    axes = [
+        Modes(n, draw(st.integers(1, n)), draw(st.integers(0, n - 1)), draw(st.integers(0, n - 1)))
+        for n in sizes[:-1]
+    ]
+    return [*axes, Modes(sizes[-1], draw(st.integers(1, sizes[-1] // 2 + 1)))]
+
+
+@given(axes=spectra(), rows=st.integers(1, 4), channels=st.sampled_from([1, 3, 8, 17]))
+def test_the_spectral_convolution_equals_numpys(backend, axes, rows, channels):
+    space, dims = [axis.size for axis in axes], range(1, len(axes) + 1)
+    x = noise(rows, *space, channels)
+    weight = noise(channels, channels, *(axis.kept for axis in axes), dtype=torch.complex64)
+    field = padded(backend, x.flatten(1, -2))
+    found = Spectral(axes, backend.put(weight))(field, torch.empty_like(field), Workspace())
+
+    spectrum = np.fft.rfftn(x.double().numpy(), axes=dims)
+    read = np.ix_(*((a.read + np.arange(a.kept)) % a.size for a in axes))
+    written = np.ix_(*((a.written + np.arange(a.kept)) % a.size for a in axes))
+    mixed = np.zeros_like(spectrum)
+    mixed[:, *written] = np.einsum("b...i,io...->b...o", spectrum[:, *read], weight.numpy())
+    expected = np.fft.irfftn(mixed, space, dims).reshape(rows, -1, channels)
+    error = np.abs(found.cpu().numpy()[..., :channels] - expected).max()
+    assert error <= 1e-5 * max(np.abs(expected).max(), 1 / x[0].numel())
