@@ -79,6 +79,35 @@ def test_leaving_one_out_covers_the_promised_weight(promise):
     assert np.all(held < 0.8 * ratio.sum() + 5 * (1 + ("tails" in promise)))
 
 
+@given(st.integers(0, 10**6), st.integers(0, 9))
+def test_the_average_guarantee_against_exact_fractions(seed, new):
+    rng = np.random.default_rng(seed)
+    scores, ratio, area = rng.random((12, 2, 5)), rng.integers(1, 5, 12), rng.integers(1, 4, 5)
+    scores[rng.random(scores.shape) < 0.3], scores[0, 0] = np.nan, np.nan
+    alpha = Fraction(211, 1009)  # No sum of these shares meets it exactly.
+    radius = shifted(scores, alpha, ratio, guarantee="average", over=2, weights=area).at(new).radius
+    for group, found in zip(scores.transpose(1, 0, 2), radius.ravel(), strict=True):
+        wholes = ~np.isnan(group) @ area
+        allowed = alpha * int(ratio[wholes > 0].sum() + new) - new
+        missed = {
+            r: sum(map(Fraction, (ratio * ((group > r) @ area)).tolist(), wholes.clip(1).tolist()))
+            for r in group[~np.isnan(group)]
+        }
+        assert found == min((r for r in missed if missed[r] <= allowed), default=np.inf)
+
+
+def test_leaving_one_out_misses_the_promised_average():
+    rng = np.random.default_rng(0)
+    ratio = rng.integers(1, 6, 40)
+    truth, missed = ratio[:, None] * rng.standard_t(3, (40, 7)), []
+    for i in range(40):
+        band = shifted(
+            np.delete(np.abs(truth), i, 0), 0.2, np.delete(ratio, i), guarantee="average"
+        )
+        missed.append(np.mean(np.abs(truth[i]) > band.at(ratio[i]).radius))
+    assert 0.2 - 2 * 5 / ratio.sum() < np.average(missed, weights=ratio) <= 0.2
+
+
 def test_coverage_survives_a_shift_that_breaks_the_plain_band():
     rng = np.random.default_rng(0)
 
@@ -107,7 +136,6 @@ def test_coverage_survives_a_shift_that_breaks_the_plain_band():
         ([1, -1, 1], {}, "at least 0"),
         ([1, np.nan, 1], {}, "finite"),
         ([0, 0, 0], {}, "every ratio is 0"),
-        ([1, 1, 1], {"guarantee": "average"}, "takes no ratios"),
         ([1, 1, 1], {"mask": False}, "no observation"),
         ([1, 1, 1], {"fit_scale": "lead"}, "other samples"),
     ],

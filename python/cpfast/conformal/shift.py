@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..kernels import Rank
+from ..kernels import Rank, Source
 from ..kernels.arrays import Array, as_tensor, like
 from ..kernels.fields import Fields
 from .band import Band
@@ -34,10 +34,23 @@ class _WeightedScores:
     rule: Rank
 
     @classmethod
-    def sort(cls, scores: Tensor, weights: Tensor, alpha: Fraction) -> "_WeightedScores":
-        ordered, order = scores.T.where(~scores.T.isnan(), torch.nan).sort()
-        reached = (weights[order] * ~ordered.isnan()).cumsum(1)
-        rule, totals = Rank.of_share(1 - alpha), reached[:, -1]
+    def sort(
+        cls, guarantee: Guarantee, scores: Tensor, weights: Tensor, alpha: Fraction
+    ) -> "_WeightedScores":
+        """`scores` are [n, groups, cells]. A sample's weight is divided among its observed cells,
+        which for "average" is weighted conformal risk control (Angelopoulos et al. 2022)."""
+        seen = ~scores.isnan()
+        sizes = guarantee.integer_weights(scores.device) if guarantee.name == "average" else None
+        shares = seen.double() if sizes is None else seen * sizes.view(scores.shape[1:]).double()
+        parts = weights.view(-1, 1, 1) * shares / shares.sum(2, keepdim=True).clamp(min=1)
+        pooled, parts = (
+            each.transpose(0, 1).flatten(1) for each in (scores.where(seen, torch.nan), parts)
+        )
+        ordered, order = pooled.sort()
+        # Parts are rounded up and counted down from the total, which can only widen the band.
+        reached = parts.ceil().long().gather(1, order).cumsum(1)
+        rule, totals = Rank.of_share(1 - alpha), (weights[:, None] * seen.any(2)).sum(0)
+        reached += totals[:, None] - reached[:, -1:]
         # No new sample, however light, makes a radius of the scores before these.
         below = (reached < rule.among_each(totals)[:, None]).sum(1)[totals > 0]
         first = int(below.amin()) if len(below) else 0
@@ -151,7 +164,7 @@ def calibrate_shifted(
     `ratio` [n] is the density of each sample's input under the new distribution over that under
     the calibration's, up to a common factor. The promise needs that ratio to be right, and the
     truth to follow from the input in the same way as before. The other arguments are
-    `calibrate`'s, less guarantee "average", several alphas and a split for the scale.
+    `calibrate`'s, less several alphas and a split for the scale.
     """
     where = "calibrate_shifted"
     share = as_share(alpha, "alpha", where)
@@ -165,16 +178,13 @@ def calibrate_shifted(
     if fit_scale is not None:
         fields = fit_scale._calibration(where, fields)
     arranged, quantiles = promise.arrange(fields), fields.upper is not None
-    scores = [
-        kernels.scores(reduced(promise, arranged.source(score)))
-        for score in scores_for(tails, quantiles)
-    ]
-    samples = (~scores[0].isnan()).sum(0)
+    scores = [_scores(promise, arranged.source(score)) for score in scores_for(tails, quantiles)]
+    samples = (~scores[0].isnan()).any(2).sum(0)
     # Light new samples can have finite radii even from few samples, so only none is refused.
     check_counts(where, samples, Fraction(1, 2))
     exponent = _TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
     integers = _as_integers(ratios, exponent).to(fields.device)
-    sides = [_WeightedScores.sort(each, integers, share / len(scores)) for each in scores]
+    sides = [_WeightedScores.sort(promise, each, integers, share / len(scores)) for each in scores]
     template = Band(
         promise, share, [side.radius(0) for side in sides], samples, scaled=scale is not None,
         quantiles=quantiles, tensors=torch.is_tensor(array_of(pred)), fitted_scale=fit_scale,
@@ -182,9 +192,14 @@ def calibrate_shifted(
     return ShiftedBand(template, sides, exponent)
 
 
+def _scores(guarantee: Guarantee, source: Source) -> Tensor:
+    """[n, groups, cells]: a group's cells for "average", and otherwise its one reduced score."""
+    if guarantee.name == "average":
+        return kernels.scores(source).unflatten(1, (-1, guarantee.group))
+    return kernels.scores(reduced(guarantee, source))[..., None]
+
+
 def _check_options(where: str, name: str, fields: Fields, ratios: Tensor, fitted: object) -> None:
-    if name == "average":
-        raise ValueError(f"{where}: guarantee 'average' takes no ratios. Choose 'fraction'.")
     if name == "l2" and fields.upper is not None:
         raise ValueError(f"{where}: guarantee 'l2' needs one pred as its centre, not Quantiles.")
     if not bool(ratios.any()):
