@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cpfast.kernels.masks import dropout, split
 
 # The number of space axes that each kind of layer drops together.
-_WHOLE_AXES = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
+_WHOLE_AXES: dict[type, int] = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
 
 
 def first_draw(step: int) -> int:
