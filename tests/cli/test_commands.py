@@ -60,7 +60,8 @@ def test_predict_and_evaluate_agree_with_the_library(run, arrays):
     run(f"calibrate {files} --samples :30 --alpha 0.2 --out band.h5")
     band, test = Band.load("band.h5"), Quantiles(arrays["pred"][30:], arrays["high"][30:])
     run(
-        f"predict band.h5 runs.h5:pred --upper runs.h5:high {AXES} --samples 30: --out new.h5 --memory 60kB"
+        f"predict band.h5 runs.h5:pred --upper runs.h5:high {AXES} --samples 30: --out new.h5",
+        "--memory=60kB",
     )
     with h5py.File("new.h5") as file:
         np.testing.assert_array_equal([file["lower"], file["upper"]], band.interval(test))

@@ -48,4 +48,4 @@ def test_climpred_forecasts_against_their_record(run, public_data):
         years = np.arange(1954, 2016 - lead)
         errors = abs(pred.sel(lead=lead, init=years).values - record.sel(time=years + lead).values)
         np.testing.assert_allclose(band.radius[lead - 1, 0], conformal(errors), rtol=1e-5)
-        assert int(band.radius[lead - 1].isnan().sum()) == 10
+        assert np.isnan(band.radius[lead - 1]).sum() == 10

@@ -49,7 +49,9 @@ def main(folder, backend):
     mine = cpfast.shard(41)
     evaluator = cpfast.Evaluator(band).update(pred[mine], truth[mine])
     gaussian = cpfast.GaussianEvaluator().update(pred[mine], 1.0, truth[mine])
+    reseeded = DataLoader(frames, sampler=DistributedSampler(frames, seed=rank))
     seen = {
+        "seeds": attempt(lambda: cpfast.calibrate_model(lambda x: x, reseeded, history=1)),
         "coverage": evaluator.merge_ranks().result().coverage,
         "gaussian_samples": gaussian.merge_ranks().samples,
         "settings": attempt(filled(mine, 0.2 if rank == 1 else 0.1).merge_ranks),

@@ -9,10 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_support import values
 
 import cpfast
 from cpfast import Calibrator, Quantiles, calibrate
+from kernel_support import values
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*needs at least")
 

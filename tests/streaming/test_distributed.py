@@ -59,6 +59,7 @@ def test_other_settings_and_repeated_samples_are_refused_on_every_rank(outcome):
         assert "alpha is 1/5" in seen["settings"]
         assert "rank 1" in seen["settings"]
         assert "DistributedSampler" in seen["repeats"]
+        assert "seed + epoch" in seen["seeds"]
 
 
 def test_a_rank_that_dies_is_an_error(outcome):

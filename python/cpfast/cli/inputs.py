@@ -57,15 +57,12 @@ class Inputs:
         size = self.samples * math.prod(self.field) * self.entry_bytes
         bar = self._stack.enter_context(progress_bar(name, size, self._options["quiet"]))
         reader = self._stack.enter_context(ThreadPoolExecutor(1))
-        # The reader needs a core of its own.
-        self._stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(max(1, torch.get_num_threads() - 1))
 
         def read(tile: Tile, span: slice, into: dict[str, Tensor]) -> Any:
             arrays: dict[str, Any] = {
-                key: view.read(span, tile, into[key]) for key, view in self._views.items()
+                key: view.read(span, tile, into[key]).numpy() for key, view in self._views.items()
             }
-            bar.update(arrays["pred"].numel() * self.entry_bytes)
+            bar.update(arrays["pred"].size * self.entry_bytes)
             return tile, span, arrays
 
         starts = range(0, self.samples, rows)
@@ -93,6 +90,7 @@ class Inputs:
                     f"{'give it here too' if needed else 'leave it out'}."
                 )
         cells = math.prod(self.field)
+        entry_bytes += 0 if band.fitted_scale is None else self.itemsize
         fixed, row = cells * cell_bytes, cells * (self.working_bytes + entry_bytes)
         self.check_budget(fixed + row, "the band with one sample")
         rows = min(self.samples, (self.memory - fixed) // row, max(8, 3 * BATCH_BYTES // row))

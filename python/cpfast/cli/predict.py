@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from cpfast.cli.inputs import open_inputs
 from cpfast.cli.options import forecast_options, output_options
@@ -28,7 +27,7 @@ def predict(band_file: Path, out: Path, overwrite: bool, as_json: bool, **option
     band = Band.load(band_file)
     if band.guarantee == "l2":
         raise ValueError(
-            f"{band_file} is an 'l2' ball, with no bounds by cell. Calibrate with --guarantee joint."
+            f"{band_file} is an 'l2' ball, with no bounds by cell. Use --guarantee joint."
         )
     with open_inputs(options) as inputs:
         batches = inputs.batches_for(
@@ -43,7 +42,7 @@ def predict(band_file: Path, out: Path, overwrite: bool, as_json: bool, **option
                     dimension.label = label
             for span, batch in batches:
                 for name, values in zip(("lower", "upper"), band.interval(**batch), strict=True):
-                    file[name][span] = np.asarray(values).reshape(-1, *inputs.field)
+                    file[name][span] = values.reshape(-1, *inputs.field)
                 file.check()
     facts = {"out": str(out), "shape": shape, "axes": inputs.pred.data.axes}
     report(as_json, facts, f"Saved lower and upper, each {list(shape)}, in {out}")

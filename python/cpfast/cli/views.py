@@ -47,7 +47,7 @@ class View:
         return (*self.counts, *(self.data.shape[axis] for axis in self.order[2:]))
 
     def follow(self, other: "View") -> None:
-        """Take the order of `other`'s space axes if they have the same names, and check the grid."""
+        """Order space axes as `other` does if they have its names, and check the grid."""
         ours, theirs = self.data, other.data
         if sorted(ours.axes) == sorted(theirs.axes):
             self.order = [ours.axes.index(name) for name in theirs.axes]

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -45,16 +45,19 @@ class Accumulator(ABC):
         """
         where = f"{type(self).__name__}.merge_ranks"
 
-        def joined(*packets: Packet) -> Self:
-            result = self._blank()
-            for packet in packets:
-                result._absorb(packet, where)
-            return result
+        def join(*packets: Packet) -> Packet:
+            return self._made_of(packets, where)._packet()
 
-        whole = reduce_packets(where, self._packet(), lambda *two: joined(*two)._packet(), group)
+        whole = reduce_packets(where, self._packet(), join, group)
         if (device := self._home()) is not None:
             whole.tensors.update({name: each.to(device) for name, each in whole.tensors.items()})
-        return joined(whole)
+        return self._made_of([whole], where)
+
+    def _made_of(self, packets: Iterable[Packet], where: str) -> Self:
+        result = self._blank()
+        for packet in packets:
+            result._absorb(packet, where)
+        return result
 
     def _home(self) -> torch.device | None:
         """Where the state lies, if that matters."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..files import PathLike
 from ..kernels.arrays import Array, as_count, as_tensor
-from ..kernels.fields import as_mask
+from ..kernels.fields import Fields, as_mask
 from ..kernels.inputs import compute_dtype
 from .accumulator import Accumulator, check_alike, fingerprint, scale_fingerprint
 from .band import Band
@@ -82,7 +82,7 @@ class Calibrator(Accumulator, Generic[Bands]):
                 f"{where}: fit_scale is {fit_scale!r}. A stream cannot be split for fitting: pass "
                 "what cpfast.fit_scale returned for other samples."
             )
-        self._fitted = fit_scale
+        self._fitted: FittedScale | None = fit_scale
         self._alphas, self._several = as_alphas(alpha, where)
         self._max_samples = as_count(max_samples, "max_samples", where)
         if self._max_samples > _MAX_SAMPLES:
@@ -96,8 +96,9 @@ class Calibrator(Accumulator, Generic[Bands]):
             "weights": None if weights is None else as_tensor(weights, "weights", where).clone(),
         }
         # The field is not known yet, so a stand-in serves to refuse what no field would allow.
-        stand_in = {"mask": None, "weights": None if weights is None else 1}
-        self._promise = Guarantee.check(where, (1,) * _MAX_AXES, **self._options | stand_in)
+        self._promise = self._guarantee(
+            where, [1] * _MAX_AXES, mask=None, weights=None if weights is None else 1
+        )
         self._batches: _Batches | None = None
         self._sides: list[Largest | Pool] = []
         self._device = torch.device("cpu")
@@ -122,7 +123,7 @@ class Calibrator(Accumulator, Generic[Bands]):
     ) -> Self:
         """Add a batch [n, *field], as `calibrate` takes it. One that is refused changes nothing."""
         where = "Calibrator.update"
-        fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask)
+        fields: Fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask)
         dtype = compute_dtype([fields.truth, fields.pred, fields.upper, fields.scale])
         precision = str(dtype).removeprefix("torch.")
         batch = _Batches([*fields.field], precision, scale is not None, fields.upper is not None)
@@ -169,6 +170,7 @@ class Calibrator(Accumulator, Generic[Bands]):
     @classmethod
     def load(cls, path: PathLike, *, device: torch.device | str = "cpu") -> "Calibrator[Any]":
         """Read a saved state, to go on with batches on `device`. `samples` says how far it got."""
+        options: dict[str, Any]
         with read_state(path, device) as (options, arrays, packet):
             settings, alphas = packet.facts["settings"], [*map(Fraction, options["alpha"])]
             calibrator: Calibrator[Any] = Calibrator(
@@ -215,6 +217,9 @@ class Calibrator(Accumulator, Generic[Bands]):
         ]
         return cast(Bands, bands if self._several else bands[0])
 
+    def _guarantee(self, where: str, field: Sequence[int], **changes: Any) -> Guarantee:
+        return Guarantee.check(where, field, **self._options | changes)
+
     def _promise_for(self, where: str, batch: _Batches, mask: object) -> Guarantee:
         """`mask` is one without a sample axis that came with the samples."""
         if self._batches is not None and mask is None:
@@ -229,10 +234,10 @@ class Calibrator(Accumulator, Generic[Bands]):
             )
         promise = self._promise
         if self._batches is None:
-            promise = Guarantee.check(where, batch.field, **self._options)
+            promise = self._guarantee(where, batch.field)
         if mask is None:
             return promise
-        masked = Guarantee.check(where, batch.field, **self._options | {"mask": mask})
+        masked = self._guarantee(where, batch.field, mask=mask)
         if self._batches is not None or own is not None:
             check_alike(where, _arrays_of(promise), _arrays_of(masked), "these samples")
         return masked

@@ -37,10 +37,23 @@ def shard(n: int, *, group: Group = None) -> range:
     return range(rank * count // size, (rank + 1) * count // size)
 
 
+def check_ranks_alike(where: str, what: str, value: object, group: Group) -> None:
+    """Raise on every rank unless all have the same `value`, which JSON must be able to hold."""
+
+    def join(first: Packet, second: Packet) -> Packet:
+        if (ours := first.facts["value"]) != (theirs := second.facts["value"]):
+            raise ValueError(
+                f"{where}: {what} must be the same on all ranks, not {ours} and {theirs}."
+            )
+        return first
+
+    reduce_packets(where, Packet({"value": value}, {}), join, group)
+
+
 def reduce_packets(
     where: str, own: Packet, join: Callable[[Packet, Packet], Packet], group: Group
 ) -> Packet:
-    """Join every rank's packet in order of rank, up a binary tree, and give all ranks the result."""
+    """Join the ranks' packets in order, up a binary tree, and give all ranks the result."""
     rank, size = _place(where, group)
     wire = _Wire(where, group)
     step = 1

@@ -21,7 +21,7 @@ def smallest_tile(promise: Guarantee) -> int:
 
 
 def tiles_of(promise: Guarantee, cells: int) -> Iterator[Tile]:
-    """Cover the field with boxes of whole groups and at most `cells` cells, long in the last axes."""
+    """Cover the field with boxes of whole groups and up to `cells` cells, last axes first."""
     room, cuts = max(cells, smallest_tile(promise)) // promise.group, []
     for axis, size in reversed(list(enumerate(promise.field, 1))):
         if axis in promise.over:

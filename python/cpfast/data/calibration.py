@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tqdm.auto import tqdm
 
 from cpfast.conformal import Band, Calibrator, shard
-from cpfast.conformal.distributed import Group
+from cpfast.conformal.distributed import Group, check_ranks_alike
 from cpfast.conformal.ranks import Share
 from cpfast.data.opening import open_trajectories
 from cpfast.data.trajectories import Trajectories
@@ -33,7 +33,7 @@ def calibrate_model(model: Model, data: Data, alpha: Share = ..., **options: Any
 def calibrate_model(
     model: Model, data: Data, alpha: Sequence[Share], **options: Any
 ) -> list[Band]: ...
-def calibrate_model(  # type: ignore[misc]
+def calibrate_model(
     model: Model,
     data: Data,
     alpha: Share | Sequence[Share] = 0.05,
@@ -68,6 +68,11 @@ def calibrate_model(  # type: ignore[misc]
     sampler = _sampler(data)
     if distributed is None:
         distributed = isinstance(sampler, DistributedSampler) or group is not None
+    if distributed and isinstance(sampler, DistributedSampler):
+        # Ranks that shuffle differently would have samples in common.
+        order = sampler.seed + sampler.epoch if sampler.shuffle else "no shuffle"
+        check_ranks_alike(_WHERE, "the DistributedSampler's seed + epoch", order, group)
+    own: int | None
     with ExitStack() as stack:
         if isinstance(data, str | os.PathLike):
             data = stack.enter_context(open_trajectories(data))
@@ -118,7 +123,9 @@ def _sizes(data: Any, max_samples: int | None, distributed: bool) -> tuple[int, 
     """The samples of all ranks, and this rank's if its sampler adds padding after them."""
     sampler = _sampler(data)
     if isinstance(sampler, DistributedSampler):
-        if type(sampler).__iter__ is not DistributedSampler.__iter__ or not data.in_order:
+        if type(sampler).__iter__ is not DistributedSampler.__iter__ or not getattr(
+            data, "in_order", True
+        ):
             raise ValueError(
                 f"{_WHERE}: this loader's order hides which samples its DistributedSampler "
                 "repeats. Use sampler=cpfast.shard(len(dataset)), with max_samples."

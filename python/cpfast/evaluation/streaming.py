@@ -81,12 +81,9 @@ class GaussianEvaluator(Accumulator):
         return f"GaussianEvaluator({self._samples} samples)"
 
     def _measure(self, part: int) -> GaussianMetrics | None:
+        row = {name: each[part].numpy() for name, each in self._sums.items()}
         sums, *others = (
-            GaussianSums(
-                edges,
-                *(self._sums[f"{name}.{i}"][part].numpy() for name in ("totals", "counts")),
-                0,
-            )
+            GaussianSums(edges, row[f"totals.{i}"], row[f"counts.{i}"], 0)
             for i, (edges, _) in enumerate(self._passes)
         )
         if not sums.count:
