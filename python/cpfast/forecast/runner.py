@@ -23,7 +23,7 @@ from cpfast.kernels.layers import Workspace
 T = TypeVar("T")
 
 # On the CPU a batch should stay in the last-level cache, and give every thread work.
-_MODEL_MEMORY_PER_THREAD = 32 * 2**20
+_MODEL_MEMORY_PER_THREAD = 64 * 2**20
 _PLAN_MEMORY_PER_THREAD = 12 * 2**20
 _ACCELERATOR_MEMORY = 2 * 2**30
 
