@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import math
 import re
+import time
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -99,7 +100,9 @@ def contenders(
     first: dict[str, float] = {}
     for name, job in forms.items():
         try:
+            start = time.perf_counter()
             found = job().cpu().double().flatten()
+            elapsed = time.perf_counter() - start
         except RuntimeError as error:
             if "too large" not in str(error):  # torch.quantile stops at 2**24 values.
                 raise
@@ -109,11 +112,11 @@ def contenders(
         torch.testing.assert_close(
             found, expected, rtol=tolerance, atol=0, msg=f"{case}: {name} differs"
         )
-        first[name] = seconds(job, device)
+        first[name] = seconds(job, device) if "compiled" in name or elapsed < 0.2 else elapsed
     kept = {}
     for numpy in (False, True):
-        own = {name: time for name, time in first.items() if name.startswith("np.") == numpy}
-        kept |= {name: forms[name] for name, time in own.items() if time < 1.3 * min(own.values())}
+        own = {name: took for name, took in first.items() if name.startswith("np.") == numpy}
+        kept |= {name: forms[name] for name, took in own.items() if took < 1.3 * min(own.values())}
     return kept
 
 

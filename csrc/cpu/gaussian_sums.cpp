@@ -5,7 +5,7 @@ namespace cpfast {
 inline namespace CPFAST_TARGET {
 namespace {
 
-struct alignas(64) Totals {
+struct Totals {
   double sums[kGaussianSums];
   int64_t counts[kMaxEdges + 1];
   int64_t invalid;

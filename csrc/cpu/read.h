@@ -10,6 +10,11 @@ inline namespace CPFAST_TARGET {
 
 // The longest segment. A few of them fit in the L1 cache together.
 constexpr int64_t kSegment = 1024;
+// Memory streams at full speed only along runs of several pages, so tiles of cells are this wide.
+constexpr int64_t kStreamBytes = 16384;
+// Rows that are read side by side. More would evict each other from the L1 cache, since a field's
+// size is usually a multiple of its set stride.
+constexpr int kBatchRows = 4;
 
 struct Segment {
   int64_t row;
@@ -56,6 +61,11 @@ const C* read_values(const Matrix& matrix, const Segment& segment, Scratch<C>& s
 template <class C>
 const C* read_masked(const Matrix& matrix, const Matrix& mask, const Segment& segment,
                      Scratch<C>& scratch);
+
+// For a loop that reads several rows side by side.
+CPFAST_INLINE void prefetch_along(const void* at) {
+  __builtin_prefetch(static_cast<const char*>(at) + 256);
+}
 
 // Where a loop over segment `next` of this operand will read, for prefetching.
 CPFAST_INLINE const char* prefetch_address(const Matrix& matrix, const Segment& next) {

@@ -48,17 +48,18 @@ void reduce_group(const ReduceGroupsArgs& args, int64_t index) {
     read(source, segment, next, keys.values);
     const int64_t size = round_up(segment.size, kSumLanes);
     fill(keys.values + segment.size, size - segment.size, missing_key<OneLane<C>>());
-    Key<L> observed{};
+    Key<L> observed{}, most = largest;  // Locals, so that they stay in registers.
     for (int64_t i = 0; i < size; i += L::width) {
       const Key<L> key = load(keys.values + i);
       const Key<L> present = key > missing_key<L>();
       observed -= present;
       if constexpr (reduction == Reduction::maximum) {
-        largest = greater(largest, key);
+        most = greater(most, key);
       } else {
         store(scores.values + i, from_key<L>(key & present));
       }
     }
+    largest = most;
     count += sum_of_lanes(observed);
     const auto square = [&](int64_t i) {
       const Vector<double> score = load_as_double(scores.values + i);

@@ -1,145 +1,133 @@
-// Selection of a rank near the top, in one pass and with no array of scores.
-//
-// Adjacent cells lie in SIMD lanes. A batch of rows is sorted by a network and merged into each
-// cell's largest scores so far, so the time does not depend on the data.
-#include "core/network.h"
+// Selection of a rank near the top, in one pass and with no array of scores. Adjacent cells lie in
+// SIMD lanes, and a few rows at a time go from memory through the score into their sorting network.
 #include "core/rank.h"
+#include "core/score.h"
 #include "cpu/operations.h"
+#include "cpu/top.h"
 
 namespace cpfast {
 inline namespace CPFAST_TARGET {
 namespace {
 
-template <class C, int depth>
-class NetworkSelector {
-  using L = Simd<C>;
-  using K = KeyOf<C>;
-  static constexpr int kBatch = depth < 8 ? 8 : depth;
-  static constexpr int kSorted = depth;
+// One segment of each row of a batch.
+template <class C>
+struct Batch {
+  const C* truth[kBatchRows];
+  const C* pred[kBatchRows];
+  const C* upper[kBatchRows];
+  const C* scale[kBatchRows];
+};
 
+template <class C>
+class BatchReader {
  public:
-  static constexpr int64_t kWidest = (depth <= 16 ? 4096 : 2048) / sizeof(C);
+  explicit BatchReader(const Source& source) : source_(source), scratch_(4 * kBatchRows) {
+    fill(absent_.values, kSegment, not_a_number<OneLane<C>>());
+  }
 
-  NetworkSelector(const SelectArgs& args, const Tiling& tiling)
-      : args_(args),
-        tiling_(tiling),
-        read_(key_reader<C>(args.source)),
-        strips_(tiling.width / L::width),
-        // An odd number of cache lines, or the rows of a strip would share a cache set.
-        pitch_((ceil_div(tiling.width * sizeof(K), 64) | 1) * 64 / sizeof(K)),
-        staged_(2 * kBatch * pitch_),
-        kept_(strips_ * (depth + 1)) {}
-
-  // While one batch is merged, the rows of the next are read in between its strips, so that the
-  // arithmetic hides behind the wait for memory.
-  void run(int64_t first_tile, int64_t end_tile) {
-    const int64_t rows = args_.source.rows;
-    K* merging = staged_;
-    K* reading = staged_ + kBatch * pitch_;
-    for (int i = 0; i < kBatch; ++i) stage(i, first_tile, end_tile, merging + i * pitch_);
-    for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-      const Segment cells = tiling_.segment(0, tile);
-      const int64_t strips = ceil_div(cells.size, L::width);
-      fill<Key<L>>(kept_, strips * (depth + 1), missing_key<L>());
-      for (int64_t s = 0; s < strips; ++s) kept_[s * (depth + 1) + depth] = Key<L>{};
-      for (int64_t row = 0; row < rows; row += kBatch) {
-        const bool last = row + kBatch >= rows;
-        for (int i = 0; i < kBatch; ++i) {
-          stage(last ? i : row + kBatch + i, tile + last, end_tile, reading + i * pitch_);
-          for (int64_t s = strips * i / kBatch; s < strips * (i + 1) / kBatch; ++s) {
-            merge(merging + s * L::width, pitch_, kept_ + s * (depth + 1));
-          }
-        }
-        K* const merged = merging;
-        merging = reading;
-        reading = merged;
-      }
-      for (int r = 0; r < args_.rank_count; ++r) write(cells, r);
+  // Rows past the last read as missing.
+  Batch<C> read(const Segment& first) {
+    Batch<C> batch;
+    for (int i = 0; i < kBatchRows; ++i) {
+      const Segment segment{lesser(first.row + i, source_.rows - 1), first.col, first.size};
+      Scratch<C>* scratch = scratch_ + 4 * i;
+      const C* truth = first.row + i >= source_.rows
+                           ? absent_.values
+                           : read_masked(source_.truth, source_.mask, segment, scratch[0]);
+      const auto other = [&](const Matrix& matrix, Scratch<C>& room) {
+        return matrix.data ? read_values(matrix, segment, room) : truth;
+      };
+      batch.truth[i] = truth;
+      batch.pred[i] = other(source_.pred, scratch[1]);
+      batch.upper[i] = other(source_.upper, scratch[2]);
+      batch.scale[i] = other(source_.scale, scratch[3]);
     }
+    return batch;
   }
 
  private:
-  void stage(int64_t row, int64_t tile, int64_t end_tile, K* keys) const {
-    const int64_t rows = args_.source.rows;
-    if (tile == end_tile) return;
-    if (row >= rows) return fill(keys, tiling_.width, missing_key<OneLane<C>>());
-    const bool wraps = row + 1 == rows;
-    const Segment next = tiling_.segment(wraps ? 0 : row + 1, lesser(tile + wraps, end_tile - 1));
-    read_(args_.source, tiling_.segment(row, tile), next, keys);
-  }
-
-  // `kept` holds a strip's largest keys, and after them how many keys were observed.
-  __attribute__((noinline)) static void merge(const K* __restrict staged, int64_t pitch,
-                                              Key<L>* __restrict kept) {
-    Key<L> largest[depth];
-    Key<L> observed = kept[depth] + kBatch;
-#pragma GCC unroll 64
-    for (int i = 0; i < depth; ++i) largest[i] = kept[i];
-#pragma GCC unroll 4
-    for (int first = 0; first < kBatch; first += kSorted) {
-      Key<L> batch[kSorted];
-      load_sorted<kSorted>(staged + first * pitch, pitch, batch, observed);
-      keep_largest_of<depth, kSorted>(largest, batch);
-    }
-#pragma GCC unroll 64
-    for (int i = 0; i < depth; ++i) kept[i] = largest[i];
-    kept[depth] = observed;
-  }
-
-  // As sort_keys, but each key is loaded only when it is needed, which saves spilling it.
-  template <int n>
-  CPFAST_INLINE static void load_sorted(const K* staged, int64_t pitch, Key<L>* batch,
-                                        Key<L>& observed) {
-    if constexpr (n == 1) {
-      *batch = load(staged);
-      observed += *batch == missing_key<L>();
-    } else {
-      load_sorted<n / 2>(staged, pitch, batch, observed);
-      load_sorted<n / 2>(staged + n / 2 * pitch, pitch, batch + n / 2, observed);
-      merge_halves<n>(batch);
-    }
-  }
-
-  void write(const Segment& cells, int r) const {
-    const Rank& rank = args_.ranks[r];
-    const int64_t rows = args_.source.rows;
-    const int64_t above = rows - rank_among(rank, rows);
-    C* values = static_cast<C*>(args_.values) + r * args_.source.cols + cells.col;
-    int64_t* counts = args_.counts + cells.col;
-    for (int64_t i = 0; i < cells.size; i += L::width) {
-      const Key<L>* kept = kept_ + i / L::width * (depth + 1);
-      if (above >= 0 && !any(kept[depth] != static_cast<K>(rows))) {
-        store(values + i, from_key<L>(kept[above]));
-        fill<int64_t>(counts + i, L::width, rows);
-        continue;
-      }
-      for (int lane = 0; lane < L::width && i + lane < cells.size; ++lane) {
-        const int64_t count = counts[i + lane] = kept[depth][lane];
-        const int64_t index = count == 0 ? -1 : count - rank_among(rank, count);
-        values[i + lane] =
-            index < 0 ? unreachable_value<C>(count) : from_key<OneLane<C>>(kept[index][lane]);
-      }
-    }
-  }
-
-  const SelectArgs& args_;
-  const Tiling tiling_;
-  const ReadKeys<C> read_;
-  const int64_t strips_;
-  const int64_t pitch_;
-  Buffer<K> staged_;
-  Buffer<Key<L>> kept_;
+  const Source& source_;
+  Buffer<Scratch<C>> scratch_;
+  Scratch<C> absent_;
 };
+
+template <class L, int depth, class Tag>
+void add_batch(const Batch<typename L::Scalar> batch, int64_t size, int64_t needed,
+               Top<L, depth>* tops, Key<L>* observed) {
+  for (int64_t i = 0; i < size; i += L::width, ++tops, ++observed) {
+    Key<L> keys[kBatchRows], count = *observed;
+#pragma GCC unroll 4
+    for (int r = 0; r < kBatchRows; ++r) {
+      const Real<L> truth = load(batch.truth[r] + i);
+      prefetch_along(batch.truth[r] + i);
+      prefetch_along(batch.pred[r] + i);
+      keys[r] = score_key<L, Tag::score, Tag::scaled>(
+          truth, load(batch.pred[r] + i), load(batch.upper[r] + i), load(batch.scale[r] + i));
+      count -= truth == truth;
+    }
+    *observed = count;
+    tops->add(keys, needed);
+  }
+}
+
+template <class C, int depth>
+void write_strip(const SelectArgs& args, const Top<Simd<C>, depth>& top, Key<Simd<C>> observed,
+                 int64_t col, int64_t lanes) {
+  const int64_t rows = args.source.rows;
+  const bool complete = !any(observed != static_cast<KeyOf<C>>(rows));
+  for (int lane = 0; lane < lanes; ++lane) args.counts[col + lane] = observed[lane];
+  for (int r = 0; r < args.rank_count; ++r) {
+    C* values = static_cast<C*>(args.values) + r * args.source.cols + col;
+    if (const int64_t above = rows - rank_among(args.ranks[r], rows); complete && above >= 0) {
+      store(values, from_key<Simd<C>>(top.kept[above]));
+      continue;
+    }
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int64_t count = observed[lane];
+      const int64_t above = count == 0 ? -1 : count - rank_among(args.ranks[r], count);
+      values[lane] =
+          above < 0 ? unreachable_value<C>(count) : from_key<OneLane<C>>(top.kept[above][lane]);
+    }
+  }
+}
+
+template <class C, int depth>
+void select_tiles(const SelectArgs& args, const Tiling& tiling, int64_t begin, int64_t end) {
+  using L = Simd<C>;
+  const auto add =
+      visit_score(args.source, [](auto tag) { return add_batch<L, depth, decltype(tag)>; });
+  const int64_t needed = depth_needed(args);
+  BatchReader<C> reader(args.source);
+  Buffer<Top<L, depth>> tops(tiling.width / L::width);
+  Buffer<Key<L>> observed(tiling.width / L::width);
+  for (int64_t tile = begin; tile < end; ++tile) {
+    const Segment cells = tiling.segment(0, tile);
+    const int64_t strips = ceil_div(cells.size, L::width);
+    for (int64_t s = 0; s < strips; ++s) tops[s].clear(), observed[s] = Key<L>{};
+    for (int64_t row = 0; row < args.source.rows; row += kBatchRows) {
+      for (int64_t i = 0; i < cells.size; i += kSegment) {
+        const Segment segment{row, cells.col + i, lesser(kSegment, cells.size - i)};
+        add(reader.read(segment), segment.size, needed, tops + i / L::width,
+            observed + i / L::width);
+      }
+    }
+    for (int64_t s = 0; s < strips; ++s) {
+      tops[s].finish();
+      write_strip<C>(args, tops[s], observed[s], cells.col + s * L::width,
+                     lesser<int64_t>(L::width, cells.size - s * L::width));
+    }
+  }
+}
 
 template <class C, int depth = 4>
 void select_to_depth(const SelectArgs& args, int64_t needed, int threads) {
   if constexpr (depth < cpu::kMaxNetworkDepth) {
     if (needed > depth) return select_to_depth<C, 2 * depth>(args, needed, threads);
   }
-  using Selector = NetworkSelector<C, depth>;
-  const Tiling tiling(args.source.cols, Selector::kWidest, Simd<C>::width, threads);
-  parallel_for(tiling.count, threads,
-               [&](int64_t begin, int64_t end, int) { Selector(args, tiling).run(begin, end); });
+  const Tiling tiling(args.source.cols, kStreamBytes / sizeof(C), Simd<C>::width, threads);
+  parallel_for(tiling.count, threads, [&](int64_t begin, int64_t end, int) {
+    select_tiles<C, depth>(args, tiling, begin, end);
+  });
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ def test_evaluate_and_contains_follow_from_the_bounds(backend, guarantee, over):
         event = np.sqrt(total((pred - test) ** 2)) <= as_numpy(band.radius)
         event &= total(np.ones_like(pred)) > 0
     else:
-        lower, upper = map(as_numpy, band.interval(backend.put(pred)))
+        lower, upper = (as_numpy(each, np.float64) for each in band.interval(backend.put(pred)))
         assert np.isnan(lower[..., 1]).all()
         within = (lower <= test) & (test <= upper)
         share = total(within) / total(np.ones_like(pred)).clip(min=1)
