@@ -10,7 +10,7 @@ import click
 import torch
 from torch import Tensor
 
-from cpfast.cli.reporting import one_line_warnings, progress_bar
+from cpfast.cli.reporting import byte_progress, one_line_warnings
 from cpfast.cli.views import Record, View, read_whole, split_argument
 from cpfast.conformal import Band, Quantiles
 from cpfast.conformal.tiles import Tile
@@ -55,7 +55,7 @@ class Inputs:
             for _ in range(2)
         ]
         size = self.samples * math.prod(self.field) * self.entry_bytes
-        bar = self._stack.enter_context(progress_bar(name, size, self._options["quiet"]))
+        bar = self._stack.enter_context(byte_progress(name, size, self._options["quiet"]))
         reader = self._stack.enter_context(ThreadPoolExecutor(1))
 
         def read(tile: Tile, span: slice, into: dict[str, Tensor]) -> Any:

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import click
-from tqdm import tqdm
+
+from cpfast.progress import progress_bar
 
 
 @contextmanager
@@ -19,9 +20,9 @@ def one_line_warnings() -> Iterator[None]:
         yield
 
 
-def progress_bar(name: str, size: int, quiet: bool) -> Any:
+def byte_progress(name: str, size: int, quiet: bool) -> Any:
     """Counts bytes, and shows only on a terminal."""
-    return tqdm(total=size, desc=name, unit="B", unit_scale=True, disable=quiet or None)
+    return progress_bar(total=size, desc=name, unit="B", unit_scale=True, disable=quiet or None)
 
 
 def report(as_json: bool, facts: dict[str, Any], *lines: str) -> None:

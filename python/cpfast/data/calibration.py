@@ -7,7 +7,6 @@ from typing import Any, overload
 
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
-from tqdm.auto import tqdm
 
 from cpfast.conformal import Band, Calibrator, shard
 from cpfast.conformal.distributed import Group, check_ranks_alike
@@ -20,6 +19,7 @@ from cpfast.forecast.arguments import as_frames
 from cpfast.forecast.borrowing import device_of
 from cpfast.forecast.stepping import Model
 from cpfast.kernels.arrays import Array, as_count
+from cpfast.progress import progress_bar
 
 Data = PathLike | Trajectories | Iterable[Any]
 
@@ -86,7 +86,9 @@ def calibrate_model(
         calibrator: Calibrator[Any] = Calibrator(
             alpha, max_samples=total if max_samples is None else max_samples, **options
         )
-        bar = stack.enter_context(tqdm(total=own, desc=_WHERE, unit="sample", disable=not progress))
+        bar = stack.enter_context(
+            progress_bar(total=own, desc=_WHERE, unit="sample", disable=not progress)
+        )
         for batch in batches:
             seen, truth, fields = _split(batch, history, steps)
             device = device_of(model) or seen.device

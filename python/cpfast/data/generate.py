@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from cpfast.data import navier_stokes
 from cpfast.data.layouts import KIND, VERSION
@@ -15,6 +14,7 @@ from cpfast.data.opening import open_trajectories
 from cpfast.data.trajectories import Trajectories
 from cpfast.files import PathLike, StoredFile, create_stored
 from cpfast.kernels.arrays import as_count
+from cpfast.progress import progress_bar
 
 _WHERE = "generate_navier_stokes"
 _MAX_RESOLUTION = 4096
@@ -118,7 +118,7 @@ def _fill(
     stride = grid // settings["resolution"]
     batch = max(1, (_CPU_BATCH_CELLS if device.type == "cpu" else _GPU_BATCH_CELLS) // grid**2)
     hidden = None if progress is None else not progress
-    with tqdm(total=samples, desc="Navier-Stokes", unit="sample", disable=hidden) as bar:
+    with progress_bar(total=samples, desc="Navier-Stokes", unit="sample", disable=hidden) as bar:
         for start in range(0, samples, batch):
             count = min(batch, samples - start)
             # A short batch is padded, because FFT libraries round differently by batch size.
