@@ -11,6 +11,8 @@ constexpr int kCountMask = (1 << kCountBits) - 1;
 // Rows between flushes: few enough for those bits, and for a float to sum their widths well.
 constexpr int64_t kRowsPerFlush = 8 * kBatchRows;
 static_assert(kSegment / 2 <= kCountMask, "a lane's counts along a segment must fit too");
+// A tile holds many groups of fewer cells than this, and otherwise a part of one group.
+constexpr int64_t kSmallGroup = 64;
 
 template <class Tag>
 class TileCounter {
@@ -26,7 +28,8 @@ class TileCounter {
         widths_(widest),
         truths_(kBatchRows) {}
 
-  // Adds each row's covered and observed weight to by_row[rows, 2].
+  // Adds each row's covered and observed weight to by_row[rows, 2]. Without that, the tile is whole
+  // groups within one segment, and their weights go straight to the output.
   void run(const Segment& cells, int64_t* by_row) {
     const int64_t rows = args_.intervals.rows;
     reader_.start_tile(cells);
@@ -34,11 +37,11 @@ class TileCounter {
       fill<K>(counts_, round_up(cells.size, L::width), 0);
       fill<C>(widths_, round_up(cells.size, L::width), 0);
       for (int64_t row = first; row < lesser(first + kRowsPerFlush, rows);) {
-        const bool batch = !args_.cell_weights && row + kBatchRows <= rows;
+        const bool batch = by_row && !args_.cell_weights && row + kBatchRows <= rows;
+        int64_t* totals = by_row ? by_row + 2 * row : nullptr;
         for (int64_t i = 0; i < cells.size; i += kSegment) {
           const Segment segment{row, cells.col + i, lesser(kSegment, cells.size - i)};
-          batch ? add_rows<kBatchRows>(segment, i, by_row + 2 * row)
-                : add_rows<1>(segment, i, by_row + 2 * row);
+          batch ? add_rows<kBatchRows>(segment, i, totals) : add_rows<1>(segment, i, totals);
         }
         row += batch ? kBatchRows : 1;
       }
@@ -68,7 +71,7 @@ class TileCounter {
     return {(1 << kCountBits) - covers<L>(interval, truth), interval_width<L>(interval)};
   }
 
-  // Only a single row can be weighted.
+  // Weights and small groups take a single row.
   template <int rows>
   void add_rows(const Segment& first, int64_t offset, int64_t* totals) {
     typename Tag::Reader::Row intervals[rows];
@@ -114,22 +117,36 @@ class TileCounter {
       store(counts + i, load(counts + i) + count);
       store(widths + i, load(widths + i) + width);
     }
-    if (args_.cell_weights) return add_weights(first, totals);
+    if (!totals) return write_groups(first);
+    if (args_.cell_weights) return add_weights(first.col, 0, first.size, totals);
     for (int r = 0; r < rows; ++r) {
       totals[2 * r] += sum_of_lanes(along_row[r] & kCountMask);
       totals[2 * r + 1] += sum_of_lanes(along_row[r] >> kCountBits & kCountMask);
     }
   }
 
-  void add_weights(const Segment& segment, int64_t* totals) const {
-    const int64_t* weights = args_.cell_weights + segment.col;
+  CPFAST_INLINE void add_weights(int64_t col, int64_t begin, int64_t end, int64_t* totals) const {
+    const int64_t* weights = args_.cell_weights;
     int64_t covered = 0, observed = 0;
-    for (int64_t i = 0; i < segment.size; ++i) {
-      covered += weights[i] & -int64_t{flags_.values[i] & 1};
-      observed += weights[i] & -int64_t{flags_.values[i] >> kCountBits & 1};
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t weight = weights ? weights[col + i] : 1;
+      covered += weight & -int64_t{flags_.values[i] & 1};
+      observed += weight & -int64_t{flags_.values[i] >> kCountBits & 1};
     }
     totals[0] += covered;
     totals[1] += observed;
+  }
+
+  void write_groups(const Segment& segment) const {
+    const int64_t group = args_.group, cols = args_.intervals.cols;
+    int64_t* covered = args_.by_group + (segment.row * cols + segment.col) / group;
+    int64_t* observed = covered + args_.intervals.rows * cols / group;
+    for (int64_t i = 0; i < segment.size; i += group) {
+      int64_t totals[2] = {};
+      add_weights(segment.col, i, i + group, totals);
+      *covered++ = totals[0];
+      *observed++ = totals[1];
+    }
   }
 
   template <bool add>
@@ -155,35 +172,50 @@ class TileCounter {
   Scratch<K> flags_;
 };
 
+template <class Tag>
+void count_small_groups(const CoverageArgs& args, int threads) {
+  const int64_t unit = args.group * Simd<typename Tag::Scalar>::width;
+  const Tiling tiling(args.intervals.cols, kSegment / unit * unit, unit, threads);
+  parallel_for(tiling.count, threads, [&](int64_t begin, int64_t end, int) {
+    TileCounter<Tag> counter(args, tiling.width);
+    for (int64_t tile = begin; tile < end; ++tile) counter.run(tiling.segment(0, tile), nullptr);
+  });
+}
+
+template <class Tag>
+void count_large_groups(const CoverageArgs& args, int threads) {
+  using C = typename Tag::Scalar;
+  const int64_t rows = args.intervals.rows, groups = args.intervals.cols / args.group;
+  const Tiling tiling(args.group, kStreamBytes / sizeof(C), Simd<C>::width,
+                      groups < threads ? threads : 1);
+  fill<int64_t>(args.by_group, 2 * rows * groups, 0);
+  parallel_for(groups * tiling.count, threads, [&](int64_t begin, int64_t end, int) {
+    TileCounter<Tag> counter(args, tiling.width);
+    Buffer<int64_t> by_row(2 * rows);
+    for (int64_t tile = begin; tile < end;) {
+      const int64_t group = tile / tiling.count;
+      fill<int64_t>(by_row, 2 * rows, 0);
+      for (; tile < end && tile / tiling.count == group; ++tile) {
+        Segment cells = tiling.segment(0, tile % tiling.count);
+        cells.col += group * args.group;
+        counter.run(cells, by_row);
+      }
+      // Other threads may hold more tiles of this group.
+      for (int64_t i = 0; i < 2 * rows; ++i) {
+        int64_t* total = args.by_group + (i % 2 * rows + i / 2) * groups + group;
+        __atomic_fetch_add(total, by_row[i], __ATOMIC_RELAXED);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void coverage(const CoverageArgs& args, int threads) {
-  const int64_t rows = args.intervals.rows, groups = args.intervals.cols / args.group;
-  const int useful = threads_for(rows * args.intervals.cols, threads);
-  fill<int64_t>(args.by_group, 2 * rows * groups, 0);
+  const int useful = threads_for(args.intervals.rows * args.intervals.cols, threads);
   visit_bounds(args.intervals, [&](auto tag) {
-    using Tag = decltype(tag);
-    using C = typename Tag::Scalar;
-    const Tiling tiling(args.group, kStreamBytes / sizeof(C), Simd<C>::width,
-                        groups < useful ? useful : 1);
-    parallel_for(groups * tiling.count, useful, [&](int64_t begin, int64_t end, int) {
-      TileCounter<Tag> counter(args, tiling.width);
-      Buffer<int64_t> by_row(2 * rows);
-      for (int64_t tile = begin; tile < end;) {
-        const int64_t group = tile / tiling.count;
-        fill<int64_t>(by_row, 2 * rows, 0);
-        for (; tile < end && tile / tiling.count == group; ++tile) {
-          Segment cells = tiling.segment(0, tile % tiling.count);
-          cells.col += group * args.group;
-          counter.run(cells, by_row);
-        }
-        // Other threads may hold more tiles of this group.
-        for (int64_t i = 0; i < 2 * rows; ++i) {
-          int64_t* total = args.by_group + (i % 2 * rows + i / 2) * groups + group;
-          __atomic_fetch_add(total, by_row[i], __ATOMIC_RELAXED);
-        }
-      }
-    });
+    args.group < kSmallGroup ? count_small_groups<decltype(tag)>(args, useful)
+                             : count_large_groups<decltype(tag)>(args, useful);
   });
 }
 

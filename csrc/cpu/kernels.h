@@ -37,6 +37,4 @@ const Kernels* const* supported_kernels();
 Algorithm plan(const SelectArgs& args, Algorithm wanted);
 Algorithm plan(const SelectPooledArgs& args, Algorithm wanted);
 
-constexpr int kMaxNetworkDepth = 64;
-
 }  // namespace cpfast::cpu

@@ -9,6 +9,10 @@ namespace {
 // Below this many cells most SIMD lanes would idle, so long columns are taken one at a time.
 constexpr int64_t kFewCells = 6;
 constexpr int64_t kLongColumn = 1024;
+// A network's cost grows with the depth, less so where most scores fall short of the kept ones.
+constexpr int64_t kShallow = 64;
+constexpr int64_t kRowsPerKept = 8;
+constexpr int64_t kDeepest = 8192;
 // Up to this size a pool's keys stay in the L1 cache, and sampling would not pay.
 constexpr int64_t kSmallPool = 2048;
 
@@ -28,8 +32,10 @@ Algorithm plan(const SelectArgs& args, Algorithm wanted) {
   if (wanted == Algorithm::automatic && args.source.cols < kFewCells && rows >= kLongColumn) {
     return Algorithm::bracket;
   }
-  const bool network = wanted != Algorithm::bisect && depth_needed(args) <= kMaxNetworkDepth;
-  return network ? Algorithm::network : Algorithm::bisect;
+  const int64_t depth = depth_needed(args);
+  const bool pays = depth <= greater(kShallow, rows / kRowsPerKept);
+  const bool network = wanted == Algorithm::network || (wanted == Algorithm::automatic && pays);
+  return network && depth <= kDeepest ? Algorithm::network : Algorithm::bisect;
 }
 
 Algorithm plan(const SelectPooledArgs& args, Algorithm wanted) {

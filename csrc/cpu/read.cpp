@@ -74,6 +74,10 @@ const C* read_values(const Matrix& matrix, const Segment& segment, Scratch<C>& s
   if (matrix.dtype == Limits<C>::dtype && stride == 1 && size % Simd<C>::width == 0) {
     return reinterpret_cast<const C*>(start);
   }
+  // Nothing else would prefetch the rest of this row, since the kernel sees only the copy.
+  const int64_t bytes = size * element_size(matrix.dtype);
+  for (int64_t i = 0; stride == 1 && size == kSegment && i < bytes; i += 64)
+    __builtin_prefetch(start + bytes + i);
   C* to = scratch.values;
   const auto cast = [](auto value) { return static_cast<C>(value); };
   switch (matrix.dtype) {

@@ -49,7 +49,8 @@ struct Region {
 
 template <class C>
 struct alignas(64) Scratch {
-  C values[kSegment];
+  // The spare line keeps an array of these from sharing their cache sets.
+  C values[kSegment + 64 / sizeof(C)];
 };
 
 // The segment's values, readable up to a whole vector: in place if possible, and otherwise in

@@ -83,19 +83,18 @@ CPFAST_INLINE auto sum_of_lanes(V vector) {
   return sum;
 }
 
-// One vector of doubles, from as many values.
-template <class C>
-CPFAST_INLINE Vector<double> load_as_double(const C* from) {
-  if constexpr (sizeof(C) == sizeof(double)) {
-    return load(from);
-  } else {
-    // GCC converts a generic vector in halves.
+// The lanes of one half of a vector of floats, or of a whole vector of doubles.
+CPFAST_INLINE Vector<double> doubles_of(Vector<double> values, int) { return values; }
+
+CPFAST_INLINE Vector<double> doubles_of(Vector<float> values, int half) {
 #if defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
-    return _mm256_cvtps_pd(_mm_loadu_ps(from));
+  // GCC would convert a generic vector two lanes at a time.
+  return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(values, 1) : _mm256_castps256_ps128(values));
 #else
-    return __builtin_convertvector(load<kVectorBytes / 2>(from), Vector<double>);
+  Vector<float, kVectorBytes / 2> halves[2];
+  __builtin_memcpy(halves, &values, sizeof values);
+  return __builtin_convertvector(halves[half], Vector<double>);
 #endif
-  }
 }
 
 // Calls visit(float{}) or visit(double{}).

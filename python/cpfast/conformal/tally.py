@@ -1,6 +1,7 @@
 """The counts behind an evaluation. Those of separate samples add up."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from ..kernels.fields import Fields, as_matrix, optional_matrix
 from ..kernels.inputs import compute_dtype
 from .guarantees import Guarantee
 from .radii import reduced
+
+_FEW_CELLS = 64
+_FOLDED_CELLS = 8000
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def tally_intervals(guarantee: Guarantee, fields: Fields, intervals: Intervals) 
     """Count the arranged `fields`' truths within `intervals`."""
     cells, widths, by_group = count_within(guarantee, fields, intervals)
     if guarantee.name == "cell":
-        return Tally(cells, widths, None, by_group[..., 0].double())
+        return Tally(cells, widths, None, by_group[..., 0])
     events = torch.stack([event_outcomes(guarantee, *by_group), (by_group[1] > 0).double()])
     return Tally(cells, widths, events.sum(1), events.sum(2))
 
@@ -56,7 +60,37 @@ def count_within(
         mask = has_radius.expand_as(truth) if mask is None else mask & has_radius
         intervals = Intervals(*kernels.bounds(intervals))
     group = truth.shape[1] if guarantee.name == "cell" else guarantee.group
-    return kernels.coverage(intervals, truth, mask, group, guarantee.integer_weights(truth.device))
+    weights = guarantee.integer_weights(truth.device)
+    if truth.shape[1] < _FEW_CELLS and truth.numel() >= _FOLDED_CELLS:
+        return _count_folded(intervals, truth, mask, group, weights)
+    return kernels.coverage(intervals, truth, mask, group, weights)
+
+
+def _count_folded(
+    intervals: Intervals, truth: Tensor, mask: Tensor | None, group: int, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Few cells would leave most SIMD lanes idle, so many samples are laid side by side."""
+    rows, cols = truth.shape
+    side_by_side = _FOLDED_CELLS // cols
+    whole = rows - rows % side_by_side
+
+    def count(samples: slice, fold: int) -> tuple[Tensor, Tensor, Tensor]:
+        def folded(each: Tensor | None) -> Any:
+            if each is None or each.ndim == 1:
+                return each if each is None else each.repeat(fold)
+            return each[samples].reshape(-1, fold * cols)
+
+        cells, widths, by_group = kernels.coverage(
+            Intervals(*map(folded, intervals)), folded(truth), folded(mask), group, folded(weights)
+        )
+        cells = cells.view(3, fold, cols).sum(1, dtype=torch.int32)
+        return cells, widths.view(fold, cols).sum(0), by_group.view(2, -1, cols // group)
+
+    head = count(slice(whole), side_by_side)
+    if whole == rows:
+        return head
+    tail = count(slice(whole, None), rows - whole)
+    return head[0] + tail[0], head[1] + tail[1], torch.cat([head[2], tail[2]], dim=1)
 
 
 def event_outcomes(guarantee: Guarantee, covered: Tensor, observed: Tensor) -> Tensor:
