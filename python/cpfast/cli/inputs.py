@@ -10,8 +10,9 @@ import click
 import torch
 from torch import Tensor
 
+from cpfast.cli.cell_arrays import read_cell_array
 from cpfast.cli.reporting import byte_progress, one_line_warnings
-from cpfast.cli.views import Record, View, read_whole, split_argument
+from cpfast.cli.views import Record, View, split_argument
 from cpfast.conformal import Band, Quantiles
 from cpfast.conformal.tiles import Tile
 from cpfast.data import Trajectories, open_trajectories
@@ -36,7 +37,9 @@ class Inputs:
 
     def array(self, option: str) -> Tensor | None:
         argument = self._options.get(option)
-        return None if argument is None else read_whole(argument, f"--{option}", self.pred)
+        return (
+            None if argument is None else read_cell_array(argument, f"--{option}", self.pred.data)
+        )
 
     def check_budget(self, needed: int, what: str) -> None:
         if needed > self.memory:

@@ -30,14 +30,16 @@ def predict(band_file: Path, out: Path, overwrite: bool, as_json: bool, **option
             f"{band_file} is an 'l2' ball, with no bounds by cell. Use --guarantee joint."
         )
     with open_inputs(options) as inputs:
+        # A float64 band's bounds would round inward as float32.
+        itemsize = max(inputs.itemsize, band._radii[0].element_size())
         batches = inputs.batches_for(
-            "predict", band, cell_bytes=8 + 4 * inputs.itemsize, entry_bytes=4 * inputs.itemsize
+            "predict", band, cell_bytes=8 + 4 * itemsize, entry_bytes=4 * itemsize
         )
         shape = inputs.pred.shape
         with create_stored(out, INTERVALS, INTERVALS_VERSION, overwrite=overwrite) as file:
             file.attrs["band"] = repr(band)
             for name in ("lower", "upper"):
-                bound = file.create_dataset(name, shape, f"f{inputs.itemsize}")
+                bound = file.create_dataset(name, shape, f"f{itemsize}")
                 for dimension, label in zip(bound.dims, inputs.pred.data.axes, strict=True):
                     dimension.label = label
             for span, batch in batches:

@@ -1,7 +1,6 @@
 """One file argument as a lazy array [sample, time, channel, *space]."""
 
 import warnings
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cpfast.cli.matching import check_channels, check_grid, check_times, order_like, times_of
 from cpfast.conformal.tiles import Tile
 from cpfast.data import Trajectories
-from cpfast.data.axes import SAMPLE, TIME, with_roles
-from cpfast.data.choice import shortened
-from cpfast.data.errors import reading
-from cpfast.data.limits import check_memory
-from cpfast.data.sources import open_source
-from cpfast.kernels.arrays import as_tensor
+from cpfast.data.axes import SAMPLE, TIME
 
 
 def split_argument(argument: str) -> tuple[Path, str | None]:
@@ -34,6 +29,7 @@ class View:
         self.data = data
         self.samples = range(data.shape[0])[samples or slice(None)]
         self.frames = range(data.shape[1])[frames or slice(None)]
+        self._spans: tuple[range, ...] = self.samples, self.frames
         self.order = list(range(len(data.shape)))
         self.counts = len(self.samples), len(self.frames)
         if 0 in self.counts:
@@ -47,22 +43,14 @@ class View:
         return (*self.counts, *(self.data.shape[axis] for axis in self.order[2:]))
 
     def follow(self, other: "View") -> None:
-        """Order space axes as `other` does if they have its names, and check the grid."""
+        """Order space axes as `other` does if they have its names, and check the coordinates."""
         ours, theirs = self.data, other.data
-        if sorted(ours.axes) == sorted(theirs.axes):
-            self.order = [ours.axes.index(name) for name in theirs.axes]
-        if ours.channels != theirs.channels and sorted(ours.channels) == sorted(theirs.channels):
-            raise ValueError(
-                f"{theirs.path} has channels {shortened(theirs.channels)}, but {ours.path} has "
-                f"{shortened(ours.channels)}. Name them in one order with --variable."
-            )
-        for name in set(ours.axes[3:]) & set(theirs.axes[3:]):
-            first, second = coordinate(ours, name), coordinate(theirs, name)
-            if first and second and len(first) == len(second) and not _close(first, second):
-                raise ValueError(
-                    f"{name} runs from {second[0]} to {second[-1]} in {theirs.path}, but has other "
-                    f"values, from {first[0]} to {first[-1]}, in {ours.path}. Put them on one grid."
-                )
+        self.order = order_like(ours.axes, theirs.axes)
+        check_channels(ours, theirs)
+        check_grid(ours._parts[0].path, ours.axes[3:], theirs)
+        for role, span, expected in zip((SAMPLE, TIME), self._spans, other._spans, strict=False):
+            if span == expected:  # Ranges that differ are the user's own pairing.
+                check_times(role, span, ours, theirs)
 
     def read(self, rows: slice, tile: Tile, buffer: Tensor) -> Tensor:
         return self._read(
@@ -80,6 +68,7 @@ class Record(View):
 
     def __init__(self, data: Trajectories, pred: View, climatology: tuple[str, str] | None) -> None:
         super().__init__(data, None, None)
+        self._spans = ()
         if data.shape[0] != 1:
             raise ValueError(
                 f"--valid-time needs one record [time, *space], but {data.path} has "
@@ -134,71 +123,13 @@ class Record(View):
         return self._mean[1]
 
 
-def read_whole(argument: str, option: str, like: View) -> Tensor:
-    """An array without a sample axis, such as a mask. Named axes are placed as in `like`."""
-    path, name = split_argument(argument)
-    with closing(open_source(path)) as source:
-        with reading(path):
-            found = source.variables()
-        chosen = [key for key in found if name in (None, key, key.rpartition("/")[2])]
-        if name is None:
-            chosen = [key for key in chosen if not found[key].is_coordinate]
-        if len(chosen) != 1:
-            raise ValueError(
-                f"{option}: {path} holds {shortened(map(repr, found))}. Name one, as in "
-                f"{path}:VARIABLE."
-            )
-        variable = found[chosen[0]]
-        if len(variable.shape) >= len(like.shape):
-            raise ValueError(
-                f"{option}: {argument} has shape {variable.shape}. It must broadcast to the "
-                f"field, {like.shape[1:]}, with no sample axis."
-            )
-        check_memory(
-            argument, 8 * int(np.prod(variable.shape, dtype=object)), "Is it the right one?"
-        )
-        with reading(path):
-            source.check(chosen[0])
-            values = source.read(chosen[0], tuple(slice(0, size) for size in variable.shape))
-        tensor = as_tensor(np.array(values), argument, option)
-    names, axes = with_roles(variable.dimensions or ()), like.data.axes[1:]
-    if not names or not set(names) <= set(axes):
-        return tensor
-    sizes = dict(zip(names, tensor.shape, strict=True))
-    order = [names.index(axis) for axis in axes if axis in names]
-    return tensor.permute(order).reshape([sizes.get(axis, 1) for axis in axes])
-
-
-def coordinate(data: Trajectories, dimension: str) -> list[Any] | None:
-    path = data._parts[0].path
-    with closing(open_source(path)) as source, reading(path):
-        return source.labels(dimension)
-
-
-def _close(first: list[Any], second: list[Any]) -> bool:
-    ours, theirs = np.asarray(first), np.asarray(second)
-    if ours.dtype.kind not in "if" or theirs.dtype.kind not in "if":
-        return first == second
-    # One file may hold the grid in float32.
-    return np.allclose(ours, theirs, rtol=0, atol=1e-6 * np.abs(ours).max())
-
-
 def _times(data: Trajectories, role: str) -> Any:
-    """The decoded coordinate of the sample or time axis, as a pandas index."""
-    if data.metadata.get("format") in ("netcdf", "zarr") and len(data._parts) == 1:
-        import xarray
-
-        engine = "zarr" if data.metadata["format"] == "zarr" else None
-        part = data._parts[0]
-        with xarray.open_dataset(part.path, engine=engine, decode_timedelta=True) as file:
-            block = part.blocks[0]
-            name = dict(zip(block.axes, file[block.name].dims, strict=True)).get(role)
-            if name in file.indexes and file.indexes[name].is_unique:
-                return file.indexes[name]
-    raise ValueError(
-        f"--valid-time needs one netCDF or zarr file with a coordinate of distinct values along "
-        f"its {role} axis, and {data.path} is not that."
-    )
+    if (times := times_of(data, role)) is None:
+        raise ValueError(
+            f"--valid-time needs one netCDF or zarr file with a coordinate of distinct values "
+            f"along its {role} axis, and {data.path} is not that."
+        )
+    return times
 
 
 def _labels(times: Any, texts: tuple[str, ...]) -> list[Any]:

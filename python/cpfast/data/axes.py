@@ -1,6 +1,9 @@
 """What the names of axes mean."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 SAMPLE, TIME, CHANNEL = ROLES = ("sample", "time", "channel")
 
@@ -40,6 +43,28 @@ def from_dimensions(dimensions: Sequence[str]) -> tuple[str, ...] | None:
         return None
     # An unknown name is space only if it cannot be the sample or the time axis.
     return axes if others <= _SPACE_NAMES or {SAMPLE, TIME} <= set(axes) else None
+
+
+def short_name(axis: str) -> str:
+    """One name for a space axis that files spell in several ways."""
+    return {"latitude": "lat", "longitude": "lon"}.get(axis.lower(), axis.lower())
+
+
+def same_labels(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two coordinates of one length agree. One file may hold the grid in float32."""
+    ours, theirs = np.asarray(first), np.asarray(second)
+    if ours.dtype.kind not in "if" or theirs.dtype.kind not in "if":
+        return bool(np.array_equal(ours, theirs))
+    return np.allclose(ours, theirs, rtol=0, atol=1e-6 * np.abs(ours).max())
+
+
+def is_reordered(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two coordinates have the same labels in different orders."""
+    return (
+        len(first) == len(second)
+        and not same_labels(first, second)
+        and same_labels(sorted(first), sorted(second))
+    )
 
 
 def repeated(axes: Sequence[str]) -> list[str]:

@@ -6,14 +6,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from cpfast.data.axes import is_reordered
 from cpfast.data.choice import Choice, Names, as_names, natural_order, shortened
 from cpfast.data.errors import DataError, reading
 from cpfast.data.layouts import recognise
 from cpfast.data.limits import check_shape
 from cpfast.data.parts import Part, build_part
 from cpfast.data.sources import SUFFIXES, is_zarr, open_source
+from cpfast.data.sources.base import Source
 from cpfast.data.trajectories import Trajectories
 from cpfast.files import PathLike
+
+# For each space axis, the first file with a coordinate along it, and that coordinate.
+_Grid = dict[str, tuple[Path, list[Any]]]
 
 
 def open_trajectories(
@@ -36,7 +41,9 @@ def open_trajectories(
     """
     names, given_axes = as_names(variables, "variables"), as_names(axes, "axes")
     root = _as_path(path, "open_trajectories")
-    opened = [_read_structure(file, names, given_axes) for file in _files(root)]
+    files = _files(root)
+    grid: _Grid | None = {} if len(files) > 1 else None
+    opened = [_read_structure(file, names, given_axes, grid) for file in files]
     parts = [part for file_parts, _ in opened for part in file_parts]
     for part in parts:
         _check_alike(parts[0], part)
@@ -103,7 +110,7 @@ def _files(root: Path) -> list[Path]:
 
 
 def _read_structure(
-    path: Path, names: Names | None, axes: Names | None
+    path: Path, names: Names | None, axes: Names | None, grid: _Grid | None
 ) -> tuple[list[Part], dict[str, Any]]:
     with closing(open_source(path)) as source, reading(path):
         found = source.variables()
@@ -124,8 +131,22 @@ def _read_structure(
             )
             for chosen in choice.groups()
         ]
+        if grid is not None:
+            _check_grid(source, parts[0], grid)
     facts = {"format": source.format, "layout": layout.name, "steady": choice.steady}
     return parts, layout.metadata | facts
+
+
+def _check_grid(source: Source, part: Part, grid: _Grid) -> None:
+    """Files may cover different regions, but not one region in different orders."""
+    for axis in part.axes[3:]:
+        if labels := source.labels(axis):
+            path, first = grid.setdefault(axis, (source.path, labels))
+            if is_reordered(first, labels):
+                raise DataError(
+                    f"{axis} runs from {first[0]} to {first[-1]} in {path}, but from {labels[0]} "
+                    f"to {labels[-1]} in {source.path}. Put them in one order."
+                )
 
 
 def _check_alike(first: Part, other: Part) -> None:

@@ -31,8 +31,12 @@ class Hdf5(Source):
         """Whether the values need the decoding that netCDF's conventions call for."""
         if "_NCProperties" in self._file.attrs:
             return True
-        items = (item for item in self._file.values() if isinstance(item, h5py.Dataset))
-        return any(_CF_ATTRIBUTES.intersection(item.attrs) for item in items)
+
+        def is_encoded(name: bytes, item: Any) -> bool | None:
+            described = item.type == h5py.h5o.TYPE_DATASET and item.num_attrs
+            return True if described and _CF_ATTRIBUTES & set(self._file[name].attrs) else None
+
+        return bool(h5py.h5o.visit(self._file.id, is_encoded, info=True))
 
     def variables(self) -> dict[str, Variable]:
         found = {}

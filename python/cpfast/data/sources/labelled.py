@@ -2,16 +2,24 @@
 
 import importlib
 import mmap
+import warnings
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cpfast.data.errors import DataError
 from cpfast.data.sources.base import Selection, Source, Variable, is_real, plain
 
-# What netCDF stores in a float cell that was masked or never written, if no attribute says.
-_DEFAULT_FILL = 9.969209968386869e36
+# What netCDF stores in a cell that was masked or never written, unless `_FillValue` says otherwise.
+_FLOAT_FILLS = dict.fromkeys(("f4", "f8"), 9.969209968386869e36)
+_PACKED_FILLS = {"i2": -32767, "i4": -2147483647}
+# Each by its name, because `open_groups` passes over `decode_cf=False`.
+_UNDECODED = dict.fromkeys(
+    ("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords", "concat_characters"),
+    False,
+)
 
 
 class NetCdf(Source):
@@ -31,28 +39,29 @@ class NetCdf(Source):
                 "them with: pip install 'cpfast[xarray]'"
             ) from error
         # Indexes would load every coordinate, however long the file claims it to be.
-        self._stored = xarray.open_dataset(
-            path, decode_cf=False, cache=False, create_default_indexes=False, **self.options
+        self._groups = self._open(
+            xarray, cache=False, create_default_indexes=False, **_UNDECODED, **self.options
         )
-        for variable in self._stored.variables.values():
-            wide = variable.dtype.kind == "f" and variable.dtype.itemsize >= 4
-            if wide and not {"_FillValue", "missing_value"} & variable.attrs.keys():
-                variable.attrs["_FillValue"] = variable.dtype.type(_DEFAULT_FILL)
-        self._decoded, _, self._coordinates = xarray.conventions.decode_cf_variables(
-            self._stored.variables,
-            self._stored.attrs,
-            decode_times=False,
-            decode_timedelta=False,
-            decode_coords="all",
-        )
+        self._decoded: dict[str, Any] = {}
+        self._coordinates: set[str] = set()
+        for place, group in self._groups.items():
+            prefix = f"{place}/".lstrip("/")
+            decoded, coordinates = _decode(xarray, group)
+            self._decoded |= {f"{prefix}{name}": variable for name, variable in decoded.items()}
+            self._coordinates |= {f"{prefix}{name}" for name in (*coordinates, *group.dims)}
+
+    def _open(self, xarray: Any, **options: Any) -> dict[str, Any]:
+        if options["engine"] == "netcdf4":
+            return dict(xarray.open_groups(self.path, **options))
+        return {"/": xarray.open_dataset(self.path, **options)}
 
     def variables(self) -> dict[str, Variable]:
         return {
-            str(name): Variable(
+            name: Variable(
                 variable.shape,
                 variable.dtype,
                 tuple(map(str, variable.dims)),
-                name in self._coordinates or name in variable.dims,
+                name in self._coordinates,
             )
             for name, variable in self._decoded.items()
             if is_real(variable.dtype)
@@ -62,17 +71,50 @@ class NetCdf(Source):
         return self._decoded[name][selection].values
 
     def attributes(self, name: str = "/") -> dict[str, Any]:
-        owner = self._stored if name == "/" else self._decoded.get(name)
+        owner = self._groups["/"] if name == "/" else self._decoded.get(name)
         return {} if owner is None else {str(k): plain(v) for k, v in owner.attrs.items()}
 
     def labels(self, dimension: str) -> list[Any] | None:
-        coordinate = self._decoded.get(dimension)
-        if coordinate is None or coordinate.dims != (dimension,):
-            return None
-        return plain(coordinate.values)
+        found = [
+            variable
+            for name, variable in self._decoded.items()
+            if name.rpartition("/")[2] == dimension and variable.dims == (dimension,)
+        ]
+        # Groups may each have a dimension of this name.
+        return plain(found[0].values) if found and all(map(found[0].equals, found[1:])) else None
 
     def close(self) -> None:
-        self._stored.close()
+        for group in self._groups.values():
+            group.close()
+
+
+def _decode(xarray: Any, group: Any) -> tuple[dict[str, Any], set[str]]:
+    """A group's variables, unpacked and with NaN where missing, and its coordinates' names."""
+    for variable in group.variables.values():
+        _mark_missing(variable)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has multiple fill values")
+        decoded, _, coordinates = xarray.conventions.decode_cf_variables(
+            group.variables,
+            group.attrs,
+            decode_times=False,
+            decode_timedelta=False,
+            decode_coords="all",
+        )
+    return decoded, coordinates
+
+
+def _mark_missing(variable: Any) -> None:
+    """Name the marks of a missing value that xarray would otherwise read as data."""
+    attributes, code = variable.attrs, variable.dtype.str[1:]
+    packed = {"scale_factor", "add_offset"} & attributes.keys() and "_Unsigned" not in attributes
+    if code in _FLOAT_FILLS:
+        attributes.setdefault("_FillValue", _FLOAT_FILLS[code])
+        for name in {"_FillValue", "missing_value"} & attributes.keys():
+            # 1e20 as a float64 attribute equals no float32 value.
+            attributes[name] = np.asarray(attributes[name]).astype(code)[()]
+    elif packed and code in _PACKED_FILLS and "missing_value" not in attributes:
+        attributes.setdefault("_FillValue", variable.dtype.type(_PACKED_FILLS[code]))
 
 
 class ClassicNetCdf(NetCdf):
@@ -85,7 +127,7 @@ class Cdf5(NetCdf):
     """The 64-bit classic format, which SciPy does not read."""
 
     def check(self, name: str) -> None:
-        if self._stored.nbytes > self.path.stat().st_size or not self._is_whole():
+        if self._groups["/"].nbytes > self.path.stat().st_size or not self._is_whole():
             raise DataError(f"{self.path} is truncated or damaged: it ends before its values do.")
 
     def _is_whole(self) -> bool:

@@ -1,0 +1,82 @@
+"""Files that line up differently give the same band, or a message."""
+
+import h5py
+import numpy as np
+import pytest
+
+from cpfast import Band, calibrate
+
+VALUES = np.random.default_rng(0).normal(size=(2, 20, 2, 4, 4))
+SEA = np.triu(np.ones((4, 4), bool))
+
+
+def radius():
+    return Band.load("band.h5").radius[:, 0]
+
+
+@pytest.fixture
+def truth(run):
+    xarray = pytest.importorskip("xarray")
+    days = np.arange("2020-01-01", "2020-01-21", dtype="M8[D]").astype("M8[ns]")
+    grid = {"init": days, "lead": [1, 2], "lat": np.arange(4.0), "lon": np.arange(4.0)}
+    pred, truth = (xarray.DataArray(each, grid, tuple(grid), "t") for each in VALUES)
+    pred.to_netcdf("pred.nc")
+    truth.to_netcdf("truth.nc")
+    return truth
+
+
+def test_latitude_is_lat_and_dates_may_have_other_units(run, truth):
+    renamed = truth.rename(lat="latitude", lon="longitude").T
+    renamed.to_netcdf("other.nc", encoding={"init": {"units": "hours since 1900-01-01"}})
+    renamed[:, :, 0, 0].copy(data=SEA.T.astype("i1")).to_netcdf("mask.nc")
+    run("calibrate pred.nc other.nc --mask mask.nc --out band.h5")
+    assert not run.stderr
+    np.testing.assert_array_equal(radius(), calibrate(*VALUES, mask=SEA).radius)
+
+
+@pytest.mark.parametrize("axis", ["init", "lead", "latitude"])
+def test_a_truth_in_another_order_is_refused(run, truth, axis):
+    truth.rename(lat="latitude").isel({axis: slice(None, None, -1)}).to_netcdf("other.nc")
+    assert axis[:3] in run("calibrate pred.nc other.nc --out band.h5", code=1)
+    assert "runs from" in run.stderr
+
+
+@pytest.mark.parametrize("option", ["--mask", "--weights"])
+def test_a_mask_or_weights_upside_down_are_refused(run, truth, option):
+    truth[0, 0].copy(data=SEA.astype("i1"))[::-1].to_netcdf("cells.nc")
+    line = f"calibrate pred.nc truth.nc --guarantee average {option} cells.nc --out band.h5"
+    assert "one grid" in run(line, code=1)
+
+
+def test_other_dates_warn_unless_the_user_pairs_them(run, truth):
+    truth.assign_coords(init=truth.init + np.timedelta64(1, "D")).to_netcdf("later.nc")
+    line = "calibrate pred.nc later.nc --out band.h5 --overwrite"
+    run(line)
+    assert "paired by position" in run.stderr
+    run(f"{line} --samples 1: --truth-samples :-1")
+    assert not run.stderr
+
+
+def test_times_that_are_no_dates_are_compared_as_numbers(run, truth):
+    years = truth.assign_coords(init=("init", np.arange(20), {"units": "years since 1950"}))
+    years.to_netcdf("years.nc")
+    years[::-1].to_netcdf("reversed.nc")
+    run("calibrate years.nc years.nc --out band.h5")
+    assert "one order" in run("calibrate years.nc reversed.nc --out other.h5", code=1)
+
+
+def test_an_unnamed_mask_has_the_forecasts_stored_order(run):
+    np.savez("runs.npz", pred=VALUES[0], truth=VALUES[1], sea=SEA)
+    files = "runs.npz:pred runs.npz:truth --mask runs.npz:sea"
+    run(f"calibrate {files} --axes sample,time,y,x --out band.h5")
+    np.testing.assert_array_equal(radius(), calibrate(*VALUES, mask=SEA).radius.swapaxes(1, 2))
+
+
+def test_float32_forecasts_keep_a_float64_band_s_bounds(run):
+    pred = VALUES[0].astype(np.float32)
+    truth = pred.astype(np.float64) + 0.1
+    np.savez("runs.npz", pred=pred, truth=truth)
+    run("calibrate runs.npz:pred runs.npz:truth --axes sample,time,x,y --out band.h5")
+    run("predict band.h5 runs.npz:pred --axes sample,time,x,y --out new.h5")
+    with h5py.File("new.h5") as file:
+        assert (truth <= file["upper"][:, :, 0]).all()
