@@ -6,6 +6,7 @@
 
 #include "core/bounds.h"
 #include "cpu/kernels.h"
+#include "expect.h"
 #include "problem.h"
 
 namespace cpfast::wide {
@@ -18,20 +19,8 @@ namespace {
 using cpu::Algorithm;
 using cpu::Kernels;
 
-constexpr int kThreads = 3;
 constexpr Algorithm kAlgorithms[] = {Algorithm::network, Algorithm::bisect, Algorithm::bracket,
                                      Algorithm::radix};
-
-struct Failure {
-  const char* what;
-};
-
-void expect(const char* what, double actual, double expected, double tolerance = 0) {
-  const bool same = actual == expected || (std::isnan(actual) && std::isnan(expected));
-  if (same || std::abs(actual - expected) < tolerance * (1 + std::abs(expected))) return;
-  std::printf("%s is %.17g, not %.17g\n", what, actual, expected);
-  throw Failure{what};
-}
 
 template <class C>
 std::vector<C> sorted_scores(const Problem<C>& p, int64_t row, int64_t rows, int64_t col,
@@ -220,6 +209,7 @@ int main() {
       failed += !check::passes<float>(*kernels, seed++, rows, cols);
       failed += !check::passes<double>(*kernels, seed++, rows, cols);
     }
+    for (int i = 0; i < 48; ++i) failed += !check::layers_pass(*kernels, seed++);
     std::printf("%s: %u passed, %d failed\n", kernels->name, seed - failed, failed);
     failures += failed;
   }
