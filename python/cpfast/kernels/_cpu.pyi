@@ -1,92 +1,13 @@
-# Addresses are integers. csrc/core/args.h gives the meaning of each argument.
 from collections.abc import Sequence
-from typing import TypeAlias
 
-_Context: TypeAlias = tuple[str, int, str]
-_Matrix: TypeAlias = tuple[int, int, int, int]
-_Source: TypeAlias = tuple[int, int, int, int, Sequence[_Matrix]]
-_Intervals: TypeAlias = tuple[int, int, int, Sequence[_Matrix], int, int]
-_Rank: TypeAlias = Sequence[int]
+from ._operations import *  # noqa: F403
+from ._operations import _CpuContext
 
 threaded: bool
 
 def instruction_sets() -> list[str]: ...
-def algorithms() -> dict[str, list[str]]: ...
-def scores(context: _Context, source: _Source, scores: int, /) -> str: ...
-def select(
-    context: _Context, source: _Source, ranks: Sequence[_Rank], values: int, counts: int, /
-) -> str: ...
-def select_pooled(
-    context: _Context,
-    source: _Source,
-    group: int,
-    per_row: bool,
-    rank: _Rank,
-    ranks: int,
-    cell_weights: int,
-    row_weights: int,
-    values: int,
-    totals: int,
-    /,
-) -> str: ...
-def keep_largest(
-    context: _Context, source: _Source, depth: int, kept: int, counts: int, /
-) -> str: ...
-def reduce_groups(
-    context: _Context,
-    source: _Source,
-    group: int,
-    reduction: int,
-    weights: int,
-    values: int,
-    totals: int,
-    /,
-) -> str: ...
-def bounds(context: _Context, intervals: _Intervals, lower: int, upper: int, /) -> str: ...
-def coverage(
-    context: _Context,
-    intervals: _Intervals,
-    truth: _Matrix,
-    mask: _Matrix,
-    group: int,
-    cell_weights: int,
-    by_cell: int,
-    widths: int,
-    by_group: int,
-    /,
-) -> str: ...
-def update_moments(
-    context: _Context, rows: int, cols: int, values: _Matrix, seen: int, mean: int, squares: int, /
-) -> str: ...
-def gaussian_sums(
-    context: _Context,
-    rows: int,
-    cols: int,
-    matrices: Sequence[_Matrix],
-    group: int,
-    edge_count: int,
-    edges: int,
-    table: int,
-    sums: int,
-    counts: int,
-    invalid: int,
-    /,
-) -> str: ...
-def dropout(
-    context: _Context,
-    rows: int,
-    points: int,
-    channels: int,
-    values: int,
-    keys: int,
-    activation: int,
-    draw: int,
-    rate: float,
-    result: int,
-    /,
-) -> str: ...
 def pointwise(
-    context: _Context,
+    context: _CpuContext,
     rows: int,
     points: int,
     width: int,
@@ -98,7 +19,7 @@ def pointwise(
     /,
 ) -> str: ...
 def spectral(
-    context: _Context,
+    context: _CpuContext,
     rows: int,
     axes: Sequence[tuple[int, int, int, int]],
     channels: int,

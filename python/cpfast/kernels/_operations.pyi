@@ -1,0 +1,89 @@
+# What _cpu and _cuda both offer; there is no such module at run time. Addresses are integers, and
+# 0 is null. csrc/core/args.h and layers.h give the meaning of each argument.
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+# The instruction set, the threads and the algorithm.
+_CpuContext: TypeAlias = tuple[str, int, str]
+# The device, its stream, allocate(bytes) -> address, the algorithm and the thresholds.
+_CudaContext: TypeAlias = tuple[int, int, Callable[[int], int], str, Mapping[str, int]]
+_Context: TypeAlias = _CpuContext | _CudaContext
+_Matrix: TypeAlias = tuple[int, int, int, int]
+_Source: TypeAlias = tuple[int, int, int, int, Sequence[_Matrix]]
+_Intervals: TypeAlias = tuple[int, int, int, Sequence[_Matrix], int, int]
+_Rank: TypeAlias = Sequence[int]
+
+def algorithms() -> dict[str, list[str]]: ...
+def scores(context: _Context, source: _Source, scores: int, /) -> str: ...
+def select(
+    context: _Context, source: _Source, ranks: Sequence[_Rank], values: int, counts: int, /
+) -> str: ...
+def select_pooled(
+    context: _Context,
+    source: _Source,
+    group: int,
+    per_row: bool,
+    rank: _Rank,
+    ranks: int,
+    cell_weights: int,
+    row_weights: int,
+    values: int,
+    totals: int,
+    /,
+) -> str: ...
+def keep_largest(
+    context: _Context, source: _Source, depth: int, kept: int, counts: int, /
+) -> str: ...
+def reduce_groups(
+    context: _Context,
+    source: _Source,
+    group: int,
+    reduction: int,
+    weights: int,
+    values: int,
+    totals: int,
+    /,
+) -> str: ...
+def bounds(context: _Context, intervals: _Intervals, lower: int, upper: int, /) -> str: ...
+def coverage(
+    context: _Context,
+    intervals: _Intervals,
+    truth: _Matrix,
+    mask: _Matrix,
+    group: int,
+    cell_weights: int,
+    by_cell: int,
+    widths: int,
+    by_group: int,
+    /,
+) -> str: ...
+def update_moments(
+    context: _Context, rows: int, cols: int, values: _Matrix, seen: int, mean: int, squares: int, /
+) -> str: ...
+def gaussian_sums(
+    context: _Context,
+    rows: int,
+    cols: int,
+    matrices: Sequence[_Matrix],
+    group: int,
+    edge_count: int,
+    edges: int,
+    table: int,
+    sums: int,
+    counts: int,
+    invalid: int,
+    /,
+) -> str: ...
+def dropout(
+    context: _Context,
+    rows: int,
+    points: int,
+    channels: int,
+    values: int,
+    keys: int,
+    activation: int,
+    draw: int,
+    rate: float,
+    result: int,
+    /,
+) -> str: ...
