@@ -126,5 +126,9 @@ def test_the_spectral_convolution_equals_numpys(backend, axes, rows, channels):
     mixed = np.zeros_like(spectrum)
     mixed[:, *written] = np.einsum("b...i,io...->b...o", spectrum[:, *read], weight.numpy())
     expected = np.fft.irfftn(mixed, space, dims).reshape(rows, -1, channels)
+    if backend.name == "cuda":
+        # cuFFT has its own answer to a spectrum that no real field has, and a model there gets it.
+        inverse = torch.fft.irfftn(backend.put(mixed).cfloat(), space, list(dims))
+        expected = inverse.cpu().numpy().reshape(expected.shape)
     error = np.abs(found.cpu().numpy()[..., :channels] - expected).max()
     assert error <= 1e-5 * max(np.abs(expected).max(), 1 / x[0].numel())

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from cpfast import kernels
-from cpfast.kernels import Intervals, Rank, Reduction, Score, Source, _cpu, backends
+from cpfast.kernels import Intervals, Rank, Reduction, Score, Source, _cpu, backends, native
 
 
 def operator_arguments(device):
@@ -28,6 +29,7 @@ def operator_arguments(device):
         "coverage": (intervals, truth, None, 6, counts),
         "update_moments": (truth, 3, wide[0].clone(), wide[1].clone()),
         "gaussian_sums": (pred, scale, truth, None, 6, wide[0, :3].cumsum(0), wide[:4, :2]),
+        "dropout": (truth.view(12, 5, 4).mT, counts, 1, 3 << 32, 0.25),
     }
 
 
@@ -44,6 +46,38 @@ def test_opcheck(device, name):
         getattr(torch.ops.cpfast, name).default, operator_arguments(device)[name]
     )
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("name", "place"), [("scores", 1), ("bounds", 2), ("bounds", 3)])
+def test_an_operand_on_another_device_is_refused(name, place):
+    operands, *others = operator_arguments("cpu")[name]
+    operands[place] = operands[place].to("meta")
+    with pytest.raises(ValueError, match="on cpu was given a tensor on meta"):
+        getattr(native, name)(native.launch, operands, *others)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("name", operator_arguments("cpu"))
+def test_an_operator_queues_on_the_current_stream_without_waiting(name):
+    operator = getattr(torch.ops.cpfast, name).default
+    plain, late = operator_arguments("cuda")[name], operator_arguments("cuda")[name]
+    tensors = [each for each in tree_leaves(late) if torch.is_tensor(each)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        # This also loads every kernel, which may wait for the device.
+        expected = operator(*plain)
+        copies = [each.clone() for each in tensors]
+        for each, copy in zip(tensors, copies, strict=True):
+            each.copy_(copy).zero_()
+        # Until this stream wakes, `late` holds zeros, which a kernel on any other would read.
+        torch.cuda._sleep(2 * 10**8)
+        for each, copy in zip(tensors, copies, strict=True):
+            each.copy_(copy)
+        found = operator(*late)
+        assert not side.query()
+    side.synchronize()
+    torch.testing.assert_close((found, late), (expected, plain), rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_kernels_compile_into_one_graph(device):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import backends, native
+from . import native, operators
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _WORD = 2**32 - 1
@@ -44,12 +44,30 @@ def dropout(
     if values.dtype != torch.float32:
         kept = dropout(values.new_ones(values.shape, dtype=torch.float32), keys, draw, rate) > 0
         return activation(values) * kept * _scale(rate)
-    if not backends.has_native(values.device) or values.numel() == 0:
-        return activation(values) * _kept(values, keys, draw, rate) * _scale(rate)
-    values, keys = values.contiguous(), keys.contiguous()
-    result = torch.empty_like(values)
-    native.launch(values, "dropout", *values.shape, values, keys, activation, draw, rate, result)
+    return torch.ops.cpfast.dropout.default(values, keys, int(activation), draw, rate)
+
+
+def _by_kernel(
+    run: native.Run, values: Tensor, keys: Tensor, activation: int, draw: int, rate: float
+) -> Tensor:
+    result = values.new_empty(values.shape)
+    if values.numel() > 0:
+        inputs = (values.contiguous(), keys.contiguous())
+        run(values, "dropout", *values.shape, *inputs, activation, draw, rate, result)
     return result
+
+
+def _by_torch(values: Tensor, keys: Tensor, activation: int, draw: int, rate: float) -> Tensor:
+    masked = Activation(activation)(values) * _kept(values, keys, draw, rate) * _scale(rate)
+    return masked.contiguous()
+
+
+operators.register(
+    "dropout",
+    "(Tensor values, Tensor keys, int activation, SymInt draw, float rate) -> Tensor",
+    _by_kernel,
+    _by_torch,
+)
 
 
 def _kept(values: Tensor, keys: Tensor, draw: int, rate: float) -> Tensor:

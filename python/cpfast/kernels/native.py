@@ -28,32 +28,44 @@ class _Intervals(NamedTuple):
 
 
 def launch(like: Tensor, operation: str, *arguments: object) -> None:
-    backends.launch(like.device, operation, *map(_pack, arguments))
+    device = like.device
+    backends.launch(device, operation, *[_pack(each, device) for each in arguments])
 
 
-def _matrix(tensor: Tensor | None) -> tuple[int, ...]:
+def _address(tensor: Tensor | None, device: torch.device) -> int:
+    if tensor is None:
+        return 0
+    # Another device's address would crash a CPU kernel, and on a GPU spoil every later call.
+    if tensor.device != device:
+        raise ValueError(
+            f"A cpfast kernel on {device} was given a tensor on {tensor.device}. "
+            "Move the tensors to one device with .to()."
+        )
+    return tensor.data_ptr()
+
+
+def _matrix(tensor: Tensor | None, device: torch.device) -> tuple[int, ...]:
     if tensor is None:
         return (0, 0, 0, 0)
-    return (tensor.data_ptr(), _DTYPES[tensor.dtype], *tensor.stride())
+    return (_address(tensor, device), _DTYPES[tensor.dtype], *tensor.stride())
 
 
-def _pack(argument: object) -> object:
+def _pack(argument: object, device: torch.device) -> object:
     match argument:
-        case None:
-            return 0
-        case Tensor():
-            return argument.data_ptr()
+        case None | Tensor():
+            return _address(argument, device)
         case _Matrix(tensor):
-            return _matrix(tensor)
+            return _matrix(tensor, device)
         case Source(score, truth):
             operands = argument.operands
             compute = _DTYPES[compute_dtype(operands)]
-            return (*truth.shape, compute, score, [_matrix(each) for each in operands])
+            return (*truth.shape, compute, score, [_matrix(each, device) for each in operands])
         case _Intervals(Intervals(pred, upper, scale, below, above), dtype):
-            matrices = [_matrix(each) for each in (pred, upper, scale)]
-            return (*pred.shape, _DTYPES[dtype], matrices, _pack(below), _pack(above))
+            matrices = [_matrix(each, device) for each in (pred, upper, scale)]
+            radii = (_address(below, device), _address(above, device))
+            return (*pred.shape, _DTYPES[dtype], matrices, *radii)
         case [_Matrix(), *_]:
-            return [_pack(each) for each in argument]
+            return [_pack(each, device) for each in argument]
     return argument
 
 

@@ -4,7 +4,7 @@ csrc/core/args.h states what each computes. Operands must already be valid: see 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,25 +31,28 @@ _SCHEMAS = {
 }
 
 
-def _dispatch(name: str, *arguments: Any) -> Any:
-    first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
-    if backends.has_native(first.device):
-        return getattr(native, name)(native.launch, *arguments)
-    return getattr(reference, name)(*arguments)
+_LIBRARY = torch.library.Library("cpfast", "DEF")  # The operators last as long as this object.
 
 
-def _register() -> torch.library.Library:
+def register(name: str, schema: str, kernel: Callable[..., Any], plain: Callable[..., Any]) -> None:
+    """Define an operator from a function like those of `native`, and its twin in plain PyTorch."""
+
+    def dispatch(*arguments: Any) -> Any:
+        first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
+        if backends.has_native(first.device):
+            return kernel(native.launch, *arguments)
+        return plain(*arguments)
+
     # torch.library.custom_op would cost twice as much a call, and over a second on the first.
-    library = torch.library.Library("cpfast", "DEF")
-    for name, schema in _SCHEMAS.items():
-        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        library.impl(name, functools.partial(_dispatch, name), "CompositeExplicitAutograd")
-        shapes_only = functools.partial(getattr(native, name), lambda *_: None)
-        torch.library.register_fake(f"cpfast::{name}", shapes_only, lib=library)
-    return library
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, dispatch, "CompositeExplicitAutograd")
+    shapes_only = functools.partial(kernel, lambda *_: None)
+    torch.library.register_fake(f"cpfast::{name}", shapes_only, lib=_LIBRARY)
 
 
-_LIBRARY = _register()  # The operators last as long as this object.
+for _name, _schema in _SCHEMAS.items():
+    register(_name, _schema, getattr(native, _name), getattr(reference, _name))
+
 _ops = torch.ops.cpfast
 
 
@@ -132,5 +135,8 @@ def gaussian_sums(
     table: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sums [groups, 6], counts [groups, bins] and invalid entries [groups]."""
-    edges, table = (each.to(truth.device, torch.float64) for each in (edges, table))
+    # A plain copy to a GPU would wait for all that its stream has queued.
+    edges, table = (
+        each.double().to(truth.device, non_blocking=truth.is_cuda) for each in (edges, table)
+    )
     return _ops.gaussian_sums.default(mean, std, truth, mask, group, edges, table)
