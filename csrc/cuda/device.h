@@ -8,7 +8,7 @@ namespace cpfast::cuda {
 // Makes the device current for this thread, and returns its number of multiprocessors.
 int use_device(int index);
 
-// Why the kernels cannot run on the device, and the cure. Empty if they can.
+// The name of the CUDA error that keeps the kernels from loading on the device, or empty.
 std::string obstacle(int index);
 
 // As CMake spells them, such as "80-real 90".

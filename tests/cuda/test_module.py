@@ -1,13 +1,16 @@
 """The compiled CUDA module, as far as it can be checked without a GPU."""
 
+import os
 import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from cpfast.kernels.backends import cuda_module
+from cpfast.kernels.backends import cuda_module, cuda_obstacle
 
 STREAMING = ["top", "radix", "radix_count", "keep_largest", "coverage", "reduce_groups", "scores"]
 
@@ -20,12 +23,15 @@ def module():
 @pytest.fixture(scope="module")
 def disassembly(module):
     """The sm_90 instructions of each kernel, by its mangled name."""
-    if not (shutil.which("cuobjdump") and shutil.which("nvdisasm")):
-        pytest.skip("needs cuobjdump and nvdisasm on the PATH")
+    # PyPI's nvidia-cuda-cuobjdump and nvidia-cuda-nvdisasm put nothing on the PATH.
+    packaged = [str(each) for entry in sys.path for each in Path(entry).glob("nvidia/*/bin")]
+    path = os.pathsep.join([*packaged, *os.get_exec_path()])
+    if not all(shutil.which(tool, path=path) for tool in ("cuobjdump", "nvdisasm")):
+        pytest.skip("needs cuobjdump and nvdisasm, from PyPI or on the PATH")
     if not {"90", "90-real"} & set(module.architectures()):
         pytest.skip("not built for sm_90")
     command = ["cuobjdump", "-sass", "-arch", "sm_90", module.__file__]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    listing = subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
     return dict(kernel.split("\n", 1) for kernel in listing.split("Function : ")[1:])
 
 
@@ -38,7 +44,7 @@ def test_it_says_what_it_was_built_for(module):
 def test_without_a_driver_it_says_so_and_launches_nothing(module):
     if module.driver_version():
         pytest.skip("there is a driver")
-    assert module.obstacle(0) == "no NVIDIA driver was found. Install one"
+    assert cuda_obstacle(0) == "no NVIDIA driver was found. Install one"
     values = torch.ones(1, 1)
     source = (1, 1, 0, 0, [(values.data_ptr(), 0, 1, 1), *[(0, 0, 0, 0)] * 4])
     with pytest.raises(RuntimeError, match="CUDA failed"):

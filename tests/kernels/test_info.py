@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import cpfast
-from cpfast.kernels import backends, native
+from cpfast.kernels import backends, native, selfcheck
 from cpfast.kernels.selfcheck import check_kernels
 
 
@@ -35,17 +37,64 @@ def test_the_self_check_passes(backend):
 
 
 def test_the_self_check_notices_one_wrong_bit(monkeypatch):
-    def off_by_one(*arguments, right=native.select):
-        values, counts = right(*arguments)
-        values[0, -1] = values[0, -1].nextafter(values.new_zeros(()))
-        return values, counts
+    def off_by_one(like, name, *arguments, right=native.launch):
+        right(like, name, *arguments)
+        if name == "select":
+            values = arguments[-2]
+            values[0, -1] = values[0, -1].nextafter(values.new_zeros(()))
 
-    monkeypatch.setattr(native, "select", off_by_one)
+    monkeypatch.setattr(native, "launch", off_by_one)
     result = run_info("--check", "--json")
     assert result.exit_code == 1
     assert {row["operation"] for row in json.loads(result.stdout)["check"] if row["mismatch"]} == {
         "select"
     }
+
+
+@pytest.mark.parametrize("operation", ["dropout", "pointwise", "spectral"])
+def test_the_self_check_notices_a_wrong_layer(monkeypatch, operation):
+    def spoiled(like, name, *arguments, right=native.launch):
+        right(like, name, *arguments)
+        if name == operation:
+            arguments[-1][-1, -1, 0] += 1e-3
+
+    monkeypatch.setattr(native, "launch", spoiled)
+    outcomes = selfcheck._check_layers(torch.device("cpu"))
+    assert [each.operation for each in outcomes if each.mismatch] == [operation]
+
+
+@pytest.mark.parametrize(
+    ("error", "card", "driver", "words"),
+    [
+        ("InsufficientDriver", (9, 0), 0, "no NVIDIA driver"),
+        ("InsufficientDriver", (9, 0), 12020, "supports CUDA 12.2, .* CUDA 13.1. Update the"),
+        ("UnsupportedPtxVersion", (12, 0), 13000, "supports CUDA 13.0, .* Update the driver"),
+        ("InvalidKernelImage", (9, 0), 13000, "Update the driver"),
+        ("InvalidKernelImage", (9, 0), 13010, "CUDA reports cudaErrorInvalidKernelImage"),
+        ("NoKernelImageForDevice", (7, 5), 13010, "sm_75, .* for 80-real, 90. .* CUDAARCHS=75 "),
+        ("JitCompilerNotFound", (12, 0), 13010, "CUDAARCHS=120 "),
+        ("NoKernelImageForDevice", (6, 1), 13010, "sm_61, .* sm_70 or later$"),
+        ("InsufficientDriver", (6, 0), 12020, "sm_60, .* sm_70 or later$"),
+        ("DevicesUnavailable", (9, 0), 13010, "cudaErrorDevicesUnavailable. Check .* nvidia-smi"),
+    ],
+)
+def test_an_obstacle_comes_with_its_cure(monkeypatch, error, card, driver, words):
+    module = SimpleNamespace(
+        obstacle=lambda _: f"cudaError{error}",
+        driver_version=lambda: driver,
+        runtime_version=lambda: 13010,
+        architectures=lambda: ["80-real", "90"],
+    )
+    monkeypatch.setattr(backends, "cuda_module", lambda: module)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    assert re.search(words, backends.cuda_obstacle(0))
+
+
+def test_an_amd_gpu_is_not_taken_for_an_nvidia_one(monkeypatch):
+    monkeypatch.setattr(backends, "cuda_module", lambda: SimpleNamespace(obstacle=lambda _: ""))
+    assert backends.cuda_obstacle(0) is None
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert "AMD" in backends.cuda_obstacle(0)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -14,6 +14,7 @@ from typing import Any
 import torch  # First, so that _cpu shares torch's OpenMP runtime.
 
 from . import _cpu
+from .obstacles import explain
 
 
 def _default_isa() -> str:
@@ -66,13 +67,21 @@ def cuda_module() -> ModuleType | None:
 
 def cuda_obstacle(index: int) -> str | None:
     """Why the kernels cannot run on this CUDA device and what to do about it, or None."""
+    if torch.version.hip:  # ROCm's devices are called "cuda" too.
+        return "the kernels serve only NVIDIA's GPUs, and this torch is built for AMD's"
     module = cuda_module()
     if module is None:
         return (
             "this build of cpfast has no CUDA kernels. Install a CUDA wheel, or reinstall with "
             "nvcc on the PATH and CPFAST_CUDA=ON"
         )
-    return module.obstacle(index) or None
+    if not (error := module.obstacle(index)):
+        return None
+    if not (driver := module.driver_version()):
+        return "no NVIDIA driver was found. Install one"
+    major, minor = torch.cuda.get_device_capability(index)
+    runtime, built = module.runtime_version(), module.architectures()
+    return explain(error, card=10 * major + minor, driver=driver, runtime=runtime, built=built)
 
 
 @functools.cache

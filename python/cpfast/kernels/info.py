@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from . import _cpu, backends
+from .obstacles import dotted
 
 
 def info() -> dict[str, Any]:
@@ -24,8 +25,8 @@ def info() -> dict[str, Any]:
         "threads": torch.get_num_threads() if _cpu.threaded else 1,
         "cuda_built": cuda is not None,
         "cuda_architectures": cuda.architectures() if cuda else [],
-        "cuda_runtime": _version(cuda.runtime_version()) if cuda else None,
-        "cuda_driver": _version(cuda.driver_version()) if cuda else None,
+        "cuda_runtime": dotted(cuda.runtime_version()) if cuda else None,
+        "cuda_driver": dotted(cuda.driver_version()) if cuda else None,
         "cuda_devices": [_describe_device(index) for index in range(torch.cuda.device_count())],
     }
 
@@ -37,7 +38,3 @@ def _describe_device(index: int) -> dict[str, Any]:
             "capability": "{}.{}".format(*torch.cuda.get_device_capability()),
             "obstacle": backends.cuda_obstacle(index),
         }
-
-
-def _version(number: int) -> str | None:
-    return f"{number // 1000}.{number % 1000 // 10}" if number else None

@@ -1,15 +1,20 @@
 """Compares every kernel and algorithm with the PyTorch reference, on the device at hand."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from . import _cpu, backends, operators
+from . import _cpu, backends, layers, operators
 from .inputs import Intervals, Rank, Reduction, Score, Source, compute_dtype
+from .layers import Modes, Spectral, Stage, Workspace
+from .masks import Activation, dropout
 
 Job = Callable[[Source], tuple[Tensor, ...]]
 
@@ -46,6 +51,18 @@ def check_kernels(device: torch.device) -> Iterator[Outcome]:
             yield Outcome(
                 operation, algorithm, _first_mismatch(pairs, exact=operation not in _SUMS)
             )
+    yield from _check_layers(device)
+
+
+def _check_layers(device: torch.device) -> Iterator[Outcome]:
+    jobs = {"dropout": _dropout}
+    if layers.has_kernels(device):
+        jobs |= {"pointwise": _pointwise, "spectral": _spectral}
+    for operation, job in jobs.items():
+        with backends.forced(reference=True):
+            expected = list(job(torch.device("cpu")))
+        pairs = zip(job(device), expected, strict=True)
+        yield Outcome(operation, "auto", _first_mismatch(pairs, exact=False))
 
 
 def _first_mismatch(pairs: Iterator[tuple[Tensor, Tensor]], *, exact: bool) -> str | None:
@@ -145,3 +162,42 @@ _JOBS: dict[str, Job] = {
     "update_moments": _update_moments,
     "gaussian_sums": _gaussian_sums,
 }
+
+
+def _noise(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def _field(points: int, channels: int, device: torch.device) -> Tensor:
+    padding = layers.padded_width(channels, device) - channels
+    return functional.pad(_noise(2, points, channels), (0, padding))
+
+
+def _dropout(device: torch.device) -> Iterator[Tensor]:
+    keys = torch.tensor([1, -(2**63), 2**40], device=device)
+    for shape, activation in itertools.product([(2051, 1), (37, 5), (131, 19)], Activation):
+        yield dropout(_noise(3, *shape).to(device), keys, 5 << 32, 0.25, activation)
+
+
+def _pointwise(device: torch.device) -> Iterator[Tensor]:
+    for points, channels, hidden in [(1, 3, 40), (71, 19, 7), (48, 32, 16)]:
+        stages = [
+            replace(Stage.of(_noise(channels, channels) / channels, skip=True), rate=0.25),
+            Stage.of(_noise(channels, hidden) / channels, _noise(hidden)),
+            replace(Stage.of(_noise(hidden, channels) / hidden), activation=Activation.GELU),
+            replace(Stage.of(_noise(channels), skip=True), activation=Activation.RELU),
+        ]
+        field, keys = _field(points, channels, device), torch.tensor([4, 5])
+        yield layers.pointwise(field, -field, stages, torch.empty_like(field), keys)[..., :channels]
+
+
+def _spectral(device: torch.device) -> Iterator[Tensor]:
+    for channels, axes in [
+        (3, [Modes(74, 5)]),
+        (19, [Modes(32, 12, 26, 26), Modes(24, 13)]),
+        (8, [Modes(5, 3, 4, 3), Modes(6, 6), Modes(15, 8)]),
+    ]:
+        weight = _noise(channels, channels, *(axis.kept for axis in axes), dtype=torch.complex64)
+        field = _field(math.prod(axis.size for axis in axes), channels, device)
+        convolve = Spectral(axes, weight / channels)
+        yield convolve(field, torch.empty_like(field), Workspace())[..., :channels]

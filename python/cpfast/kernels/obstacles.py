@@ -1,0 +1,42 @@
+"""Why the CUDA kernels do not load on a GPU, and the cure, in words."""
+
+from collections.abc import Sequence
+
+# The kernels' __grid_constant__ parameters need Volta.
+_OLDEST_CARD = 70
+_OLD_DRIVER = (
+    "cudaErrorInsufficientDriver",
+    "cudaErrorCallRequiresNewerDriver",
+    "cudaErrorUnsupportedPtxVersion",
+)
+_NO_CODE = (
+    "cudaErrorNoKernelImageForDevice",
+    "cudaErrorInvalidDeviceFunction",
+    "cudaErrorJitCompilerNotFound",
+    "cudaErrorJitCompilationDisabled",
+)
+# What a driver says of code in a format that is newer than itself.
+_UNREADABLE = ("cudaErrorInvalidKernelImage", "cudaErrorInvalidPtx")
+
+
+def dotted(version: int) -> str | None:
+    """From CUDA's 1000 · major + 10 · minor, which is 0 where there is no driver."""
+    return f"{version // 1000}.{version % 1000 // 10}" if version else None
+
+
+def explain(error: str, *, card: int, driver: int, runtime: int, built: Sequence[str]) -> str:
+    """`error` is CUDA's name for what loading a kernel gave, and `card` is 86 for an sm_86."""
+    if card < _OLDEST_CARD:
+        return f"the card is sm_{card}, but the kernels need a card of sm_{_OLDEST_CARD} or later"
+    if error in _OLD_DRIVER or (error in _UNREADABLE and driver < runtime):
+        return (
+            f"the NVIDIA driver supports CUDA {dotted(driver)}, but the kernels were built with "
+            f"CUDA {dotted(runtime)}. Update the driver, or install a cpfast built with an older "
+            "CUDA"
+        )
+    if error in _NO_CODE:
+        return (
+            f"the card is sm_{card}, but the kernels were built for {', '.join(built)}. Reinstall "
+            f"from source with CUDAARCHS={card} and an nvcc that supports it"
+        )
+    return f"CUDA reports {error}. Check the driver and the device with nvidia-smi"
