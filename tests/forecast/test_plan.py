@@ -1,16 +1,19 @@
 """The inference plan against neuraloperator's own forward pass."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 from cpfast.forecast import (
     Transform,
     build_operator,
     ensemble,
+    equivariance_error,
     mc_dropout,
     record_paths,
     rollout,
@@ -185,8 +188,10 @@ def test_a_global_hook_is_seen():
 
 def test_the_self_check_catches_another_version(monkeypatch):
     layer = neuralop.layers.spectral_convolution.SpectralConv
-    forward = layer.forward
-    monkeypatch.setattr(layer, "forward", lambda *args, **kwargs: 1.01 * forward(*args, **kwargs))
+    transform = layer.transform
+    monkeypatch.setattr(
+        layer, "transform", lambda *args, **kwargs: 1.01 * transform(*args, **kwargs)
+    )
     path = path_of(fno(), torch.zeros(1, 2, 2, 8, 8))
     assert not path.fast
     assert "differed" in path.reason
@@ -277,3 +282,106 @@ def test_dropout_agrees_with_stock_sampling():
         z = (found[0] - draws.mean(0)) / (draws.std(0) * (2 / n) ** 0.5)
         assert z.abs().max() < 4.5
         assert z.square().mean() < 2
+
+
+def uno(modes=(4, 6), **options):
+    scalings = [[factor] * len(modes) for factor in (1.0, 0.5, 2.0)]
+    layers = {"uno_out_channels": [3, 5, 4], "uno_n_modes": [modes] * 3, "uno_scalings": scalings}
+    ends = {"lifting_channels": 9, "projection_channels": 7, "channel_mlp_skip": "linear"}
+    return neuralop.models.UNO(4, 2, 6, n_layers=3, **layers, **ends, **options)
+
+
+@pytest.mark.parametrize(("modes", "space"), GRIDS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"norm": "group_norm", "domain_padding": 0.2}, {"factorization": "tucker", "rank": 0.5}],
+    ids=str,
+)
+def test_a_uno_takes_its_plan_and_comes_back(modes, space, options):
+    model, history = uno(modes, **options), torch.randn(2, 2, 2, *space)
+    before = [(module, set(vars(module))) for module in model.modules()]
+    path = path_of(model, history)
+    assert path.fast, path.reason
+    with record_paths() as paths:
+        fast, plain = (
+            mc_dropout(model, history, 2, samples=3, rate=0.2, seed=1, fast=on)
+            for on in (True, False)
+        )
+    assert [path.fast for path in paths] == [True, False]
+    assert_close(fast.mean, plain.mean)
+    assert (fast.std - plain.std).norm() <= 1e-5 * plain.mean.norm() < fast.std.norm()
+    assert [(module, set(vars(module))) for module in model.modules()] == before
+
+
+def test_a_uno_in_a_snapshots_wrapper():
+    mean, std, change = torch.tensor([[3.0, -3], [15, 2], [4, 0.5]]).view(3, 2, 1, 1)
+    model = Normalised(uno(), mean, std, change)
+    assert path_of(model, mean + std * torch.randn(3, 2, 2, 8, 8)).fast
+
+
+@pytest.mark.parametrize("change", [subclassed, patched, hooked])
+def test_changed_code_is_seen_in_a_uno(change):
+    original, history = uno(), 1e4 * torch.randn(1, 2, 2, 8, 8)
+    for name in ("", "lifting", "projection.fcs.0", "fno_blocks.1", "fno_blocks.1.convs.0"):
+        model = copy.deepcopy(original)
+        change(model.get_submodule(name))
+        assert not path_of(model, history, 1).fast, name
+
+
+@pytest.mark.parametrize("build", [fno, uno])
+def test_a_patch_that_noise_does_not_reach_is_seen(build, monkeypatch):
+    model, history = build(), 1e4 * torch.randn(1, 2, 2, 8, 8)
+    forward = type(model.lifting).forward
+    with monkeypatch.context() as patch:
+        clamped = functools.wraps(forward)(lambda *args: forward(*args).clamp(-50, 50))
+        patch.setattr(type(model.lifting), "forward", clamped)
+        assert "replaced forward" in path_of(model, history, 1).reason
+    conv = next(module for module in model.modules() if hasattr(module, "_contract"))
+    contract = conv._contract
+    conv._contract = lambda x, *args, **kwargs: contract(x * (x.abs() < 50), *args, **kwargs)
+    assert "own contraction" in path_of(model, history, 1).reason
+
+
+def spectral_weight(model):
+    return model.fno_blocks.convs[0].weight
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: nn.utils.parametrizations.weight_norm(model.lifting.fcs[0]),
+        lambda model: nn.utils.parametrizations.spectral_norm(model.projection.fcs[0].eval()),
+        lambda model: prune.l1_unstructured(model.lifting.fcs[1], "weight", 0.5),
+        lambda model: spectral_weight(model).tensor.data[..., 0].zero_(),
+        lambda model: setattr(model, "n_layers", 2),
+        lambda model: setattr(model.fno_blocks, "n_layers", 2),
+        lambda model: setattr(model.fno_blocks, "non_linearity", functional.relu),
+        lambda model: setattr(model.fno_blocks.convs[1], "bias", None),
+        lambda model: setattr(model.fno_blocks.convs[1], "fft_norm", "ortho"),
+        lambda model: setattr(model, "projection", nn.Sequential(model.projection, nn.Tanh())),
+        lambda model: model.fno_blocks.convs.insert(0, model.fno_blocks.convs[2]),
+        lambda model: model.lifting.fcs.append(nn.Conv1d(6, 6, 1)),
+        lambda model: model.to(memory_format=torch.channels_last),
+    ],
+)
+def test_an_edited_model_keeps_its_answer(edit):
+    model = fno().eval()
+    edit(model)
+    path_of(model.eval(), torch.randn(2, 2, 2, 9, 7))
+
+
+@pytest.mark.parametrize("build", [fno, uno])
+@pytest.mark.parametrize("fast", [True, False])
+def test_torchs_default_device_is_not_mixed_in(build, fast):
+    model, history = build(), torch.randn(2, 2, 2, 8, 8)
+
+    def run():
+        turn = Transform.rotation()
+        return (
+            mc_dropout(model, history, 2, samples=3, rate=0.1, seed=0, fast=fast).std.tolist(),
+            equivariance_error(model, history, 2, transform=turn, fast=fast),
+        )
+
+    expected = run()
+    with torch.device("meta"):
+        assert run() == expected

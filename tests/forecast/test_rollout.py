@@ -187,3 +187,45 @@ def test_neuraloperator_loads_only_for_building():
         "assert 'neuralop' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "dims",
+    [("sample", "time", "channel", "x"), ("init", "Time", "variable", "lon"), None],
+)
+def test_a_data_array_in_order_is_read(dims):
+    values = np.random.default_rng(0).normal(size=(3, 1, 3, 3))
+    history = pytest.importorskip("xarray").DataArray(values, dims=dims)
+    np.testing.assert_array_equal(rollout(lambda x: 2 * x, history, 1), 2 * values)
+
+
+@pytest.mark.parametrize(
+    "dims", ["time sample channel x", "sample time x y", "sample time x channel", "x t level batch"]
+)
+def test_a_data_array_out_of_order_is_refused(dims):
+    history = pytest.importorskip("xarray").DataArray(np.ones((1, 1, 1, 1)), dims=dims.split())
+    with pytest.raises(ValueError, match=r"history has dimensions .* transpose"):
+        rollout(lambda x: x, history, 1)
+
+
+def test_a_transposed_static_field_is_refused():
+    dims = ("sample", "time", "channel", "y", "x")
+    history = pytest.importorskip("xarray").DataArray(np.ones((2, 1, 1, 3, 3)), dims=dims)
+    depth = history.isel(time=0)
+    assert (rollout(lambda x, depth: x + depth, history, 1, static={"depth": depth}) == 2).all()
+    with pytest.raises(ValueError, match=r"static\['depth'\] has dimensions"):
+        rollout(lambda x, depth: x, history, 1, static={"depth": depth.transpose(..., "x", "y")})
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_the_default_batch_does_not_grow_with_the_threads(threads, monkeypatch):
+    rows = []
+
+    def wide(x):
+        rows.append(len(x))
+        return x.repeat(1, 1024, 1)[:, :1]  # 4 MiB a row.
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    rollout(wide, torch.zeros(20, 1, 1, 1024), 1)
+    assert 4 <= max(rows) <= 8
+    assert max(rows) % threads == 0

@@ -10,9 +10,14 @@ from cpfast.kernels.arrays import as_tensor
 
 Device = torch.device | str
 
+_SAMPLE_NAMES = {"sample", "batch", "trajectory"}
+_TIME_NAMES = {"time", "t", "step", "lead", "dim_1"}
+_CHANNEL_NAMES = {"channel", "variable", "component", "level", "dim_2"}
+
 
 def as_frames(array: object, name: str, where: str) -> Tensor:
     """Return `array` as a tensor `[n, time, channel, *space]` with no empty axis."""
+    _check_dimensions(array, name, where)
     frames = as_tensor(array, name, where)
     if frames.ndim < 4 or frames.numel() == 0:
         raise ValueError(
@@ -21,6 +26,37 @@ def as_frames(array: object, name: str, where: str) -> Tensor:
             f"add a missing channel axis with {name}[:, :, None]."
         )
     return frames
+
+
+def dimensions(array: object) -> tuple[str, ...]:
+    """The names of a DataArray's axes; other arrays have none."""
+    names = getattr(array, "dims", ())
+    return tuple(map(str, names)) if isinstance(names, tuple) else ()
+
+
+def check_same_order(array: object, frames: object, name: str, where: str) -> None:
+    """Refuse a DataArray whose axes are in another order than the same axes of `frames`."""
+    own, other = dimensions(array), dimensions(frames)
+    if [axis for axis in own if axis in other] != [axis for axis in other if axis in own]:
+        raise ValueError(
+            f"{where}: {name} has dimensions {own}, beside frames with {other}. Axes are read "
+            "by position, so transpose it to the same order."
+        )
+
+
+def _check_dimensions(array: object, name: str, where: str) -> None:
+    names = [axis.lower() for axis in dimensions(array)]
+    if names and not (
+        len(names) > 3
+        and names[1] in _TIME_NAMES
+        and names[2] in _CHANNEL_NAMES
+        and _SAMPLE_NAMES.isdisjoint(names[3:])
+    ):
+        raise ValueError(
+            f"{where}: {name} has dimensions {dimensions(array)}, but axes are read by position, "
+            "as (sample, time, channel, *space). Arrange them with transpose and expand_dims, or "
+            f"pass {name}.values if they are in that order already."
+        )
 
 
 def as_number(value: object, name: str, where: str, *, below: float = math.inf) -> float:

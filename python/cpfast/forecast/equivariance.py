@@ -50,7 +50,7 @@ def equivariance_error(
     with Runner("equivariance_error", history, steps, **options) as runner:
         _check(transform, runner)
         stepper = runner.borrow(model)
-        error, size = torch.zeros(2, dtype=torch.float64)
+        error, size = torch.zeros(2, dtype=torch.float64, device="cpu")
         for _, batch in runner.batches(1):
             plain = stepper.unroll(batch, runner.steps).cpu().double()
             error += (_unroll(stepper, batch, runner.steps, transform).cpu() - plain).square().sum()

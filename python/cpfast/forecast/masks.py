@@ -21,8 +21,9 @@ def first_draw(step: int) -> int:
 def member_keys(seed: np.random.SeedSequence, samples: range, members: range) -> Tensor:
     """A key for each rollout, [members * samples], that depends on nothing else."""
     root = torch.from_numpy(seed.generate_state(1, np.uint64).view(np.int64))
-    of_samples = split(root, torch.arange(samples.start, samples.stop))
-    return split(of_samples, torch.arange(members.start, members.stop)[:, None]).flatten()
+    of_samples = split(root, torch.arange(samples.start, samples.stop, device="cpu"))
+    numbers = torch.arange(members.start, members.stop, device="cpu")
+    return split(of_samples, numbers[:, None]).flatten()
 
 
 class Masks:

@@ -1,4 +1,4 @@
-"""How much memory a model takes for one sample, measured on a trial step."""
+"""How many rollouts fit in a batch, from the memory that one takes on a trial step."""
 
 import sys
 import weakref
@@ -14,6 +14,27 @@ from cpfast.forecast.stepping import Batch, Stepper
 
 # Operators hold workspaces that Python never sees.
 _WORKSPACE_FACTOR = 2
+# A plan reuses its memory, so its batch should stay in the cache and give every thread work.
+_PLAN_MEMORY_PER_THREAD = 12 * 2**20
+# A model frees its activations at each step. glibc keeps at most this much for the next one,
+# however many threads there are, and faulting the rest in again costs as much as the arithmetic.
+_MODEL_MEMORY = 64 * 2**20
+_ACCELERATOR_MEMORY = 2 * 2**30
+
+
+def rows_within(memory: int | None, stepper: Stepper, row: Batch, steps: int) -> int:
+    """How many rollouts like `row` fit in `memory` bytes, or by default suit the device."""
+    size = bytes_per_row(stepper, row, steps)
+    if memory or stepper.device.type != "cpu":
+        return max(1, (memory or _ACCELERATOR_MEMORY) // size)
+    threads = torch.get_num_threads()
+    if stepper.plan is not None:
+        return max(1, _PLAN_MEMORY_PER_THREAD // size * threads)
+    # glibc keeps twice the largest block below 32 MiB that it has freed. No page of it is touched.
+    torch.empty(_MODEL_MEMORY // 2 - 2**16, dtype=torch.uint8, device="cpu")
+    rows = max(1, _MODEL_MEMORY // size)
+    # Many operators deal whole rows out to the threads.
+    return rows - rows % threads or rows
 
 
 def bytes_per_row(stepper: Stepper, row: Batch, steps: int) -> int:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from cpfast.forecast.borrowing import attribute_set, is_compiled, weights
 from cpfast.forecast.neuraloperator.reading import is_fno, read_fno
+from cpfast.forecast.neuraloperator.uno_twin import fuse_uno, is_uno, with_layers
 from cpfast.forecast.normalised import Normalised
-from cpfast.forecast.plan import Plan, UnplannedError
+from cpfast.forecast.plan import UnplannedError
 from cpfast.forecast.stepping import Batch, Stepper
 from cpfast.kernels.layers import Workspace
 
@@ -47,8 +48,7 @@ def choose_path(
     try:
         if obstacle:
             raise UnplannedError(obstacle)
-        plan, error = _checked_plan(stepper, history, workspace)
-        stepper = replace(stepper, plan=plan)
+        stepper, error = _checked(stepper, history, workspace)
         path = RolloutPath(True, f"the plan matched the model's forward pass to {error:.1e}")
     except UnplannedError as reason:
         path = RolloutPath(False, str(reason))
@@ -57,33 +57,47 @@ def choose_path(
     return stepper
 
 
-def _checked_plan(stepper: Stepper, history: Tensor, workspace: Workspace) -> tuple[Plan, float]:
+def _checked(stepper: Stepper, history: Tensor, workspace: Workspace) -> tuple[Stepper, float]:
     outer = stepper.model
     wrapper = outer if type(outer) is Normalised else None
     model = outer if wrapper is None else wrapper.model
-    if not is_fno(model):
+    if not (is_fno(model) or is_uno(model)):
         raise UnplannedError(
-            f"the plan knows neuraloperator's FNO and TFNO, but this is a {type(model).__name__}"
+            "the plan knows neuraloperator's FNO, TFNO and UNO, but this is a "
+            + type(model).__name__
         )
     if wrapper is not None and wrapper.mean.shape != (history.shape[2], *[1] * (history.ndim - 3)):
         raise UnplannedError("the history's axes are not those that the model was trained on")
     assert isinstance(outer, nn.Module)
-    rates = stepper.masks.rates if stepper.masks else {}
-    _refuse_changes(outer, set(rates))
+    _refuse_changes(outer, set(stepper.masks.rates if stepper.masks else ()))
     _refuse_types(outer, stepper.device)
     # Noise reaches every mode and both sides of each activation; the history may be zero or NaN.
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(history[:1].shape, generator=generator, dtype=torch.float32, device="cpu")
-    probe = Batch(noise.to(stepper.device), keys=torch.zeros(1, dtype=torch.int64))
+    probe = Batch(noise.to(stepper.device), keys=noise.new_zeros(1, dtype=torch.int64))
+    inner = replace(stepper, model=model)
     # cuDNN's convolutions round to TF32 by default. A model that cannot run raises here.
     with attribute_set(torch.backends.cudnn, "enabled", False):
-        expected = replace(stepper, model=model).unroll(probe, 1)
-    plan = replace(read_fno(model, probe.history.flatten(1, 2), rates), workspace=workspace)
-    found = replace(stepper, plan=plan).unroll(probe, 1)
-    error = float((found - expected).norm() / expected.norm())
+        expected = inner.unroll(probe, 1)
+    fast = _planned(inner, probe.history.flatten(1, 2), workspace)
+    error = float((fast.unroll(probe, 1) - expected).norm() / expected.norm())
     if not error <= _TOLERANCE:
         raise UnplannedError(f"the plan differed from the model's forward pass by {error:.1e}")
-    return replace(plan, normalised=wrapper), error
+    if fast.plan is not None:
+        return replace(stepper, plan=replace(fast.plan, normalised=wrapper)), error
+    assert isinstance(fast.model, nn.Module)
+    twin = fast.model if wrapper is None else with_layers(wrapper, model=fast.model)
+    return replace(stepper, model=twin), error
+
+
+def _planned(stepper: Stepper, window: Tensor, workspace: Workspace) -> Stepper:
+    model, rates = stepper.model, stepper.masks.rates if stepper.masks else {}
+    try:
+        if is_uno(model):
+            return replace(stepper, model=fuse_uno(model, stepper.device, rates))
+        return replace(stepper, plan=replace(read_fno(model, window, rates), workspace=workspace))
+    except AttributeError as error:
+        raise UnplannedError(f"the model is not built as in neuraloperator 2 ({error})") from error
 
 
 def _refuse_changes(model: nn.Module, keyed: set[nn.Module]) -> None:
@@ -95,9 +109,18 @@ def _refuse_changes(model: nn.Module, keyed: set[nn.Module]) -> None:
     for name, module in model.named_modules():
         if module._forward_hooks or module._forward_pre_hooks:
             raise UnplannedError(f"{name or 'the model'} has a forward hook")
+        if _is_patched(type(module)):
+            raise UnplannedError(f"the class {type(module).__name__} has a replaced forward")
         for attribute in vars(module):
             if callable(getattr(type(module), attribute, None)) and module not in keyed:
                 raise UnplannedError(f"{name or 'the model'} has its own {attribute}")
+
+
+def _is_patched(kind: type[nn.Module]) -> bool:
+    """Whether `forward` was written outside the packages of the class and its bases."""
+    # functools.wraps copies a function's __module__, but not its globals.
+    source = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return all(base.__module__.split(".")[0] != source.split(".")[0] for base in kind.__mro__)
 
 
 def _refuse_types(model: nn.Module, device: torch.device) -> None:

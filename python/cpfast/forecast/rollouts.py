@@ -54,8 +54,8 @@ def rollout(
             default, without `batch_size`, suits the cache on the CPU and is 2 GiB elsewhere.
         device: Where to run; by default the model's. A model that lies elsewhere is copied.
         progress: Whether to show a progress bar.
-        fast: Whether an FNO or TFNO may run by an inference plan, which is first checked against
-            its own forward pass. `record_paths` tells which ran.
+        fast: Whether an FNO, TFNO or UNO may run by an inference plan, which is first checked
+            against its own forward pass. `record_paths` tells which ran.
     """
     with Runner(
         "rollout",

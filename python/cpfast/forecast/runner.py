@@ -8,24 +8,19 @@ from typing import Self, TypedDict, TypeVar, Unpack
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
-from cpfast.forecast.arguments import Device, as_device, as_frames
+from cpfast.forecast.arguments import Device, as_device, as_frames, check_same_order
 from cpfast.forecast.borrowing import copy_to, device_of, dtype_of, evaluating
 from cpfast.forecast.masks import Masks
-from cpfast.forecast.memory import bytes_per_row
+from cpfast.forecast.memory import rows_within
 from cpfast.forecast.paths import choose_path
 from cpfast.forecast.stepping import Batch, Model, Stepper
 from cpfast.kernels import Moments
 from cpfast.kernels.arrays import Array, as_count, as_raw_tensor, as_tensor, like
 from cpfast.kernels.layers import Workspace
+from cpfast.progress import progress_bar
 
 T = TypeVar("T")
-
-# On the CPU a batch should stay in the last-level cache, and give every thread work.
-_MODEL_MEMORY_PER_THREAD = 64 * 2**20
-_PLAN_MEMORY_PER_THREAD = 12 * 2**20
-_ACCELERATOR_MEMORY = 2 * 2**30
 
 
 class Options(TypedDict, total=False):
@@ -53,6 +48,8 @@ class Runner(ExitStack):
         self.steps = as_count(steps, "steps", where)
         self._original = history
         self._static = _as_static(options.get("static"), len(self.history), where)
+        for name, field in (options.get("static") or {}).items():
+            check_same_order(field, history, f"static[{name!r}]", where)
         self._adapt = options.get("adapt")
         if self._adapt is not None and not callable(self._adapt):
             raise TypeError(f"{where}: adapt is {self._adapt!r}. Pass a function of (model, x).")
@@ -103,7 +100,7 @@ class Runner(ExitStack):
         """How many rollouts go through a model at once."""
         if self._rows is None:
             row = self._batch(slice(0, 1))
-            self._rows = min(self._rows_within_budget(stepper, row) for stepper in self._steppers)
+            self._rows = min(rows_within(self._memory, s, row, self.steps) for s in self._steppers)
         return self._rows
 
     def one_at_a_time(self) -> None:
@@ -113,7 +110,9 @@ class Runner(ExitStack):
     def batches(self, members: int, together: int = 1) -> Iterator[tuple[slice, Batch]]:
         """Each batch with its samples, leaving room for `together` of each one's `members`."""
         n, rows = len(self.history), max(1, self.rows() // together)
-        bar = tqdm(total=members * n, desc=self.where, unit="rollout", disable=not self._progress)
+        bar = progress_bar(
+            total=members * n, desc=self.where, unit="rollout", disable=not self._progress
+        )
         self._bar = self.enter_context(bar)
         for start in range(0, n, rows):
             samples = slice(start, min(n, start + rows))
@@ -139,13 +138,6 @@ class Runner(ExitStack):
                 self._bar.update(group.shape[0] * group.shape[1])
             mean[samples], std[samples] = moments.mean, moments.std
         return like(mean, self._original), like(std, self._original)
-
-    def _rows_within_budget(self, stepper: Stepper, row: Batch) -> int:
-        size = bytes_per_row(stepper, row, self.steps)
-        if self._memory or stepper.device.type != "cpu":
-            return max(1, (self._memory or _ACCELERATOR_MEMORY) // size)
-        share = _MODEL_MEMORY_PER_THREAD if stepper.plan is None else _PLAN_MEMORY_PER_THREAD
-        return max(1, share // size * torch.get_num_threads())
 
     def _obstacle(self) -> str | None:
         """Why this call's options rule out a plan, if they do."""

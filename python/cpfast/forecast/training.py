@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from cpfast.files import PathLike
-from cpfast.forecast.arguments import Device, as_device, as_frames, as_number
+from cpfast.forecast.arguments import Device, as_device, as_frames, as_number, check_same_order
 from cpfast.forecast.borrowing import device_of
 from cpfast.forecast.checkpoint import Checkpoint, describe_model, digest
 from cpfast.forecast.epochs import Settings, Trainer
 from cpfast.forecast.normalised import chunks
 from cpfast.kernels.arrays import Array, as_count
+from cpfast.progress import progress_bar
 
 _WHERE = "train_snapshots"
 
@@ -89,6 +89,7 @@ def train_snapshots(
         raise TypeError(f"{_WHERE}: callback is {callback!r}. Pass a function of an Epoch.")
     data = as_frames(trajectories, "trajectories", _WHERE)
     held_out = None if validation is None else as_frames(validation, "validation", _WHERE)
+    check_same_order(validation, trajectories, "validation", _WHERE)
     history = as_count(history, "history", _WHERE)
     settings = Settings(
         history=history,
@@ -129,7 +130,7 @@ def _run(
 
     log, snapshots = ([], []) if store is None else _resume(trainer, settings, store)
     total = settings.cycles * settings.epochs_per_cycle
-    with tqdm(
+    with progress_bar(
         total=total, initial=len(log), desc="train", unit="epoch", disable=not progress
     ) as bar:
         for index in range(len(log), total):

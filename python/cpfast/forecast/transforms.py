@@ -166,7 +166,7 @@ class Transform:
                 f"{self} shifts space axis {axis} by {self._periods[axis]} of its {size} cells. "
                 f"The grid must be a multiple of {self._periods[axis].denominator} there."
             )
-        return self._signs[axis] * (torch.arange(size) - int(offset) % size) % size
+        return self._signs[axis] * (torch.arange(size, device="cpu") - int(offset) % size) % size
 
     def _source_channels(self, channels: int) -> tuple[list[int], list[int]]:
         """For each channel of the result, the channel that it comes from and its sign."""

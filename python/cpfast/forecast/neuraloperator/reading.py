@@ -23,37 +23,45 @@ _ACTIVATIONS = (
 
 def is_fno(model: object) -> bool:
     """Whether `model` is an FNO or a TFNO, and no subclass."""
-    return _is(model, "models.fno", "FNO", "TFNO")
+    return is_layer(model, "models.fno", "FNO", "TFNO")
 
 
 def read_fno(model: Any, window: Tensor, rates: Mapping[nn.Module, float]) -> Plan:
     """The plan for inputs like `window`, one row. `rates` has the dropout layers that are on."""
-    try:
-        return _Reader(rates).plan(model, window)
-    except AttributeError as error:
-        raise UnplannedError(f"the model is not built as in neuraloperator 2 ({error})") from error
+    return Reader(rates).plan(model, window)
 
 
-class _Reader:
+def stock_convolution(conv: Any) -> Any:
+    """`conv`, if it is neuraloperator's own spectral convolution, in float32 on real data."""
+    known_layer(conv, "layers.spectral_convolution", "SpectralConv")
+    _refuse_options(conv, fno_block_precision="full", complex_data=False)
+    if getattr(conv._contract, "__globals__", {}).get("__name__") != type(conv).__module__:
+        raise UnplannedError("a spectral convolution has its own contraction")
+    return conv
+
+
+class Reader:
+    """Turns layers into stages, and numbers their uses of dropout."""
+
     def __init__(self, rates: Mapping[nn.Module, float]) -> None:
         self._rates = rates
         self._draws = count()  # Layers are read in the order that the model calls them.
 
     def plan(self, model: Any, window: Tensor) -> Plan:
-        blocks = _known(model.fno_blocks, "layers.fno_block", "FNOBlocks")
+        blocks = known_layer(model.fno_blocks, "layers.fno_block", "FNOBlocks")
         _refuse_options(blocks, norm=None, complex_data=False, resolution_scaling_factor=None)
         space = window.shape[2:]
         if len(space) != blocks.n_dim or len(space) > 3:
             raise UnplannedError(f"the model has {blocks.n_dim} space axes, on {len(space)}")
         margins = _margins(model.domain_padding, space)
         padded = [size + 2 * margin for size, margin in zip(space, margins, strict=True)]
-        chains = [self._mlp(model.lifting)]
+        chains = [self.mlp(model.lifting)]
         for index in range(model.n_layers):
             if blocks.preactivation:
                 identity = Stage.of(window.new_ones(blocks.in_channels))
                 chains[-1].append(replace(identity, activation=_activation(blocks)))
             chains.append(self._block(blocks, index))
-        projection = self._mlp(model.projection)
+        projection = self.mlp(model.projection)
         if any(stage.rate for stage in chains[0] + projection):
             raise UnplannedError("the lifting or the projection has dropout")
         layers = [
@@ -64,7 +72,7 @@ class _Reader:
         return Plan(tuple(space), margins, grid, chains[0], layers, projection)
 
     def _block(self, blocks: Any, index: int) -> list[Stage]:
-        conv = _known(blocks.convs[index], "layers.spectral_convolution", "SpectralConv")
+        conv = stock_convolution(blocks.convs[index])
         zeros = next(conv.parameters()).real.new_zeros(blocks.out_channels)
         bias = zeros if conv.bias is None else conv.bias.flatten()
         skips = blocks.fno_skips
@@ -72,7 +80,7 @@ class _Reader:
         between = _activation(blocks) if index < blocks.n_layers - 1 else Activation.NONE
         stages[0] = replace(stages[0], activation=between)
         if blocks.use_channel_mlp:
-            stages += self._mlp(blocks.channel_mlp[index])
+            stages += self.mlp(blocks.channel_mlp[index])
             if blocks.channel_mlp_skips is not None:
                 stages.append(_skip(blocks.channel_mlp_skips[index], zeros))
         if between and not blocks.preactivation:
@@ -82,9 +90,10 @@ class _Reader:
             stages[-1] = replace(stages[-1], activation=between)
         return stages
 
-    def _mlp(self, mlp: Any) -> list[Stage]:
+    def mlp(self, mlp: Any) -> list[Stage]:
+        """The stages of a channel MLP."""
         stages = []
-        for index, layer in enumerate(_known(mlp, "layers.channel_mlp", "ChannelMLP").fcs):
+        for index, layer in enumerate(known_layer(mlp, "layers.channel_mlp", "ChannelMLP").fcs):
             stage = Stage.of(*_linear(layer))
             if index < mlp.n_layers - 1:
                 stage = replace(stage, activation=_activation(mlp))
@@ -98,7 +107,7 @@ class _Reader:
 
 
 def _spectral(conv: Any, space: Sequence[int]) -> Spectral:
-    _refuse_options(conv, fno_block_precision="full", resolution_scaling_factor=None)
+    _refuse_options(conv, resolution_scaling_factor=None)
     axes, crop = [], []
     for axis, size in enumerate(space):
         stored, real = conv.max_n_modes[axis], axis == len(space) - 1
@@ -125,12 +134,12 @@ def _spectral(conv: Any, space: Sequence[int]) -> Spectral:
 def _skip(layer: Any, bias: Tensor) -> Stage:
     if type(layer) is nn.Identity:
         weight, own = torch.ones_like(bias), None
-    elif _is(layer, "layers.skip_connections", "SoftGating"):
+    elif is_layer(layer, "layers.skip_connections", "SoftGating"):
         weight, own = layer.weight.flatten(), layer.bias
         if weight.shape != bias.shape:
             raise UnplannedError(f"a gate has shape {tuple(layer.weight.shape)}")
     else:
-        weight, own = _linear(_known(layer, "layers.skip_connections", "Flattened1dConv").conv)
+        weight, own = _linear(known_layer(layer, "layers.skip_connections", "Flattened1dConv").conv)
     return Stage.of(weight, bias if own is None else bias + own.flatten(), skip=True)
 
 
@@ -157,7 +166,7 @@ def _activation(owner: Any) -> Activation:
 def _margins(padding: Any, space: Sequence[int]) -> tuple[int, ...]:
     if padding is None:
         return (0,) * len(space)
-    shares = _known(padding, "layers.padding", "DomainPadding").domain_padding
+    shares = known_layer(padding, "layers.padding", "DomainPadding").domain_padding
     shares = [shares] * len(space) if isinstance(shares, int | float) else shares
     return tuple(round(share * size) for share, size in zip(shares, space, strict=True))
 
@@ -165,7 +174,7 @@ def _margins(padding: Any, space: Sequence[int]) -> tuple[int, ...]:
 def _grid(embedding: Any, window: Tensor) -> Tensor:
     """The channels that the model appends to its input, [points, channels]."""
     if embedding is not None:
-        _known(embedding, "layers.embeddings", "GridEmbeddingND", "GridEmbedding2D")
+        known_layer(embedding, "layers.embeddings", "GridEmbeddingND", "GridEmbedding2D")
     embedded = window if embedding is None else embedding(window)
     return embedded[0, window.shape[1] :].flatten(1).T
 
@@ -176,14 +185,16 @@ def _refuse_options(layer: object, **known: object) -> None:
             raise UnplannedError(f"the plan needs {name}={value!r} in {type(layer).__name__}")
 
 
-def _is(layer: object, source: str, *names: str) -> bool:
+def is_layer(layer: object, source: str, *names: str) -> bool:
+    """Whether `layer` is exactly one of the named classes of `neuralop.<source>`."""
     # Where neuraloperator was never imported, no model holds its layers: spare the slow import.
     module = sys.modules.get(f"neuralop.{source}")
     return any(type(layer) is getattr(module, name, None) for name in names)
 
 
-def _known(layer: Any, source: str, *names: str) -> Any:
-    if not _is(layer, source, *names):
+def known_layer(layer: Any, source: str, *names: str) -> Any:
+    """`layer`, if `is_layer` holds."""
+    if not is_layer(layer, source, *names):
         raise _unknown(layer)
     return layer
 
