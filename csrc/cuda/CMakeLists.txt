@@ -1,6 +1,17 @@
 include(sources.cmake)
 
-# Those of this machine's cards that nvcc supports, or 90 if there are none.
+# A distribution's old nvcc on the PATH must not fail an install that did not ask for CUDA.
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
+if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12)
+  set(cause "${CMAKE_CUDA_COMPILER} is from CUDA ${CMAKE_MATCH_1}, but the kernels need 12 or later")
+  if(cuda_wanted STREQUAL "ON")
+    message(FATAL_ERROR "${cause}. Name a newer nvcc in CUDACXX, or set CPFAST_CUDA=OFF.")
+  endif()
+  message(WARNING "${cause}, so they are left out.")
+  return()
+endif()
+
+# Those of this machine's cards that nvcc and the kernels support, or 90 if there are none.
 function(local_architectures result)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE cards ERROR_QUIET)
@@ -9,7 +20,7 @@ function(local_architectures result)
   string(REPLACE "." "" cards "${cards}")
   set(found "")
   foreach(architecture IN LISTS supported)
-    if(cards MATCHES "(^|\n)${architecture}\r?\n")
+    if(architecture GREATER_EQUAL 70 AND cards MATCHES "(^|\n)${architecture}\r?\n")
       list(APPEND found ${architecture})
     endif()
   endforeach()
@@ -40,7 +51,8 @@ set_source_files_properties(device.cu PROPERTIES
 
 # A fused multiply-add would round differently from the CPU kernels.
 set(options --fmad=false -Xcompiler=-Wall,-Wextra)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+# CUDA 12.8 has this too, but drivers before 12.4 could not read the result.
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   list(APPEND options --compress-mode=size)
 endif()
 if(CPFAST_WERROR)
