@@ -49,16 +49,18 @@ fi
 step build 90 env CPFAST_CUDA=ON "$python" -m pip install --verbose --no-index --no-deps \
   --no-build-isolation --target "$package" --config-settings=build-dir=build/gpu-check . || exit 1
 step info 20 "$python" -m cpfast info --check
-step tests 75 "$python" -m pytest -q -p no:cacheprovider -m "$marker" tests/kernels \
-  tests/conformal/test_guarantees.py tests/streaming/test_calibrator.py
+step tests 75 "$python" -m pytest -q -p no:cacheprovider -m "$marker" tests/kernels tests/cuda \
+  tests/conformal/test_{guarantees,long_inputs}.py tests/streaming/test_calibrator.py
 
 for tool in memcheck racecheck; do
   if [[ -n $rehearse ]]; then
     skip $tool "it needs a GPU"
   else
-    # torch's caching allocator would hide an overrun inside one of its large blocks.
+    # torch's caching allocator would hide an overrun inside one of its large blocks. Failed calls of
+    # the CUDA API are not reported: torch makes some on purpose, and the kernels check their own.
     step $tool 45 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool \
-      --error-exitcode 1 --kernel-name kns=cpfast "$python" -m cpfast info --check
+      --error-exitcode 1 --report-api-errors no --kernel-name kns=cpfast \
+      "$python" -m cpfast info --check
   fi
 done
 
