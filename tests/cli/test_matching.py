@@ -80,3 +80,21 @@ def test_float32_forecasts_keep_a_float64_band_s_bounds(run):
     run("predict band.h5 runs.npz:pred --axes sample,time,x,y --out new.h5")
     with h5py.File("new.h5") as file:
         assert (truth <= file["upper"][:, :, 0]).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda data: data.transpose(..., "lon", "lat"), "space axes"),
+        (lambda data: data.sortby("lat", ascending=False), "coordinate lat"),
+        (lambda data: data[["v", "u"]], "channels"),
+    ],
+)
+def test_a_band_refuses_forecasts_whose_cells_are_in_another_order(run, truth, change, named):
+    data = truth.to_dataset(name="u").assign(v=2 * truth)
+    data.to_netcdf("first.nc")
+    change(data).to_netcdf("other.nc")
+    run("calibrate first.nc first.nc --out band.h5")
+    run("predict band.h5 first.nc --out same.h5")
+    assert named in run("predict band.h5 other.nc --out new.h5", code=1)
+    assert named in run("evaluate band.h5 other.nc other.nc", code=1)

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import click
 import torch
 
+from cpfast.cli.band_order import save_with_order
 from cpfast.cli.inputs import BATCH_BYTES, Inputs, as_arguments, open_inputs
 from cpfast.cli.options import forecast_options, output_options, truth_options
 from cpfast.cli.reporting import report
@@ -61,7 +62,7 @@ def calibrate(out: Path, overwrite: bool, as_json: bool, **options: Any) -> None
         tiles, rows = _plan(inputs, promise, alpha)
         sizes: list[int] = []
         band = join_tiles(_WHERE, promise, _by_tile(inputs, promise, alpha, tiles, rows, sizes))
-    band.save(out, overwrite=overwrite)
+    save_with_order(band, out, inputs.pred.data, overwrite=overwrite)
     radii = torch.stack(band._radii)
     finite = radii[radii.isfinite()]
     facts = {

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from cpfast.cli.band_order import check_order
 from cpfast.cli.inputs import open_inputs
 from cpfast.cli.options import forecast_options, truth_options
 from cpfast.cli.reporting import report
@@ -32,6 +33,7 @@ def evaluate(band_file: Path, min_coverage: float | None, as_json: bool, **optio
     band = Band.load(band_file)
     evaluator = Evaluator(band)
     with open_inputs(options) as inputs:
+        check_order(band_file, inputs.pred.data)
         batches = inputs.batches_for("evaluate", band, cell_bytes=_TALLY_BYTES)
         if (mask := inputs.array("mask")) is not None:
             mask = broadcast("evaluate", "--mask", as_mask(mask, "evaluate"), inputs.field)

@@ -35,7 +35,7 @@ def check_grid(path: Path, axes: Sequence[str], theirs: Trajectories) -> None:
     for axis in axes:
         if (name := names.get(short_name(axis))) is None:
             continue
-        first, second = _coordinate(path, axis), _coordinate(theirs._parts[0].path, name)
+        first, second = coordinate(path, axis), coordinate(theirs._parts[0].path, name)
         if first and second and len(first) == len(second) and not same_labels(first, second):
             raise ValueError(
                 f"{name} runs from {second[0]} to {second[-1]} in {theirs.path}, but has other "
@@ -83,6 +83,6 @@ def times_of(data: Trajectories, role: str) -> Any:
     return times if times.is_unique else None
 
 
-def _coordinate(path: Path, dimension: str) -> list[Any] | None:
+def coordinate(path: Path, dimension: str) -> list[Any] | None:
     with closing(open_source(path)) as source, reading(path):
         return source.labels(dimension)

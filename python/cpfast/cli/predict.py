@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from cpfast.cli.band_order import check_order
 from cpfast.cli.inputs import open_inputs
 from cpfast.cli.options import forecast_options, output_options
 from cpfast.cli.reporting import report
@@ -30,6 +31,7 @@ def predict(band_file: Path, out: Path, overwrite: bool, as_json: bool, **option
             f"{band_file} is an 'l2' ball, with no bounds by cell. Use --guarantee joint."
         )
     with open_inputs(options) as inputs:
+        check_order(band_file, inputs.pred.data)
         # A float64 band's bounds would round inward as float32.
         itemsize = max(inputs.itemsize, band._radii[0].element_size())
         batches = inputs.batches_for(
