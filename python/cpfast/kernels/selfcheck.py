@@ -106,7 +106,8 @@ def _intervals(source: Source) -> Intervals:
 
 def _select(source: Source) -> tuple[Tensor, ...]:
     rows = len(source.truth)
-    shares = (1 - Fraction(min(depth, rows - 1), rows) for depth in (3, 12, 30, 60, rows // 2))
+    depths = {min(depth, rows - 1) for depth in (3, 12, 30, 60, rows // 2)}
+    shares = (1 - Fraction(depth, rows) for depth in sorted(depths))
     return tuple(
         itertools.chain(*(operators.select(source, [Rank.of_share(s, extra=1)]) for s in shares))
     )
