@@ -2,12 +2,14 @@
 
     python benchmarks/rollouts.py --device cpu --out results
 
-Every rollout is 10 steps at 64 × 64, from 10 frames. cpfast runs with its defaults, and its time
-includes building and checking the plan. The exit code is 1 if a result is wrong or, on the CPU,
-if a target is missed.
+Every rollout is 10 steps at 64 × 64, from 10 frames. cpfast runs with its defaults, and each of its
+times includes building and checking the plan. The two sides take turns, and the medians count.
+The exit code is 1 if a result is wrong or, on the CPU, if a target is missed.
 """
 
 import argparse
+import math
+import statistics
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,6 +23,7 @@ from cpfast.forecast import build_operator, ensemble, mc_dropout, paper_operator
 from measuring import machine, save, seconds
 
 STEPS, RATE, MEMBERS = 10, 0.05, 2
+STOCK_ROLLOUTS = 12
 FRAMES = (10, 1, 64, 64)
 BATCH_SIZES = (1, 2, 4, 8, 12, 24, 48, 96)
 TARGETS = {"mc_dropout": 4.0, "ensemble": 3.0}
@@ -62,50 +65,61 @@ def best_batch_size(model: nn.Module, rows: Tensor) -> int:
     return min(times, key=times.__getitem__)
 
 
-def disagreement(method: str, forecast: Any, mean: Tensor, std: Tensor) -> str | None:
+def disagreement(method: str, forecast: Any, members: Tensor) -> str | None:
+    mean, std = members.mean(0), members.std(0)
     if method == "ensemble":
-        error = max((forecast.mean - mean).norm(), (forecast.std - std).norm()) / mean.norm()
+        n = len(mean)
+        error = max((forecast.mean[:n] - mean).norm(), (forecast.std[:n] - std).norm())
+        error /= mean.norm()
         # The stock model's convolutions round to TF32 on a GPU.
         return None if error <= (1e-2 if mean.is_cuda else 1e-4) else f"differs by {error:.1e}"
-    # Two means of n members differ by std √(2 / n).
-    z = float((forecast.mean - mean).norm() / std.norm()) * (forecast.members / 2) ** 0.5
+    # Means of m and of n members differ by std √(1 / m + 1 / n).
+    standard_error = std.norm() * (1 / forecast.members + 1 / len(members)) ** 0.5
+    z = float((forecast.mean - mean).norm() / standard_error)
     spread = float(forecast.std.norm() / std.norm())
     agrees = z < 2 and abs(spread - 1) < 0.1
     return None if agrees else f"mean off by {z:.1f} standard errors, std ratio {spread:.2f}"
 
 
-def measure(name: str, method: str, rollouts: int, device: torch.device) -> dict[str, Any]:
+def measure(name: str, method: str, rollouts: int, args: argparse.Namespace) -> dict[str, Any]:
+    device = args.device
     generator = torch.Generator().manual_seed(0)
     if method == "ensemble":
         models = [MODELS[name](seed=seed).to(device).eval() for seed in range(MEMBERS)]
         rows = torch.randn(rollouts, *FRAMES, generator=generator).to(device)
-        ours = partial(ensemble, models, rows)
+        ours = partial(ensemble, models, rows, fast=not args.no_plan)
     else:
         models = [MODELS[name](dropout=RATE).to(device).train()]
         rows = torch.randn(1, *FRAMES, generator=generator).to(device).repeat(rollouts, 1, 1, 1, 1)
-        ours = partial(mc_dropout, models[0], rows[:1], samples=rollouts, seed=0)
+        ours = partial(
+            mc_dropout, models[0], rows[:1], samples=rollouts, seed=0, fast=not args.no_plan
+        )
     size, results = best_batch_size(models[0], rows), {}
 
-    def stock() -> None:
-        members = stock_members(models, rows, size)
-        results["stock"] = members.mean(0), members.std(0)
+    # The stock loop has no set-up to repay, so a few full batches give its time a step.
+    timed = rows[: size * math.ceil(STOCK_ROLLOUTS / size)]
 
-    if device.type != "cpu":
-        ours(1)  # The first launch of a kernel loads it.
+    def stock() -> None:
+        results["stock"] = stock_members(models, timed, size)
+
+    jobs = {"cpfast": lambda: results.update(cpfast=ours(STEPS)), "stock": stock}
+    ours(1)  # The first call loads kernels; the search has done that for the stock loop.
     with record_paths() as paths:
-        fast = seconds(lambda: results.update(cpfast=ours(STEPS)), device)
-    slow = seconds(stock, device)
-    if fault := disagreement(method, results["cpfast"], *results["stock"]):
+        # Taking turns lets a slow spell of the machine hit both.
+        turns = [[seconds(job, device) for job in jobs.values()] for _ in range(args.rounds)]
+    fast, slow = map(statistics.median, zip(*turns, strict=True))
+    if fault := disagreement(method, results["cpfast"], results["stock"]):
         sys.exit(f"{name}, {method}: {fault}")
-    steps = len(models) * rollouts * STEPS
+    slow /= len(models) * len(timed) * STEPS
+    fast /= len(models) * len(rows) * STEPS
     return {
         "model": name,
         "method": method,
-        "rollouts": len(models) * rollouts,
+        "rollouts": len(models) * len(rows),
         "path": "plan" if paths[0].fast else "model",
         "stock_batch_size": size,
-        "stock_ms": 1e3 * slow / steps,
-        "cpfast_ms": 1e3 * fast / steps,
+        "stock_ms": 1e3 * slow,
+        "cpfast_ms": 1e3 * fast,
         "ratio": slow / fast,
     }
 
@@ -116,6 +130,8 @@ def main() -> int:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--out", type=Path, help="a folder for rollouts.json")
     parser.add_argument("--rollouts", type=int, default=96, help="of each model; UNO has a quarter")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each side")
+    parser.add_argument("--no-plan", action="store_true", help="run the models as they are")
     parser.add_argument("--only", default="", help="part of a model's name")
     args = parser.parse_args()
 
@@ -125,10 +141,9 @@ def main() -> int:
     for name in (name for name in MODELS if args.only in name):
         for method, target in TARGETS.items():
             uno = "UNO" in name
-            row = measure(name, method, max(8, args.rollouts // (4 if uno else 1)), args.device)
-            # A UNO ensemble runs the stock code, so the two times differ only by noise.
-            row["target"] = 0.95 if uno else target
-            short = args.device.type == "cpu" and row["ratio"] < row["target"]
+            row = measure(name, method, max(8, args.rollouts // (4 if uno else 1)), args)
+            row["target"] = None if args.no_plan else 1.0 if uno else target
+            short = args.device.type == "cpu" and row["ratio"] < (row["target"] or 0)
             missed |= short
             rows.append(row)
             print(

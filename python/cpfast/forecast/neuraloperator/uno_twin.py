@@ -71,7 +71,7 @@ def _convolution(conv: Any) -> nn.Module:
         return x if same else conv.transform(x, output_shape)
 
     twin.transform = transform
-    return twin  # type: ignore[no-any-return]
+    return twin
 
 
 class _Product:
