@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..kernels.labels import Labels
 from .distributed import Group, Packet, reduce_packets
 from .scales import FittedScale
 
@@ -111,6 +112,14 @@ def fingerprint(*tensors: Tensor | None) -> str | None:
         digest.update(str(tuple(tensor.shape)).encode())
         digest.update(tensor.cpu().contiguous().numpy().tobytes())
     return f"values with checksum {digest.hexdigest()[:16]}" if present else None
+
+
+def labels_fingerprint(labels: Labels | None) -> str | None:
+    """Of what tells cells apart, which leaves out attributes and scalar coordinates."""
+    if labels is None:
+        return None
+    coords = {name: each._replace(attrs={}) for name, each in labels.coords.items() if each.dims}
+    return f"{labels.dims} with coordinate {fingerprint(Labels(labels.sizes, coords).pack())}"
 
 
 def scale_fingerprint(fitted: FittedScale | None) -> str | None:

@@ -1,6 +1,7 @@
 """A calibrated band."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from statistics import NormalDist
 from typing import Any
@@ -8,25 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import kernels
 from ..files import PathLike, create_stored, open_stored
-from ..kernels import Intervals
-from ..kernels.arrays import Array, as_tensor, like
+from ..kernels.arrays import Data, Result, as_tensor
 from ..kernels.fields import Fields
+from ..kernels.forms import Form, NamedForm
+from ..kernels.labels import has_names
 from .band_file import VERSION, read_band, write_band
 from .evaluation import Evaluation
 from .guarantees import Guarantee, GuaranteeName
 from .predictions import Prediction, Quantiles, array_of, check_fields
 from .scales import FittedScale
 from .tally import (
-    Tally,
     check_row_limit,
-    count_within,
-    event_outcomes,
-    norms_of,
-    tally_ball,
-    tally_intervals,
 )
+from .thresholds import Thresholds
 
 
 class Band:
@@ -66,12 +62,18 @@ class Band:
         return self._guarantee.field
 
     @property
+    def dims(self) -> tuple[str, ...] | None:
+        """The names of the field's axes, if the band was calibrated on DataArrays."""
+        labels = self._guarantee.labels
+        return None if labels is None else labels.dims
+
+    @property
     def fitted_scale(self) -> FittedScale | None:
         """The scale that the band applies to each prediction by itself, if it has one."""
         return self._fitted_scale
 
     @property
-    def radius(self) -> Array:
+    def radius(self) -> Result:
         """The calibrated threshold, which broadcasts against the field.
 
         It is NaN where nothing was observed, and +inf where the samples were too few or too many
@@ -84,21 +86,21 @@ class Band:
         return self._as_given(self._radii[0])
 
     @property
-    def radius_below(self) -> Array:
+    def radius_below(self) -> Result:
         """The threshold of the lower bound; +inf if there is none."""
-        return self._as_given(self._sides()[0])
+        return self._as_given(self._thresholds.sides()[0])
 
     @property
-    def radius_above(self) -> Array:
+    def radius_above(self) -> Result:
         """The threshold of the upper bound; +inf if there is none."""
-        return self._as_given(self._sides()[1])
+        return self._as_given(self._thresholds.sides()[1])
 
     @property
-    def samples(self) -> Array:
+    def samples(self) -> Result:
         """How many observed calibration samples stand behind each radius."""
         return self._as_given(self._samples)
 
-    def interval(self, pred: Prediction, *, scale: Array | None = None) -> tuple[Array, Array]:
+    def interval(self, pred: Prediction, *, scale: Data | None = None) -> tuple[Result, Result]:
         """Return closed bounds (lower, upper) for predictions [n, *field], or for one field.
 
         They are rounded outward, so a truth whose score is within the radius lies within them.
@@ -107,40 +109,39 @@ class Band:
         """
         where = "Band.interval"
         self._check_has_bounds(where)
-        original = array_of(pred)
-        single = getattr(original, "shape", None) == self.field_shape
-        fields = self._check(where, _as_batch(where, pred) if single else pred, scale)
-        lower, upper = (each[0] if single else each for each in self._bounds(fields))
-        return like(lower, original), like(upper, original)
+        fields, single = self._check_forecasts(where, pred, scale)
+        bounds = self._thresholds.bounds(fields)
+        lower, upper = (fields.form.restore(each[0] if single else each) for each in bounds)
+        return lower, upper
 
     def evaluate(
         self,
         pred: Prediction,
-        truth: Array,
+        truth: Data,
         *,
-        scale: Array | None = None,
-        mask: Array | None = None,
+        scale: Data | None = None,
+        mask: Data | None = None,
     ) -> Evaluation:
         """Measure coverage and width on test samples, in one pass and without forming bounds."""
         fields = self._check("Band.evaluate", pred, scale, truth=truth, mask=mask)
-        return Evaluation(self._guarantee, self._tally(fields), array_of(pred))
+        return Evaluation(self._guarantee, self._thresholds.tally(fields), array_of(pred))
 
     def contains(
         self,
         pred: Prediction,
-        truth: Array,
+        truth: Data,
         *,
-        scale: Array | None = None,
-        mask: Array | None = None,
-    ) -> Array:
+        scale: Data | None = None,
+        mask: Data | None = None,
+    ) -> Result:
         """Return whether the guaranteed event held, and False where nothing was observed.
 
         The shape is the input's without the axes in `over`; for "cell" and "average", the input's.
         """
         fields = self._check("Band.contains", pred, scale, truth=truth, mask=mask)
-        return like(self._contains(fields), array_of(pred))
+        return fields.form.restore(self._thresholds.contains(fields), self._guarantee.event_axes)
 
-    def std(self, *, scale: Array | None = None, pred: Array | None = None) -> Array:
+    def std(self, *, scale: Data | None = None, pred: Data | None = None) -> Result:
         """Return the std of the Gaussian with the same central interval: radius / Φ⁻¹(1 − α/2).
 
         It has the field's shape, or the scale's if that is larger. The guarantee does not carry
@@ -161,17 +162,14 @@ class Band:
             if pred is None:
                 raise ValueError(f"{where}: this band has a fitted scale, so it needs pred=.")
             scale = self._fitted_scale(pred, scale=scale)
-        std = self._cell_radii(self._radii[0].device)[0] / -NormalDist().inv_cdf(self.alpha / 2)
+        (radius,) = self._thresholds.by_cell(self._radii[0].device)
+        std = radius / -NormalDist().inv_cdf(self.alpha / 2)
         if scale is None:
-            return self._as_given(std)
-        factor = as_tensor(scale, "scale", where)
-        batched = factor.ndim > std.ndim
-        centre = std.to(factor.device).expand(len(factor) if batched else 1, *std.shape)
-        fields = Fields.check(where, pred=centre, scale=factor)
-        assert fields.pred is not None
-        assert fields.scale is not None
-        scaled = (fields.pred * fields.scale).where(fields.pred != torch.inf, torch.inf)
-        return like(scaled if batched else scaled[0], scale)
+            return self._as_given(std, whole=True)
+        form = Form(scale)
+        if promise.labels is not None and (has_names(scale) or isinstance(scale, int | float)):
+            form = NamedForm.of(where, promise.labels, "scale", scale)
+        return form.restore(_scaled(where, std, form.place(where, "scale", scale)))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write one HDF5 file, atomically. An existing file is replaced only with `overwrite`."""
@@ -186,6 +184,8 @@ class Band:
 
     def __repr__(self) -> str:
         fewest, most = int(self._samples[self._samples > 0].amin()), int(self._samples.amax())
+        labels = self._guarantee.labels
+        field = self.field_shape if labels is None else labels.sizes
         notes = {
             "scaled": self._scaled,
             f"{getattr(self._fitted_scale, 'method', '')} scale": self._fitted_scale is not None,
@@ -194,7 +194,7 @@ class Band:
             f"{self._guarantee.tails} bound only": self._guarantee.tails in ("lower", "upper"),
         }
         return (
-            f"Band({self._guarantee.in_words(self._alpha)}; field {self.field_shape}, "
+            f"Band({self._guarantee.in_words(self._alpha)}; field {field}, "
             f"{most if fewest == most else f'{fewest} to {most}'} calibration samples"
             f"{''.join(f', {note}' for note, applies in notes.items() if applies)})"
         )
@@ -208,68 +208,36 @@ class Band:
         parts["radii"] = radii
         return Band(**parts)
 
-    def _as_given(self, tensor: Tensor) -> Array:
+    @property
+    def _thresholds(self) -> Thresholds:
+        return Thresholds(self._guarantee, self._radii)
+
+    def _as_given(self, tensor: Tensor, *, whole: bool = False) -> Result:
+        """`tensor` has the radius's shape, or if `whole` the field's."""
+        if (labels := self._guarantee.labels) is not None:
+            return labels.wrap(tensor, () if whole else self._guarantee.over)
         return tensor if self._tensors else tensor.cpu().numpy()
 
-    def _sides(self) -> tuple[Tensor, Tensor]:
-        first, last = self._radii[0], self._radii[-1]
-        if self._guarantee.tails in ("symmetric", "split"):
-            return first, last
-        unbounded = first.where(first.isnan(), torch.inf)
-        return (first, unbounded) if self._guarantee.tails == "lower" else (unbounded, first)
+    def _check_forecasts(
+        self, where: str, pred: Prediction, scale: Data | None
+    ) -> tuple[Fields, bool]:
+        """`_check` for one field as well as for several, and whether it was one."""
+        original = array_of(pred)
+        if has_names(original):
+            fields = self._check(where, pred, scale, single=True)
+            return fields, len(getattr(original, "dims", ())) == len(self.field_shape)
+        if getattr(original, "shape", None) != self.field_shape:
+            return self._check(where, pred, scale), False
+        return replace(self._check(where, _as_batch(where, pred), scale), form=Form(original)), True
 
-    def _cell_radii(self, device: torch.device) -> list[Tensor]:
-        """Below and above, in the field's shape, and NaN where the band's mask is false."""
-        symmetric = self._guarantee.tails == "symmetric"
-        mask = self._guarantee.mask
-        radii = [side.to(device).expand(self.field_shape) for side in self._sides()[symmetric:]]
-        if mask is not None:
-            radii = [radius.where(mask.to(device), torch.nan) for radius in radii]
-        radii = [radius.contiguous() for radius in radii]
-        return [radii[0], radii[-1]]
-
-    def _intervals(self, arranged: Fields) -> Intervals:
-        return arranged.intervals(*map(self._guarantee.flatten, self._cell_radii(arranged.device)))
-
-    def _tally(self, fields: Fields) -> Tally:
-        promise = self._guarantee
-        arranged = promise.arrange(fields)
-        if promise.name == "l2":
-            return tally_ball(promise, arranged, self._radii[0].to(fields.device).reshape(-1))
-        return tally_intervals(promise, arranged, self._intervals(arranged))
-
-    def _bounds(self, fields: Fields) -> tuple[Tensor, Tensor]:
-        radii = (radius.reshape(-1) for radius in self._cell_radii(fields.device))
-        lower, upper = kernels.bounds(fields.intervals(*radii))
-        return lower.view(fields.shape), upper.view(fields.shape)
-
-    def _contains(self, fields: Fields) -> Tensor:
-        promise = self._guarantee
-        if promise.name in ("cell", "average"):
-            return self._cells_within(fields)
-        arranged = promise.arrange(fields)
-        if promise.name == "l2":
-            held = norms_of(promise, arranged) <= self._radii[0].to(fields.device).reshape(-1)
-        else:
-            _, _, by_group = count_within(promise, arranged, self._intervals(arranged))
-            held = event_outcomes(promise, *by_group).bool()
-        kept = [size for axis, size in enumerate(fields.shape) if axis not in promise.over]
-        return held.view(kept)
-
-    def _cells_within(self, fields: Fields) -> Tensor:
-        assert fields.truth is not None
-        lower, upper = self._bounds(fields)
-        within = (lower <= fields.truth) & (fields.truth <= upper)
-        return within if fields.mask is None else within & fields.mask
-
-    def _check(self, where: str, pred: Prediction, scale: Array | None, **others: object) -> Fields:
+    def _check(self, where: str, pred: Prediction, scale: Data | None, **others: object) -> Fields:
         self._check_scale(where, scale)
         if isinstance(pred, Quantiles) != self._quantiles:
             kind = "Quantiles(lower, upper)" if self._quantiles else "a single array"
             raise TypeError(
                 f"{where}: this band was calibrated on {kind}, so pred must be one too."
             )
-        fields = check_fields(where, pred, scale=scale, **others)
+        fields = check_fields(where, pred, scale=scale, owner=self._guarantee, **others)
         if fields.field != self.field_shape:
             raise ValueError(
                 f"{where}: pred has shape {tuple(fields.shape)}, but the band's field is "
@@ -296,6 +264,18 @@ class Band:
                 f"{where}: this band was calibrated without a scale. Leave scale out, or pass it "
                 "to calibrate as well."
             )
+
+
+def _scaled(where: str, std: Tensor, scale: object) -> Tensor:
+    """`std` times a scale that may have a sample axis. An infinite std stays so."""
+    factor = as_tensor(scale, "scale", where)
+    batched = factor.ndim > std.ndim
+    centre = std.to(factor.device).expand(len(factor) if batched else 1, *std.shape)
+    fields = Fields.check(where, pred=centre, scale=factor)
+    assert fields.pred is not None
+    assert fields.scale is not None
+    scaled = (fields.pred * fields.scale).where(fields.pred != torch.inf, torch.inf)
+    return scaled if batched else scaled[0]
 
 
 def _as_batch(where: str, pred: Prediction) -> Prediction:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.forms import Form
+from ..kernels.labels import Labels
 from .guarantees import Guarantee
 from .predictions import scores_for
 from .ranks import as_share
@@ -50,6 +53,7 @@ def write_fitted_scale(file: h5py.Group, fitted: FittedScale | None) -> None:
     group.attrs.update(method=fitted.method, takes_scale=fitted._takes_scale, mesh=space.mesh)
     group.attrs["space"] = np.array(space.axes, dtype=np.int64)
     group.attrs["periodic"] = np.array(space.periodic, dtype=np.int64)
+    write_labels(group, space.labels)
     write_tensor(group, "fingerprints", fitted._fingerprints)
     for name, tensor in (fitted._parameters | {"mask": fitted._mask}).items():
         if tensor is not None:
@@ -63,7 +67,8 @@ def read_fitted_scale(file: h5py.Group, field: tuple[int, ...]) -> FittedScale |
     method, takes_scale = group.attrs["method"], bool(group.attrs["takes_scale"])
     check_method(where, method, takes_scale)
     axes, periodic = (group.attrs[name].tolist() for name in ("space", "periodic"))
-    space = Space.check(where, field, axes, periodic, bool(group.attrs["mesh"]))
+    space = Space.check(where, field, axes, periodic, bool(group.attrs["mesh"]), Form())
+    space = replace(space, labels=read_labels(group, field))
     parameters = {
         name: read_tensor(group, name, (1, *shape), "f")[0]
         for name, shape in parameter_shapes(method, space, takes_scale).items()
@@ -78,6 +83,7 @@ def write_guarantee(file: h5py.Group, guarantee: Guarantee) -> None:
     file.attrs["field_shape"] = np.array(guarantee.field, dtype=np.int64)
     file.attrs["over"] = np.array(guarantee.over, dtype=np.int64)
     file.attrs["tails"] = guarantee.tails
+    write_labels(file, guarantee.labels)
     if guarantee.fraction is not None:
         file.attrs["fraction"] = str(guarantee.fraction)
     for name, tensor in {"mask": guarantee.mask, "weights": guarantee.weights}.items():
@@ -101,7 +107,22 @@ def read_guarantee(file: h5py.Group) -> Guarantee:
         tails=file.attrs["tails"],
         mask=mask,
         weights=weights,
+        labels=read_labels(file, field),
     )
+
+
+def write_labels(file: h5py.Group, labels: Labels | None, name: str = "labels") -> None:
+    if labels is not None:
+        write_tensor(file, name, labels.pack())
+
+
+def read_labels(file: h5py.Group, shape: Sequence[int], name: str = "labels") -> Labels | None:
+    if name not in file:
+        return None
+    try:
+        return Labels.unpack(read_tensor(file, name, (file[name].size,), "u"), shape)
+    except (ValueError, TypeError) as error:
+        raise OSError(f"{name}: {error}") from error
 
 
 def write_tensor(file: h5py.Group, name: str, tensor: Tensor) -> None:

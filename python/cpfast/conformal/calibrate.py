@@ -1,38 +1,65 @@
 """Split conformal calibration of whole fields."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Sequence
+from typing import overload
 
-import torch
-
-from ..kernels.arrays import Array
+from ..kernels.arrays import Array, Data
+from ..kernels.forms import Axes
 from .band import Band
-from .guarantees import Guarantee, GuaranteeName
-from .predictions import Prediction, Tails, array_of, check_fields, scores_for
+from .guarantees import GuaranteeName
+from .options import Options, prepare
+from .predictions import Prediction, Tails
 from .radii import find_radii
 from .ranks import Share, as_alphas, check_counts
-from .scales import FittedScale, ScaleMethod, with_fitted_scale
+from .scales import FittedScale, ScaleMethod
 
 
-@overload
-def calibrate(pred: Prediction, truth: Array, alpha: Share = ..., **options: Any) -> Band: ...
 @overload
 def calibrate(
-    pred: Prediction, truth: Array, alpha: Sequence[Share] | Array, **options: Any
-) -> list[Band]: ...
-def calibrate(  # type: ignore[misc]
     pred: Prediction,
-    truth: Array,
+    truth: Data,
+    alpha: Share = ...,
+    *,
+    scale: Data | None = ...,
+    mask: Data | None = ...,
+    guarantee: GuaranteeName = ...,
+    over: Axes | None = ...,
+    fraction: Share | None = ...,
+    weights: Data | None = ...,
+    tails: Tails = ...,
+    fit_scale: ScaleMethod | FittedScale | None = ...,
+    sample_dim: str | None = ...,
+) -> Band: ...
+@overload
+def calibrate(
+    pred: Prediction,
+    truth: Data,
+    alpha: Sequence[Share] | Array,
+    *,
+    scale: Data | None = ...,
+    mask: Data | None = ...,
+    guarantee: GuaranteeName = ...,
+    over: Axes | None = ...,
+    fraction: Share | None = ...,
+    weights: Data | None = ...,
+    tails: Tails = ...,
+    fit_scale: ScaleMethod | FittedScale | None = ...,
+    sample_dim: str | None = ...,
+) -> list[Band]: ...
+def calibrate(
+    pred: Prediction,
+    truth: Data,
     alpha: Share | Sequence[Share] | Array = 0.05,
     *,
-    scale: Array | None = None,
-    mask: Array | None = None,
+    scale: Data | None = None,
+    mask: Data | None = None,
     guarantee: GuaranteeName = "cell",
-    over: int | Iterable[int] | None = None,
+    over: Axes | None = None,
     fraction: Share | None = None,
-    weights: Array | None = None,
+    weights: Data | None = None,
     tails: Tails = "symmetric",
     fit_scale: ScaleMethod | FittedScale | None = None,
+    sample_dim: str | None = None,
 ) -> Band | list[Band]:
     """Return a band that keeps `guarantee` for a new sample exchangeable with these n.
 
@@ -50,7 +77,8 @@ def calibrate(  # type: ignore[misc]
         guarantee: "cell": each cell is covered with probability at least 1 − α. "joint": a whole
             group is, at once. "fraction": at least `fraction` of a group is. "average": a group's
             expected missed share is at most α. "l2": the error's norm is within the radius.
-        over: The axes of `pred` that form a group; all but axis 0 by default.
+        over: The axes of `pred` that form a group; all but axis 0 by default. For DataArrays,
+            their names.
         fraction: The share for "fraction".
         weights: Cell weights, such as areas, for "fraction", "average" and "l2".
         tails: "symmetric" has one radius. "split" has one for each side, with α/2 each. "lower"
@@ -58,35 +86,17 @@ def calibrate(  # type: ignore[misc]
         fit_scale: A method of `fit_scale`, to fit on a random third of the samples and calibrate
             on the rest; or what `fit_scale` returned for other samples. The band keeps the fitted
             scale and applies it. `scale` is then the std that goes into it.
+        sample_dim: The dimension of DataArrays that holds the samples. By default it is "sample",
+            or else the first of `pred`.
     """
     where = "calibrate"
     alphas, several = as_alphas(alpha, where)
-    fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask)
-    promise = Guarantee.check(
-        where, fields.field, name=guarantee, over=over, fraction=fraction, tails=tails,
-        mask=mask, weights=weights,
-    )  # fmt: skip
-    quantiles = fields.upper is not None
-    if quantiles and guarantee == "l2":
-        raise ValueError(f"{where}: guarantee 'l2' is a ball around one pred, not Quantiles.")
-    fields, fitted = with_fitted_scale(where, fields, fit_scale, mask)
-    arranged = promise.arrange(fields)
-    sides = scores_for(tails, quantiles)
-    each_side = [each / len(sides) for each in alphas]
-    found = [find_radii(promise, arranged.source(score), each_side) for score in sides]
+    options = Options(guarantee, over, fraction, tails, mask, weights)
+    recipe, fields = prepare(where, pred, truth, scale, options, fit_scale, sample_dim)
+    sources = recipe.sources(fields)
+    each_side = alphas if len(sources) == 1 else [each / len(sources) for each in alphas]
+    found = [find_radii(recipe.promise, source, each_side) for source in sources]
     samples = found[0][1]
-    check_counts(where, samples, min(alphas), tails=len(sides))
-    bands = [
-        Band(
-            promise,
-            each,
-            [radii[i] for radii, _ in found],
-            samples,
-            scaled=scale is not None,
-            quantiles=quantiles,
-            tensors=torch.is_tensor(array_of(pred)),
-            fitted_scale=fitted,
-        )
-        for i, each in enumerate(alphas)
-    ]
+    check_counts(where, samples, min(alphas), tails=len(sources))
+    bands = recipe.bands(alphas, [radii for radii, _ in found], samples)
     return bands if several else bands[0]

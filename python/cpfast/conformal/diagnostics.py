@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
-from ..kernels.arrays import Array, as_count, as_tensor, like
+from ..kernels.arrays import Array, Data, as_count, as_tensor, like
 from ..kernels.fields import broadcast
 from .band import Band
 from .predictions import Prediction, array_of
@@ -38,12 +38,12 @@ class DifficultyCoverage:
 def coverage_by_difficulty(
     band: Band,
     pred: Prediction,
-    truth: Array,
+    truth: Data,
     *,
-    difficulty: Array | None = None,
+    difficulty: Data | None = None,
     bins: int = 10,
-    scale: Array | None = None,
-    mask: Array | None = None,
+    scale: Data | None = None,
+    mask: Data | None = None,
 ) -> DifficultyCoverage:
     """Measure the covered share of cells in about equally full bins of predicted difficulty.
 
@@ -58,10 +58,11 @@ def coverage_by_difficulty(
     band._check_has_bounds(where)
     fields = band._check(where, pred, scale, truth=truth, mask=mask)
     assert fields.truth is not None
-    lower, upper = band._bounds(fields)
+    lower, upper = band._thresholds.bounds(fields)
     width = rated = (upper - lower).clamp(min=0)
     if difficulty is not None:
-        given = as_tensor(difficulty, "difficulty", where).to(fields.device)
+        placed = fields.form.place(where, "difficulty", difficulty)
+        given = as_tensor(placed, "difficulty", where).to(fields.device)
         rated = broadcast(where, "difficulty", given, fields.shape)
     counted = ~(fields.truth.isnan() | width.isnan() | rated.isnan())
     if fields.mask is not None:

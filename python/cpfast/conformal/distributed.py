@@ -15,7 +15,9 @@ from ..kernels.arrays import as_count
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
-_DTYPES = {str(each): each for each in (torch.float32, torch.float64, torch.int64, torch.bool)}
+_DTYPES = {
+    str(each): each for each in (torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool)
+}
 
 
 class Packet(NamedTuple):

@@ -1,11 +1,15 @@
 """How a band did on test samples."""
 
 import math
+from collections.abc import Collection
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..kernels.arrays import Array, as_count, like
+from ..kernels.arrays import Result, as_count, like
+from ..kernels.forms import form_of
+from ..kernels.labels import has_names
 from .guarantees import Guarantee
 from .tally import Tally
 
@@ -15,44 +19,66 @@ class Evaluation:
 
     Attributes:
         coverage: How often the event that the band guarantees held.
-        standard_error: Of `coverage`, from its spread over the test samples. It leaves out the
-            calibration set's own luck, and is NaN for a single sample.
-        mean_width: The mean of upper − lower, or for "l2" the ball's diameter. An empty interval
-            has width 0, and failed forecasts have none.
-        failed: How many observed truths had a failed forecast. Each counts as a miss.
-        samples: The test samples with any observation.
     """
 
-    def __init__(self, guarantee: Guarantee, tally: Tally, original: object) -> None:
+    def __init__(
+        self, guarantee: Guarantee, tally: Tally, original: object, *, named: bool = False
+    ) -> None:
         self._guarantee, self._tally = guarantee, tally
         self._original = original.new_empty(0) if isinstance(original, Tensor) else None
-        held, seen = tally.samples.cpu()
-        self.samples = int(seen.count_nonzero())
-        if self.samples == 0:
+        self._labels = guarantee.labels if named or has_names(original) else None
+        held, self._seen = tally.samples.sum(1).tolist()
+        if self._seen == 0:
             raise ValueError(
                 "evaluate: there is no observation: every truth is NaN or masked, or lies where "
                 "the band has no radius."
             )
-        self.coverage = float(held.sum() / seen.sum())
+        self.coverage: float = held / self._seen
+
+    @cached_property
+    def samples(self) -> int:
+        """The test samples with any observation."""
+        return int(self._tally.samples[1].count_nonzero())
+
+    @cached_property
+    def standard_error(self) -> float:
+        """Of `coverage`, from its spread over the test samples, and NaN for a single one.
+
+        It leaves out the calibration set's own luck.
+        """
+        if self.samples == 1:
+            return math.nan
+        held, seen = self._tally.samples.cpu().double()
         # Samples are the independent units, and may differ in how much of them is observed.
         spread = (held - self.coverage * seen).square().sum() * self.samples / (self.samples - 1)
-        self.standard_error = float(spread.sqrt() / seen.sum()) if self.samples > 1 else math.nan
-        observed, self.failed = tally.cells[1:].sum(1).tolist()
-        self.mean_width = float(tally.widths.sum() / (observed - self.failed))
+        return float(spread.sqrt() / self._seen)
+
+    @cached_property
+    def failed(self) -> int:
+        """How many observed truths had a failed forecast. Each counts as a miss."""
+        return int(self._tally.cells[2].sum())
+
+    @cached_property
+    def mean_width(self) -> float:
+        """The mean of upper − lower, or for "l2" the ball's diameter.
+
+        An empty interval has width 0, and failed forecasts have none.
+        """
+        return float(self._tally.widths.sum() / (int(self._tally.cells[1].sum()) - self.failed))
 
     @property
-    def coverage_by_cell(self) -> Array:
+    def coverage_by_cell(self) -> Result:
         """Each cell's covered share of the samples under any guarantee; for "l2", each ball's."""
         covered, observed, _ = self._tally.cells
-        return like(self._by_cell(covered.double() / observed), self._original)
+        return self._field(covered.double() / observed)
 
     @property
-    def width_by_cell(self) -> Array:
+    def width_by_cell(self) -> Result:
         _, observed, failed = self._tally.cells
-        return like(self._by_cell(self._tally.widths / (observed - failed)), self._original)
+        return self._field(self._tally.widths / (observed - failed))
 
-    def coverage_along(self, axis: int) -> Array:
-        """Coverage at each position on an axis of the input, such as 1 for lead.
+    def coverage_along(self, axis: int | str) -> Result:
+        """Coverage at each position on an axis of the input, such as 1 or "lead".
 
         It is of the guaranteed event, unless the axis lies within the groups, where it is the
         share of cells covered.
@@ -62,14 +88,14 @@ class Evaluation:
             held, seen = self._by_cell(self._tally.cells[:2])
         else:
             held, seen = groups.view(2, *self._guarantee.radius_shape)
-        return like(_sum_along(held, axis) / _sum_along(seen, axis), self._original)
+        return self._along(held, seen, axis)
 
-    def width_along(self, axis: int) -> Array:
+    def width_along(self, axis: int | str) -> Result:
         """Mean width at each position on an axis of the input."""
         axis = self._check_axis(axis)
         _, observed, failed = self._tally.cells
         widths, counts = self._by_cell(self._tally.widths), self._by_cell(observed - failed)
-        return like(_sum_along(widths, axis) / _sum_along(counts, axis), self._original)
+        return self._along(widths, counts, axis)
 
     def __repr__(self) -> str:
         failures = f", {self.failed} failed forecasts" if self.failed else ""
@@ -79,14 +105,28 @@ class Evaluation:
             f"mean width {self.mean_width:.4g}{failures})"
         )
 
+    def _as_given(self, values: Tensor, without: Collection[int]) -> Result:
+        if self._labels is None:
+            return like(values, self._original)
+        return self._labels.wrap(values, without)
+
+    def _field(self, columns: Tensor) -> Result:
+        balls = self._guarantee.over if self._guarantee.name == "l2" else ()
+        return self._as_given(self._by_cell(columns), balls)
+
+    def _along(self, parts: Tensor, wholes: Tensor, axis: int) -> Result:
+        others = set(range(1, parts.ndim + 1)) - {axis}
+        return self._as_given(_sum_along(parts, axis) / _sum_along(wholes, axis), others)
+
     def _by_cell(self, columns: Tensor) -> Tensor:
         if self._guarantee.name == "l2":
             return columns.reshape((*columns.shape[:-1], *self._guarantee.radius_shape))
         return self._guarantee.unflatten(columns)
 
-    def _check_axis(self, axis: int) -> int:
+    def _check_axis(self, axis: int | str) -> int:
         last = len(self._guarantee.field)
-        number = as_count(axis, "axis", "Evaluation", least=-last)
+        given = form_of(self._guarantee.labels).axes("Evaluation", "axis", axis)
+        number = as_count(given, "axis", "Evaluation", least=-last)
         if number == 0 or number > last:
             raise ValueError(f"Evaluation: axis is {axis}. It must be a field axis, 1 to {last}.")
         number %= last + 1

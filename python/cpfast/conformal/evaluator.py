@@ -5,8 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..kernels.arrays import Array
-from .accumulator import Accumulator, fingerprint, scale_fingerprint
+from ..kernels.arrays import Data
+from .accumulator import Accumulator, fingerprint, labels_fingerprint, scale_fingerprint
 from .band import Band
 from .evaluation import Evaluation
 from .predictions import Prediction, array_of
@@ -25,22 +25,25 @@ class Evaluator(Accumulator):
         self._band = band
         self._sums: dict[str, Tensor] = {}
         self._by_sample: list[Tensor] = []
-        self._gives_tensors = False
+        self._gives_tensors = self._gives_names = False
 
     def update(
         self,
         pred: Prediction,
-        truth: Array,
+        truth: Data,
         *,
-        scale: Array | None = None,
-        mask: Array | None = None,
+        scale: Data | None = None,
+        mask: Data | None = None,
     ) -> Self:
         """Add a batch [n, *field]. One that is refused changes nothing."""
         fields = self._band._check("Evaluator.update", pred, scale, truth=truth, mask=mask)
         tally = {
-            name: part for name, part in vars(self._band._tally(fields)).items() if part is not None
+            name: part
+            for name, part in vars(self._band._thresholds.tally(fields)).items()
+            if part is not None
         }
         tally["gives_tensors"] = torch.tensor([torch.is_tensor(array_of(pred))])
+        tally["gives_names"] = torch.tensor([fields.form.labels is not None])
         self._add({}, tally, fields.shape[0], "Evaluator.update")
         return self
 
@@ -51,7 +54,10 @@ class Evaluator(Accumulator):
         sums = self._tensors()
         tally = Tally(sums["cells"], sums["widths"], sums.get("groups"), sums["samples"])
         return Evaluation(
-            self._band._guarantee, tally, tally.cells if self._gives_tensors else None
+            self._band._guarantee,
+            tally,
+            tally.cells if self._gives_tensors else None,
+            named=self._gives_names,
         )
 
     def __repr__(self) -> str:
@@ -62,14 +68,18 @@ class Evaluator(Accumulator):
         return {
             "band": repr(band),
             "radius": fingerprint(*band._radii, promise.mask, promise.weights),
+            "the labelling": labels_fingerprint(promise.labels),
             "fitted scale": scale_fingerprint(band.fitted_scale),
         }
 
     def _tensors(self) -> dict[str, Tensor]:
         if not self._samples:
             return {}
-        flag = torch.tensor([self._gives_tensors])
-        return self._sums | {"samples": torch.cat(self._by_sample, dim=1), "gives_tensors": flag}
+        return self._sums | {
+            "samples": torch.cat(self._by_sample, dim=1),
+            "gives_tensors": torch.tensor([self._gives_tensors]),
+            "gives_names": torch.tensor([self._gives_names]),
+        }
 
     def _add(
         self, settings: dict[str, Any], tensors: dict[str, Tensor], samples: int, where: str
@@ -82,6 +92,7 @@ class Evaluator(Accumulator):
         self._by_sample.append(tensors["samples"].to(device))
         if not self._samples:
             self._gives_tensors = bool(tensors["gives_tensors"])
+            self._gives_names = bool(tensors["gives_names"])
         self._samples += samples
 
     def _blank(self) -> Self:

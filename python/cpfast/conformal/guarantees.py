@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Literal, get_args
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.arrays import as_tensor
-from ..kernels.fields import Fields, as_mask, broadcast
+from ..kernels.fields import Fields, broadcast, field_mask
+from ..kernels.labels import Labels
 from .predictions import Tails, check_tails
 from .ranks import as_share
 
 GuaranteeName = Literal["cell", "joint", "fraction", "average", "l2"]
 
+_NAMES = get_args(GuaranteeName)
 _WEIGHT_BITS = 20
 
 
@@ -27,6 +29,7 @@ class Guarantee:
 
     `over` counts the input's axes, so the field's first axis is 1. It is empty for "cell", whose
     groups are single cells. `mask` and `weights` lie on the CPU and have the field's shape.
+    `labels` are the field's, if it came from DataArrays.
     """
 
     name: GuaranteeName
@@ -36,6 +39,7 @@ class Guarantee:
     tails: Tails = "symmetric"
     mask: Tensor | None = None
     weights: Tensor | None = None
+    labels: Labels | None = None
 
     @classmethod
     def check(
@@ -49,17 +53,23 @@ class Guarantee:
         tails: Tails,
         mask: object,
         weights: object,
+        labels: Labels | None = None,
     ) -> "Guarantee":
         """Validate a user's options. A mask with a sample axis is not part of the promise."""
         check_tails(where, tails)
         _check_combination(where, name, over, fraction, tails, weights)
         share = None if fraction is None else as_share(fraction, "fraction", where, one=True)
         axes = () if name == "cell" else _check_axes(where, over, len(field) + 1)
-        counted = None if mask is None else _field_mask(where, mask, field)
+        counted = field_mask(where, mask, field)
         sizes = None if weights is None else _check_weights(where, weights, field)
-        if sizes is not None and not bool((sizes > 0).all()):
-            counted = sizes > 0 if counted is None else counted & (sizes > 0)
-        return cls(name, tuple(field), axes, share, tails, counted, sizes)
+        promise = cls(name, tuple(field), axes, share, tails, counted, sizes, labels)
+        return promise if sizes is None else promise.with_mask(counted)
+
+    def with_mask(self, mask: Tensor | None) -> "Guarantee":
+        """The same with this mask of the field's shape. Cells of no weight never count."""
+        if self.weights is not None and not bool((weighted := self.weights > 0).all()):
+            mask = weighted if mask is None else mask & weighted
+        return replace(self, mask=mask)
 
     @cached_property
     def order(self) -> tuple[int, ...]:
@@ -75,12 +85,23 @@ class Guarantee:
         """The cells in a group."""
         return math.prod(self.field[axis - 1] for axis in self.over)
 
+    @property
+    def event_axes(self) -> tuple[int, ...]:
+        """The axes that one event spans. "average" promises a share of single cells."""
+        return () if self.name == "average" else self.over
+
     def arrange(self, fields: Fields) -> Fields:
         fields = fields.masked(self.mask)
-        return fields if self.order == tuple(sorted(self.order)) else fields.permuted(self.order)
+        return fields if self._in_order else fields.permuted(self.order)
+
+    @property
+    def _in_order(self) -> bool:
+        return not self.over or self.over[0] + len(self.over) > len(self.field)
 
     def flatten(self, values: Tensor) -> Tensor:
         """A tensor that broadcasts to the field, as one value a column of the arranged fields."""
+        if self._in_order and values.shape == self.field:
+            return values.reshape(-1)
         return values.expand(self.field).permute(self.order).reshape(-1)
 
     def unflatten(self, columns: Tensor) -> Tensor:
@@ -104,7 +125,8 @@ class Guarantee:
     def in_words(self, alpha: Fraction) -> str:
         level = f"{float(100 * (1 - alpha)):.10g}%"
         whole = len(self.over) == len(self.field)
-        group = "the field" if whole else f"each group over axes {self.over}"
+        axes = self.labels and tuple(self.labels.dims[axis - 1] for axis in self.over)
+        group = "the field" if whole else f"each group over axes {axes or self.over}"
         weighted = "" if self.weights is None else " by weight"
         with_chance = f"with probability at least {level}"
         return {
@@ -120,10 +142,8 @@ class Guarantee:
 def _check_combination(
     where: str, name: str, over: object, fraction: object, tails: str, weights: object
 ) -> None:
-    if name not in get_args(GuaranteeName):
-        raise ValueError(
-            f"{where}: guarantee is {name!r}. It must be one of {get_args(GuaranteeName)}."
-        )
+    if name not in _NAMES:
+        raise ValueError(f"{where}: guarantee is {name!r}. It must be one of {_NAMES}.")
     if name == "fraction" and fraction is None:
         raise ValueError(f"{where}: guarantee 'fraction' needs a share, such as fraction=0.9.")
     unused = {
@@ -150,7 +170,8 @@ def _check_axes(where: str, over: int | Iterable[int] | None, ndim: int) -> tupl
         given = [operator.index(axis) for axis in (over if isinstance(over, Iterable) else [over])]
     except TypeError:
         raise TypeError(
-            f"{where}: over is {over!r}. It must be an axis number or several, such as (2, 3)."
+            f"{where}: over is {over!r}. It must be an axis number or several, such as (2, 3); "
+            "names need DataArrays."
         ) from None
     axes = {axis % ndim for axis in given if 0 < abs(axis) < ndim}
     if len(axes) != len(given) or not axes:
@@ -159,13 +180,6 @@ def _check_axes(where: str, over: int | Iterable[int] | None, ndim: int) -> tupl
             f"{ndim - 1}; axis 0 holds the samples."
         )
     return tuple(sorted(axes))
-
-
-def _field_mask(where: str, mask: object, field: Sequence[int]) -> Tensor | None:
-    counted = as_mask(mask, where)
-    if counted.ndim > len(field):
-        return None
-    return broadcast(where, "mask", counted.cpu(), field).clone()
 
 
 def _check_weights(where: str, weights: object, field: Sequence[int]) -> Tensor:

@@ -11,7 +11,7 @@ from .. import kernels
 from ..kernels import Score, Source
 from ..kernels.inputs import KEEP_BLOCK
 from .guarantees import Guarantee
-from .radii import _common_whole, observed_weights, reduced
+from .radii import common_whole, observed_weights, reduced
 from .ranks import rank_rule
 
 
@@ -106,7 +106,7 @@ class Pool:
         self._prune()
         observed = self._observed[0]
         samples = (observed > 0).sum(0)
-        whole, factors = _common_whole(observed)
+        whole, factors = common_whole(observed)
         rows, groups, weights = self._entries(self._places[0])
         reached = self._running(weights if factors is None else weights * factors[rows, groups])
         pairs, places = torch.stack([whole, samples], dim=1).unique(dim=0, return_inverse=True)

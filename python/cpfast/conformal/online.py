@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..files import PathLike, create_stored, open_stored
-from ..kernels.arrays import Array, as_count, as_tensor
+from ..kernels.arrays import Data, Result, as_count, as_tensor
 from ..kernels.fields import Fields, broadcast
+from ..kernels.forms import form_of
+from ..kernels.labels import has_names
 from .band import Band
 from .band_file import read_band, read_tensor, write_band, write_tensor
+from .guarantees import Guarantee
 from .predictions import Prediction, array_of
 
 _VERSION = 1
@@ -33,13 +35,17 @@ class OnlineBand:
     """
 
     def __init__(
-        self, band: Band, *, delays: Iterable[int] | None = None, step: float | Array | None = None
+        self, band: Band, *, delays: Iterable[int] | None = None, step: float | Data | None = None
     ) -> None:
         where = "OnlineBand"
         _check_band(where, band)
         self._first, self._has_leads = band, delays is not None
         self._delays = [1] if delays is None else _check_delays(where, delays, band.field_shape)
-        self._frame = band.field_shape[self._has_leads :]
+        self._frame, labels = band.field_shape[self._has_leads :], band._guarantee.labels
+        frame_labels = labels and labels.only(labels.dims[self._has_leads :])
+        self._frames = Guarantee("cell", self._frame, labels=frame_labels)
+        if has_names(step):
+            step = form_of(labels).place(where, "step", step)
         radii = torch.stack(band._radii).double()
         cells = (len(self._delays), *self._frame)
         self._state = {
@@ -70,42 +76,37 @@ class OnlineBand:
         return float(covered / observed)
 
     @property
-    def coverage_by_cell(self) -> Array:
+    def coverage_by_cell(self) -> Result:
         covered, observed = self._state["counts"].double()
         return self._first._as_given((covered / observed).view(self._first.field_shape))
 
-    def issue(self, pred: Prediction, *, scale: Array | None = None) -> tuple[Array, Array]:
+    def issue(self, pred: Prediction, *, scale: Data | None = None) -> tuple[Result, Result]:
         """Return bounds for one forecast of the field's shape, and keep them until its truths come.
 
         A second forecast before the next `observe` replaces the first.
         """
-        shape = tuple(np.shape(array_of(pred)))
-        if shape != self._first.field_shape:
-            raise ValueError(
-                f"OnlineBand.issue: pred has shape {shape}. It must be one forecast, of shape "
-                f"{self._first.field_shape}."
-            )
-        lower, upper = self.band.interval(pred, scale=scale)
+        where, band = "OnlineBand.issue", self.band
+        _check_one(where, "pred", array_of(pred), "forecast", band.field_shape)
+        fields, _ = band._check_forecasts(where, pred, scale)
+        lower, upper = (each[0] for each in band._thresholds.bounds(fields))
         bounds, due = self._state["bounds"], self._state["due"]
         slots, leads = [delay - 1 for delay in self._delays], [*range(len(self._delays))]
         for kept, bound in zip(bounds, (lower, upper), strict=True):
-            kept[slots, leads] = torch.as_tensor(bound).to(kept.device).double().view(kept[0].shape)
+            kept[slots, leads] = bound.to(kept.device).double().view(kept[0].shape)
         due[slots, leads] = True
-        return lower, upper
+        return fields.form.restore(lower), fields.form.restore(upper)
 
-    def observe(self, truth: Array, *, mask: Array | None = None) -> None:
+    def observe(self, truth: Data, *, mask: Data | None = None) -> None:
         """Take the next frame, and update the radius of each lead that was forecast for it.
 
         A NaN or masked truth updates nothing; for a time without data, pass a frame of NaN.
         """
         where, state = "OnlineBand.observe", self._state
-        frame = as_tensor(truth, "truth", where)
-        if frame.shape != self._frame:
-            raise ValueError(
-                f"{where}: truth has shape {tuple(frame.shape)}. It must be one frame, of shape "
-                f"{self._frame}."
-            )
-        fields = Fields.check(where, truth=frame[None], mask=mask)
+        frame = truth if has_names(truth) else as_tensor(truth, "truth", where)
+        _check_one(where, "truth", frame, "frame", self._frame)
+        if isinstance(frame, Tensor):
+            frame = frame[None]
+        fields = Fields.check(where, truth=frame, mask=mask, owner=self._frames, single=True)
         assert fields.truth is not None
         seen = fields.truth if fields.mask is None else fields.truth.where(fields.mask, torch.nan)
         seen = seen.to(state["radius"].device)
@@ -154,6 +155,15 @@ class OnlineBand:
         )
 
 
+def _check_one(where: str, name: str, array: object, kind: str, shape: tuple[int, ...]) -> None:
+    """A named array's axes may be in any order, so only their number is checked here."""
+    found = tuple(getattr(array, "shape", ()))
+    if len(found) != len(shape) if has_names(array) else found != shape:
+        raise ValueError(
+            f"{where}: {name} has shape {found}. It must be one {kind}, of shape {shape}."
+        )
+
+
 def _check_band(where: str, band: object) -> None:
     if not isinstance(band, Band):
         raise TypeError(f"{where}: band is a {type(band).__name__}. Pass what calibrate returned.")
@@ -186,7 +196,7 @@ def _check_delays(where: str, delays: Iterable[int], field: tuple[int, ...]) -> 
     return counts
 
 
-def _check_step(where: str, step: float | Array | None, radii: Tensor) -> Tensor:
+def _check_step(where: str, step: float | Data | None, radii: Tensor) -> Tensor:
     if step is None:
         sizes = radii.abs().where(radii != 0, torch.nan)
         steps = sizes.where(~sizes.isnan(), sizes.nanmean()) / 10

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from ..kernels import Score
-from ..kernels.arrays import Array
+from ..kernels.arrays import Data
 from ..kernels.fields import Fields
 
 Tails = Literal["symmetric", "split", "lower", "upper"]
+_TAILS = get_args(Tails)
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +19,11 @@ class Quantiles:
     (Romano et al. 2019). It is negative inside the pair, so a band can also narrow it.
     """
 
-    lower: Array
-    upper: Array
+    lower: Data
+    upper: Data
 
 
-Prediction = Array | Quantiles
+Prediction = Data | Quantiles
 
 
 def check_fields(where: str, pred: Prediction, **others: Any) -> Fields:
@@ -32,14 +33,14 @@ def check_fields(where: str, pred: Prediction, **others: Any) -> Fields:
     return Fields.check(where, pred=pred, **others)
 
 
-def array_of(pred: Prediction) -> Array:
+def array_of(pred: Prediction) -> Data:
     """The array whose kind and device the results take."""
     return pred.lower if isinstance(pred, Quantiles) else pred
 
 
 def check_tails(where: str, tails: object) -> None:
-    if tails not in get_args(Tails):
-        raise ValueError(f"{where}: tails is {tails!r}. It must be one of {get_args(Tails)}.")
+    if tails not in _TAILS:
+        raise ValueError(f"{where}: tails is {tails!r}. It must be one of {_TAILS}.")
 
 
 def scores_for(tails: Tails, quantiles: bool) -> tuple[Score, ...]:

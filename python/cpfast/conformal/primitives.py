@@ -6,16 +6,16 @@ import torch
 
 from .. import kernels
 from ..kernels import Rank, Score
-from ..kernels.arrays import Array, as_count, like
+from ..kernels.arrays import Data, Result, as_count
 from ..kernels.fields import Fields, as_matrix, optional_matrix
-from .predictions import Prediction, array_of, check_fields, scores_for
+from .predictions import Prediction, check_fields, scores_for
 from .ranks import Share, as_alphas, check_counts, rank_rule
 from .tally import check_row_limit
 
 
 def scores(
-    pred: Prediction, truth: Array, *, scale: Array | None = None, signed: bool = False
-) -> Array:
+    pred: Prediction, truth: Data, *, scale: Data | None = None, signed: bool = False
+) -> Result:
     """Return the nonconformity scores |pred − truth| / scale, or (truth − pred) / scale if signed.
 
     A score is NaN where the truth is missing, and +inf where the forecast failed: its prediction
@@ -23,26 +23,32 @@ def scores(
     """
     fields = check_fields("scores", pred, truth=truth, scale=scale)
     (score,) = scores_for("upper" if signed else "symmetric", fields.upper is not None)
-    return like(kernels.scores(fields.source(score)).view(fields.shape), array_of(pred))
+    return fields.form.restore(kernels.scores(fields.source(score)).view(fields.shape))
 
 
-def conformal_quantile(scores: Array, alpha: Share | Sequence[Share]) -> Array:
+def conformal_quantile(
+    scores: Data, alpha: Share | Sequence[Share], *, sample_dim: str | None = None
+) -> Result:
     """Return each cell's score of rank ⌈(n + 1)(1 − α)⌉ down axis 0.
 
     NaN scores are missing, so each cell has its own n. The result is +inf where n is too small,
-    and NaN where it is 0. Several alphas give their results along a new first axis.
+    and NaN where it is 0. Several alphas give their results along a new first axis, which
+    for a DataArray is named "alpha". `sample_dim` is as for `calibrate`.
     """
     where = "conformal_quantile"
     alphas, several = as_alphas(alpha, where)
-    fields = Fields.check(where, truth=scores, names={"truth": "scores"})
+    fields = Fields.check(where, truth=scores, names={"truth": "scores"}, sample_dim=sample_dim)
     values, counts = kernels.select(fields.source(Score.VALUE), [*map(rank_rule, alphas)])
     check_counts(where, counts, min(alphas))
-    return like(values.view((len(alphas), *fields.field) if several else fields.field), scores)
+    if not several:
+        return fields.form.restore(values.view(fields.field), (0,))
+    form = fields.form.stacked(where, "alpha", [*map(float, alphas)])
+    return form.restore(values.view(len(alphas), *fields.field))
 
 
-def kth_smallest(x: Array, k: int) -> Array:
+def kth_smallest(x: Data, k: int, *, sample_dim: str | None = None) -> Result:
     """Return the k-th smallest value down axis 0, counting from 1. NaN sorts last, as in NumPy."""
-    fields = Fields.check("kth_smallest", truth=x, names={"truth": "x"})
+    fields = Fields.check("kth_smallest", truth=x, names={"truth": "x"}, sample_dim=sample_dim)
     rank = as_count(k, "k", "kth_smallest")
     if rank > fields.shape[0]:
         raise ValueError(
@@ -50,16 +56,25 @@ def kth_smallest(x: Array, k: int) -> Array:
             f"be from 1 to {fields.shape[0]}."
         )
     values, counts = kernels.select(fields.source(Score.VALUE), [Rank(rank)])
-    return like(values.masked_fill_(counts < rank, torch.nan).view(fields.field), x)
+    return fields.form.restore(
+        values.masked_fill_(counts < rank, torch.nan).view(fields.field), (0,)
+    )
 
 
-def coverage(lower: Array, upper: Array, truth: Array) -> Array:
+def coverage(lower: Data, upper: Data, truth: Data, *, sample_dim: str | None = None) -> Result:
     """Return each cell's share of observed truths with lower ≤ truth ≤ upper, in float64.
 
     A NaN bound is a miss. A cell is NaN if it has no observed truth, or if all its bounds are NaN,
     as they are where a band has no radius.
     """
-    fields = Fields.check("coverage", pred=lower, upper=upper, truth=truth, names={"pred": "lower"})
+    fields = Fields.check(
+        "coverage",
+        pred=lower,
+        upper=upper,
+        truth=truth,
+        names={"pred": "lower"},
+        sample_dim=sample_dim,
+    )
     assert fields.truth is not None
     check_row_limit("coverage", fields)
     (covered, observed, failed), _, _ = kernels.coverage(
@@ -71,4 +86,4 @@ def coverage(lower: Array, upper: Array, truth: Array) -> Array:
     if not bool(observed.any()):
         raise ValueError("coverage: there is no observation: every truth is NaN or masked.")
     share = (covered.double() / observed).masked_fill_(failed == observed, torch.nan)
-    return like(share.view(fields.field), lower)
+    return fields.form.restore(share.view(fields.field), (0,))

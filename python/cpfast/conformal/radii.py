@@ -61,7 +61,7 @@ def _pooled_radii(
     weights = guarantee.integer_weights(source.truth.device)
     observed = observed_weights(guarantee, source)
     samples = (observed > 0).sum(0)
-    whole, row_weights = _common_whole(observed)
+    whole, row_weights = common_whole(observed)
     totals = (observed if row_weights is None else observed * row_weights).sum(0)
     pairs, places = torch.stack([whole, samples], dim=1).unique(dim=0, return_inverse=True)
     radii = []
@@ -83,7 +83,7 @@ def observed_weights(guarantee: Guarantee, source: Source) -> Tensor:
     return kernels.reduce_groups(truths, guarantee.group, Reduction.MAXIMUM, weights)[1].long()
 
 
-def _common_whole(observed: Tensor) -> tuple[Tensor, Tensor | None]:
+def common_whole(observed: Tensor) -> tuple[Tensor, Tensor | None]:
     """An integer that stands for all of a sample's group, and the factors that scale each sample's
     weights up to it. They are rounded up, which can only widen the band."""
     largest = observed.amax(0)

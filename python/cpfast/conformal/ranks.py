@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -27,12 +28,15 @@ def conformal_rank(n: int, alpha: Share) -> int:
     return math.ceil((count + 1) * (1 - as_share(alpha, "alpha", "conformal_rank")))
 
 
+@lru_cache
 def rank_rule(alpha: Fraction) -> Rank:
     return Rank.of_share(1 - alpha, extra=1)
 
 
 def as_share(value: object, name: str, where: str, *, one: bool = False) -> Fraction:
     """Return a number in (0, 1), or (0, 1] if `one`, as the decimal that it prints as."""
+    if type(value) is float and 1e-300 < value < 1:
+        return _decimal(value)
     if isinstance(value, Tensor) and value.ndim == 0:
         value = _printed(value.detach().cpu())
     if isinstance(value, np.ndarray) and value.ndim == 0:
@@ -64,7 +68,7 @@ def as_alphas(alpha: object, where: str) -> tuple[list[Fraction], bool]:
 def check_counts(where: str, counts: Tensor, alpha: Fraction, *, tails: int = 1) -> None:
     """Refuse to have no observation at all, and warn once if some radii are infinite for lack of
     samples. `counts` has the observed samples behind each radius."""
-    needed = math.ceil(tails / alpha) - 1
+    needed = -(-tails * alpha.denominator // alpha.numerator) - 1
     if int(counts.amin()) >= needed:
         return
     if not bool(counts.any()):
@@ -78,6 +82,11 @@ def check_counts(where: str, counts: Tensor, alpha: Fraction, *, tails: int = 1)
             "samples or raise alpha.",
             stacklevel=3,
         )
+
+
+@lru_cache
+def _decimal(value: float) -> Fraction:
+    return Fraction(str(value))
 
 
 def _printed(scalar: Tensor) -> object:

@@ -6,15 +6,16 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from ..kernels.arrays import Array, like
-from ..kernels.fields import Fields, as_mask
+from ..kernels.arrays import Data, Result
+from ..kernels.fields import Fields, field_mask
+from ..kernels.forms import Axes
 from ..kernels.inputs import compute_dtype
 from .fingerprints import count_shared, fingerprints
-from .predictions import Prediction, array_of, check_fields
+from .predictions import Prediction, check_fields
 from .scale_features import features, forecast_of, relative
 from .scale_fitting import Fitting
 from .scale_network import predict
-from .space import Axes, Space
+from .space import Space
 
 ScaleMethod = Literal["lead", "profile", "std", "learned"]
 
@@ -30,12 +31,12 @@ class FittedScale:
     _parameters: dict[str, Tensor]
     _fingerprints: Tensor
 
-    def __call__(self, pred: Prediction, *, scale: Array | None = None) -> Array:
+    def __call__(self, pred: Prediction, *, scale: Data | None = None) -> Result:
         """Return the scale for predictions [n, *field]. It is NaN where `scale` is not finite."""
         where = "FittedScale"
-        fitted = self._apply(where, check_fields(where, pred, scale=scale)).scale
-        assert fitted is not None
-        return like(fitted.clone(memory_format=torch.contiguous_format), array_of(pred))
+        fields = self._apply(where, check_fields(where, pred, scale=scale, owner=self._space))
+        assert fields.scale is not None
+        return fields.form.restore(fields.scale.clone(memory_format=torch.contiguous_format))
 
     def __repr__(self) -> str:
         return (
@@ -101,14 +102,15 @@ class FittedScale:
 
 def fit_scale(
     pred: Prediction,
-    truth: Array,
+    truth: Data,
     method: ScaleMethod = "learned",
     *,
-    scale: Array | None = None,
-    mask: Array | None = None,
+    scale: Data | None = None,
+    mask: Data | None = None,
     space: Axes | None = None,
     periodic: bool | Axes = False,
     mesh: bool = False,
+    sample_dim: str | None = None,
 ) -> FittedScale:
     """Fit a scale to these errors, for `calibrate(..., fit_scale=)` on other samples.
 
@@ -124,15 +126,16 @@ def fit_scale(
             to three, and without axis 1 if the field has three axes or more.
         periodic: Whether space wraps around, or the axes that do.
         mesh: The order of cells in space means nothing, so nothing is smoothed.
+        sample_dim: As for `calibrate`. With DataArrays, `space` and `periodic` take names.
     """
     where = "fit_scale"
-    fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask)
-    layout = Space.check(where, fields.field, space, periodic, mesh)
+    fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask, sample_dim=sample_dim)
+    layout = Space.check(where, fields.field, space, periodic, mesh, fields.form)
     return _fit(where, fields, method, layout, mask)
 
 
 def with_fitted_scale(
-    where: str, fields: Fields, fit: ScaleMethod | FittedScale | None, mask: Array | None
+    where: str, fields: Fields, fit: ScaleMethod | FittedScale | None, mask: Data | None
 ) -> tuple[Fields, FittedScale | None]:
     """The samples that are to set the radius, with their scale, and the fit that gave it."""
     if fit is None:
@@ -147,21 +150,10 @@ def with_fitted_scale(
         )
     # At random, in case the samples are sorted.
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-    fitting, rest = (rows_of(fields, rows) for rows in order.tensor_split([count // 3]))
-    fitted = _fit(where, fitting, fit, Space.check(where, fields.field, None, False, False), mask)
+    fitting, rest = (fields.rows(rows) for rows in order.tensor_split([count // 3]))
+    space = Space.check(where, fields.field, None, False, False, fields.form)
+    fitted = _fit(where, replace(fitting, form=fields.form), fit, space, mask)
     return fitted._apply(where, rest), fitted
-
-
-def rows_of(fields: Fields, rows: Tensor | slice) -> Fields:
-    """Some of the samples. What all samples share stays a view."""
-    count = len(range(fields.shape[0])[rows] if isinstance(rows, slice) else rows)
-    shape = torch.Size((count, *fields.field))
-    taken = {
-        name: each[:1].expand(shape) if each.stride(0) == 0 else each[rows]
-        for name, each in vars(fields).items()
-        if torch.is_tensor(each)
-    }
-    return Fields(shape, fields.device, **taken)
 
 
 def check_method(where: str, method: object, has_std: bool) -> None:
@@ -185,13 +177,11 @@ def _fit(
     fields: Fields,
     method: ScaleMethod,
     space: Space,
-    mask: Array | None,
+    mask: Data | None,
 ) -> FittedScale:
     assert fields.truth is not None
     check_method(where, method, fields.scale is not None)
-    counted = None if mask is None else as_mask(mask, where).cpu()
-    if counted is not None:
-        counted = counted.expand(space.field).clone() if counted.ndim <= len(space.field) else None
+    counted = field_mask(where, fields.form.place(where, "mask", mask), space.field)
     parameters = Fitting(where, fields, space, counted).parameters(method)
     prints = fingerprints(space, fields.truth)
     return FittedScale(method, space, fields.scale is not None, counted, parameters, prints)

@@ -1,7 +1,7 @@
 """Weighted conformal calibration for covariate shift (Tibshirani et al. 2019)."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -10,15 +10,17 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels import Rank, Source
-from ..kernels.arrays import Array, as_tensor, like
+from ..kernels.arrays import Data, Result, as_tensor
 from ..kernels.fields import Fields
+from ..kernels.forms import Axes
 from .band import Band
 from .evaluation import Evaluation
 from .guarantees import Guarantee, GuaranteeName
-from .predictions import Prediction, Tails, array_of, check_fields, scores_for
+from .options import Options, check_fitted, prepare
+from .predictions import Prediction, Tails, array_of
 from .radii import reduced
 from .ranks import Share, as_share, check_counts
-from .scales import FittedScale, rows_of
+from .scales import FittedScale
 from .tally import Tally
 
 # Likelihood ratios become integers that add up to less than 2**52, so that sums are exact.
@@ -76,47 +78,47 @@ class ShiftedBand:
 
     def at(self, ratio: float) -> Band:
         """Return the band for new samples with this likelihood ratio, or with any smaller one."""
-        return next(self._bands("ShiftedBand.at", [ratio], 1))
+        return next(self._bands(_check_ratio("ShiftedBand.at", [ratio], 1)))
 
     def interval(
-        self, pred: Prediction, *, ratio: Array, scale: Array | None = None
-    ) -> tuple[Array, Array]:
+        self, pred: Prediction, *, ratio: Data, scale: Data | None = None
+    ) -> tuple[Result, Result]:
         """Return bounds for predictions [n, *field]; infinite where a ratio is too large."""
         where = "ShiftedBand.interval"
         self._template._check_has_bounds(where)
         fields = self._template._check(where, pred, scale)
-        pairs = [band._bounds(one) for band, one in self._each(where, fields, ratio)]
-        lower, upper = (like(torch.cat(side), array_of(pred)) for side in zip(*pairs, strict=True))
+        pairs = [band._thresholds.bounds(one) for band, one in self._each(where, fields, ratio)]
+        lower, upper = (fields.form.restore(torch.cat(side)) for side in zip(*pairs, strict=True))
         return lower, upper
 
     def contains(
         self,
         pred: Prediction,
-        truth: Array,
+        truth: Data,
         *,
-        ratio: Array,
-        scale: Array | None = None,
-        mask: Array | None = None,
-    ) -> Array:
+        ratio: Data,
+        scale: Data | None = None,
+        mask: Data | None = None,
+    ) -> Result:
         """Return whether the guaranteed event held, as `Band.contains` does."""
         where = "ShiftedBand.contains"
         fields = self._template._check(where, pred, scale, truth=truth, mask=mask)
-        held = [band._contains(one) for band, one in self._each(where, fields, ratio)]
-        return like(torch.cat(held), array_of(pred))
+        held = [band._thresholds.contains(one) for band, one in self._each(where, fields, ratio)]
+        return fields.form.restore(torch.cat(held), self._template._guarantee.event_axes)
 
     def evaluate(
         self,
         pred: Prediction,
-        truth: Array,
+        truth: Data,
         *,
-        ratio: Array,
-        scale: Array | None = None,
-        mask: Array | None = None,
+        ratio: Data,
+        scale: Data | None = None,
+        mask: Data | None = None,
     ) -> Evaluation:
         """Measure coverage and width on test samples from the shifted distribution."""
         where = "ShiftedBand.evaluate"
         fields = self._template._check(where, pred, scale, truth=truth, mask=mask)
-        tallies = (band._tally(one) for band, one in self._each(where, fields, ratio))
+        tallies = (band._thresholds.tally(one) for band, one in self._each(where, fields, ratio))
         total = next(tallies)
         samples = [total.samples]
         for tally in tallies:
@@ -133,31 +135,33 @@ class ShiftedBand:
     def __repr__(self) -> str:
         return f"Shifted{self._template!r}"
 
-    def _each(self, where: str, fields: Fields, ratio: Array) -> Iterator[tuple[Band, Fields]]:
-        for row, band in enumerate(self._bands(where, ratio, fields.shape[0])):
-            yield band, rows_of(fields, slice(row, row + 1))
+    def _each(self, where: str, fields: Fields, ratio: Data) -> Iterator[tuple[Band, Fields]]:
+        ratios = _ratios_of(where, ratio, fields)
+        for row, band in enumerate(self._bands(ratios)):
+            yield band, fields.rows(slice(row, row + 1))
 
-    def _bands(self, where: str, ratio: object, count: int) -> Iterator[Band]:
+    def _bands(self, ratios: Tensor) -> Iterator[Band]:
         unseen = self._template._samples.reshape(-1) == 0
-        for weight in _as_integers(_check_ratio(where, ratio, count), self._exponent).tolist():
+        for weight in _as_integers(ratios, self._exponent).tolist():
             radii = [side.radius(weight).masked_fill_(unseen, torch.nan) for side in self._sides]
             yield self._template._with_radii(radii)
 
 
 def calibrate_shifted(
     pred: Prediction,
-    truth: Array,
+    truth: Data,
     alpha: Share = 0.05,
     *,
-    ratio: Array,
-    scale: Array | None = None,
-    mask: Array | None = None,
+    ratio: Data,
+    scale: Data | None = None,
+    mask: Data | None = None,
     guarantee: GuaranteeName = "cell",
-    over: int | Iterable[int] | None = None,
+    over: Axes | None = None,
     fraction: Share | None = None,
-    weights: Array | None = None,
+    weights: Data | None = None,
     tails: Tails = "symmetric",
     fit_scale: FittedScale | None = None,
+    sample_dim: str | None = None,
 ) -> ShiftedBand:
     """Return a band that keeps `guarantee` for inputs from another distribution than these.
 
@@ -168,27 +172,20 @@ def calibrate_shifted(
     """
     where = "calibrate_shifted"
     share = as_share(alpha, "alpha", where)
-    fields = check_fields(where, pred, truth=truth, scale=scale, mask=mask)
-    ratios = _check_ratio(where, ratio, fields.shape[0])
-    promise = Guarantee.check(
-        where, fields.field, name=guarantee, over=over, fraction=fraction, tails=tails,
-        mask=mask, weights=weights,
-    )  # fmt: skip
-    _check_options(where, guarantee, fields, ratios, fit_scale)
-    if fit_scale is not None:
-        fields = fit_scale._calibration(where, fields)
-    arranged, quantiles = promise.arrange(fields), fields.upper is not None
-    scores = [_scores(promise, arranged.source(score)) for score in scores_for(tails, quantiles)]
+    check_fitted(where, fit_scale)
+    options = Options(guarantee, over, fraction, tails, mask, weights)
+    recipe, fields = prepare(where, pred, truth, scale, options, fit_scale, sample_dim)
+    promise, ratios = recipe.promise, _ratios_of(where, ratio, fields)
+    if not bool(ratios.any()):
+        raise ValueError(f"{where}: every ratio is 0, so no sample stands for the new inputs.")
+    scores = [_scores(promise, source) for source in recipe.sources(fields)]
     samples = (~scores[0].isnan()).any(2).sum(0)
     # Light new samples can have finite radii even from few samples, so only none is refused.
     check_counts(where, samples, Fraction(1, 2))
     exponent = _TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
     integers = _as_integers(ratios, exponent).to(fields.device)
     sides = [_WeightedScores.sort(promise, each, integers, share / len(scores)) for each in scores]
-    template = Band(
-        promise, share, [side.radius(0) for side in sides], samples, scaled=scale is not None,
-        quantiles=quantiles, tensors=torch.is_tensor(array_of(pred)), fitted_scale=fit_scale,
-    )  # fmt: skip
+    (template,) = recipe.bands([share], [side.radius(0)[None] for side in sides], samples)
     return ShiftedBand(template, sides, exponent)
 
 
@@ -199,16 +196,8 @@ def _scores(guarantee: Guarantee, source: Source) -> Tensor:
     return kernels.scores(reduced(guarantee, source))[..., None]
 
 
-def _check_options(where: str, name: str, fields: Fields, ratios: Tensor, fitted: object) -> None:
-    if name == "l2" and fields.upper is not None:
-        raise ValueError(f"{where}: guarantee 'l2' needs one pred as its centre, not Quantiles.")
-    if not bool(ratios.any()):
-        raise ValueError(f"{where}: every ratio is 0, so no sample stands for the new inputs.")
-    if not isinstance(fitted, FittedScale | None):
-        raise TypeError(
-            f"{where}: fit_scale is a {type(fitted).__name__}. Pass what cpfast.fit_scale returned "
-            "for other samples."
-        )
+def _ratios_of(where: str, ratio: object, fields: Fields) -> Tensor:
+    return _check_ratio(where, fields.form.per_sample(where, "ratio", ratio), fields.shape[0])
 
 
 def _check_ratio(where: str, ratio: object, count: int) -> Tensor:

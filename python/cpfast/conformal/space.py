@@ -4,11 +4,13 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Axes = int | Iterable[int]
+from ..kernels.forms import Axes, Form
+from ..kernels.labels import Labels
 
 _BATCH_CELLS = 2**15
 
@@ -24,11 +26,19 @@ class Space:
     axes: tuple[int, ...]
     periodic: tuple[int, ...]
     mesh: bool
+    labels: Labels | None = None
 
     @classmethod
     def check(
-        cls, where: str, field: Sequence[int], space: Axes | None, periodic: bool | Axes, mesh: bool
+        cls,
+        where: str,
+        field: Sequence[int],
+        space: Axes | None,
+        periodic: bool | Axes,
+        mesh: bool,
+        form: Form,
     ) -> "Space":
+        space, periodic = form.axes(where, "space", space), form.axes(where, "periodic", periodic)
         every = tuple(range(1, len(field) + 1))
         axes = _usual_axes(field, mesh) if space is None else _among(where, "space", space, every)
         if isinstance(periodic, bool):
@@ -39,7 +49,7 @@ class Space:
                 f"{where}: periodic names axes {wrapped}, but the grid has "
                 f"{'none, being a mesh' if mesh else axes}. Name its axes with space=."
             )
-        return cls(tuple(field), axes, wrapped, bool(mesh))
+        return cls(tuple(field), axes, wrapped, bool(mesh), form.labels)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -109,7 +119,7 @@ def _usual_axes(field: Sequence[int], mesh: bool) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _among(where: str, name: str, given: Axes, axes: tuple[int, ...]) -> tuple[int, ...]:
+def _among(where: str, name: str, given: Any, axes: tuple[int, ...]) -> tuple[int, ...]:
     try:
         numbers = [*map(operator.index, given if isinstance(given, Iterable) else [given])]
     except TypeError:

@@ -39,12 +39,16 @@ def join_tiles(
     """The band of the whole field. A tile may lack observations, as long as some other has them."""
     joined: list[Tensor] = []
     for tile, calibrator in finished:
-        radii, samples = calibrator._radii()
-        calibrator._sides.clear()  # So that two tiles' states are never held at once.
+        stream = calibrator._stream
+        assert stream is not None
+        radii, samples = stream.radii(calibrator._alphas)
+        stream.sides.clear()  # So that two tiles' states are never held at once.
         parts = [*radii, samples]
         joined = joined or [part.new_empty(promise.radius_shape) for part in parts]
         for whole, part in zip(joined, parts, strict=True):
             whole[tile] = part.view(whole[tile].shape)
     *radii, samples = joined
     check_counts(where, samples, calibrator._alphas[0], tails=len(radii))
-    return calibrator._bands(promise, [side[None] for side in radii], samples)
+    assert stream is not None
+    recipe = stream.recipe._replace(promise=promise)
+    return recipe.bands(calibrator._alphas, [side[None] for side in radii], samples)[0]

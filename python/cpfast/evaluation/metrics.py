@@ -1,6 +1,7 @@
 """Accuracy, sharpness, calibration and proper scores of a forecast's mean and std."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import overload
 
@@ -9,11 +10,18 @@ import numpy as np
 from cpfast.evaluation.curve import LEVELS, Floats, half_widths, miscalibration_area
 from cpfast.evaluation.recalibration import (
     Recalibration,
+    check_recalibration,
     fit_recalibration,
     recalibrated_half_widths,
 )
-from cpfast.evaluation.sums import GaussianForecast, edges_at, sum_forecast
-from cpfast.kernels.arrays import Array, as_count
+from cpfast.evaluation.sums import (
+    GaussianForecast,
+    GaussianSums,
+    describe_invalid,
+    edges_at,
+    sum_forecast,
+)
+from cpfast.kernels.arrays import Data, as_count
 
 # The interval score is the mean over the central intervals of these levels.
 SCORE_LEVELS = np.linspace(0.01, 0.99, 99)
@@ -48,32 +56,35 @@ class GaussianMetrics:
 
 @overload
 def gaussian_metrics(
-    mean: Array,
-    std: Array,
-    truth: Array,
+    mean: Data,
+    std: Data,
+    truth: Data,
     *,
-    mask: Array | None = None,
+    mask: Data | None = None,
     along: None = None,
     recalibration: Recalibration | None = None,
+    sample_dim: str | None = None,
 ) -> GaussianMetrics: ...
 @overload
 def gaussian_metrics(
-    mean: Array,
-    std: Array,
-    truth: Array,
+    mean: Data,
+    std: Data,
+    truth: Data,
     *,
-    mask: Array | None = None,
-    along: int,
+    mask: Data | None = None,
+    along: int | str,
     recalibration: Recalibration | None = None,
+    sample_dim: str | None = None,
 ) -> list[GaussianMetrics | None]: ...
 def gaussian_metrics(
-    mean: Array,
-    std: Array,
-    truth: Array,
+    mean: Data,
+    std: Data,
+    truth: Data,
     *,
-    mask: Array | None = None,
-    along: int | None = None,
+    mask: Data | None = None,
+    along: int | str | None = None,
     recalibration: Recalibration | None = None,
+    sample_dim: str | None = None,
 ) -> GaussianMetrics | list[GaussianMetrics | None]:
     """Judge the forecast N(mean, std²) against `truth`, with uncertainty-toolbox's definitions.
 
@@ -83,18 +94,16 @@ def gaussian_metrics(
 
     `along=1` gives a list with the metrics of each lead (any axis works), and None for a lead
     with no observation. `recalibration` is a map fitted on other samples, for `held_out_area`.
+    DataArrays are matched by name, and `along` then names a dimension of the field.
     """
     where = "gaussian_metrics"
-    forecast = GaussianForecast.check(where, mean, std, truth, mask)
-    if recalibration is not None and not isinstance(recalibration, Recalibration):
-        raise TypeError(
-            f"{where}: recalibration is a {type(recalibration).__name__}. Pass "
-            "gaussian_metrics(...).recalibration, from other samples."
-        )
+    forecast = GaussianForecast.check(where, mean, std, truth, mask, sample_dim=sample_dim)
+    check_recalibration(where, recalibration)
+    axis = forecast.form.axes(where, "along", along)
     ndim = forecast.truth.ndim
-    if along is not None and as_count(along, "along", where, least=-ndim) >= ndim:
+    if along is not None and as_count(axis, "along", where, least=-ndim) >= ndim:
         raise ValueError(f"{where}: along is {along}, but truth has only {ndim} axes.")
-    parts = [forecast] if along is None else forecast.unbind(along)
+    parts = [forecast] if along is None else forecast.unbind(axis)
     results = [_measure(part, recalibration) for part in parts]
     first = next((result for result in results if result is not None), None)
     if first is None:
@@ -103,16 +112,23 @@ def gaussian_metrics(
 
 
 def _measure(forecast: GaussianForecast, given: Recalibration | None) -> GaussianMetrics | None:
-    nominal = half_widths(LEVELS)
-    edges = edges_at(nominal, half_widths(SCORE_LEVELS))
-    sums = sum_forecast(forecast, edges, _interval_score_table(edges))
+    sums = sum_forecast(forecast, *score_bins())
     if sums.invalid:
-        raise ValueError(f"gaussian_metrics: {_describe_invalid(forecast)}")
+        raise ValueError(f"gaussian_metrics: {describe_invalid(forecast)}")
+    return metrics_from(sums, given, lambda maps: _recalibrated_curves(forecast, maps))
+
+
+def metrics_from(
+    sums: GaussianSums,
+    given: Recalibration | None,
+    curves_of: Callable[[list[Recalibration]], list[Floats]],
+) -> GaussianMetrics | None:
+    """`sums` are over `score_bins`, and `curves_of` gives the calibration curve under each map."""
     if not sums.count:
         return None
-    observed = sums.share_within(nominal)
+    observed = sums.share_within(half_widths(LEVELS))
     fitted = fit_recalibration(observed)
-    curves = _recalibrated_curves(forecast, [fitted] if given is None else [fitted, given])
+    curves = curves_of([fitted] if given is None else [fitted, given])
     mae, square_error, variance, nll, crps, interval_score = (sums.totals / sums.count).tolist()
     return GaussianMetrics(
         count=sums.count,
@@ -141,27 +157,13 @@ def _recalibrated_curves(forecast: GaussianForecast, maps: list[Recalibration]) 
     return [sums.share_within(width) for width in widths]
 
 
-def _interval_score_table(edges: Floats) -> Floats:
-    """Within a bin the same intervals miss, so the score is linear in std and |error|."""
+def score_bins() -> tuple[Floats, Floats]:
+    """The first pass's edges, and its table for the interval score.
+
+    Within a bin the same intervals miss, so the score is linear in std and |error|.
+    """
     widths = half_widths(SCORE_LEVELS)
+    edges = edges_at(half_widths(LEVELS), widths)
     missed = np.searchsorted(edges, widths) < np.arange(len(edges) + 1)[:, None]
     penalty = missed * 2 / (1 - SCORE_LEVELS)
-    return np.stack([((2 - penalty) * widths).mean(1), penalty.mean(1)], axis=1)
-
-
-def _describe_invalid(forecast: GaussianForecast) -> str:
-    causes = {
-        "std is 0 at {} observed values, where a Gaussian has no density. Give it a floor, or "
-        "leave those values out with mask=std > 0.": 0,
-        "std is NaN or infinite at {} observed values. It must be finite; a band's is infinite "
-        "when it has too few samples for its alpha.": 0,
-        "mean is NaN or infinite at {} observed values. A failed forecast has no Gaussian "
-        "score; to judge only the others, pass mask=isfinite(mean).": 0,
-        "truth is infinite at {} values. Mark a missing observation with NaN or a mask.": 0,
-    }
-    for mean, std, truth, mask in forecast.matrices():
-        observed = ~truth.isnan() if mask is None else ~truth.isnan() & mask
-        faults = (std == 0, ~std.isfinite(), ~mean.isfinite(), truth.isinf())
-        for cause, fault in zip(causes, faults, strict=True):
-            causes[cause] += int((fault & observed).sum())
-    return " Also, ".join(cause.format(count) for cause, count in causes.items() if count)
+    return edges, np.stack([((2 - penalty) * widths).mean(1), penalty.mean(1)], axis=1)

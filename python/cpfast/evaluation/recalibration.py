@@ -12,7 +12,7 @@ from cpfast.conformal.ranks import as_share
 from cpfast.evaluation.curve import LEVELS, Floats, half_widths
 from cpfast.evaluation.sums import GaussianForecast
 from cpfast.files import PathLike, create_stored, open_stored
-from cpfast.kernels.arrays import Array, like
+from cpfast.kernels.arrays import Data, Result
 
 FORMAT_VERSION = 1
 
@@ -45,14 +45,14 @@ class Recalibration:
         coverage = float(1 - as_share(alpha, "alpha", "Recalibration"))
         return float(recalibrated_half_widths(self, np.array([coverage]))[0])
 
-    def interval(self, mean: Array, std: Array, alpha: float = 0.05) -> tuple[Array, Array]:
+    def interval(self, mean: Data, std: Data, alpha: float = 0.05) -> tuple[Result, Result]:
         """Return `(lower, upper)`, the recalibrated central 1 − α interval of a new forecast."""
         where = "Recalibration.interval"
         forecast = GaussianForecast.check(where, mean, std, mean, None)
         centre = forecast.mean
         spread = forecast.std.to(torch.promote_types(forecast.std.dtype, torch.float32))
         radius = torch.where(spread == 0, spread, spread * self.half_width(alpha))
-        return like(centre - radius, mean), like(centre + radius, mean)
+        return forecast.form.restore(centre - radius), forecast.form.restore(centre + radius)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the map to one HDF5 file."""
@@ -66,6 +66,14 @@ class Recalibration:
             if max(file["coverages"].size, file["levels"].size) > 2**20:
                 raise ValueError(f"{path} is damaged: its map has more than 2**20 knots.")
             return cls(file["coverages"][...], file["levels"][...])
+
+
+def check_recalibration(where: str, given: object) -> None:
+    if not isinstance(given, Recalibration | None):
+        raise TypeError(
+            f"{where}: recalibration is a {type(given).__name__}. It must be a Recalibration: "
+            "pass gaussian_metrics(...).recalibration, from other samples."
+        )
 
 
 def fit_recalibration(observed: Floats) -> Recalibration:

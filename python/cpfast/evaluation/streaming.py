@@ -1,27 +1,35 @@
 """Gaussian metrics from batches."""
 
-import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.conformal.accumulator import Accumulator, check_alike, fingerprint
-from cpfast.evaluation.curve import LEVELS, half_widths, miscalibration_area
-from cpfast.evaluation.metrics import (
-    SCORE_LEVELS,
-    GaussianMetrics,
-    _describe_invalid,
-    _interval_score_table,
-)
+from cpfast.conformal.accumulator import Accumulator, check_alike, fingerprint, labels_fingerprint
+from cpfast.evaluation.curve import LEVELS, Floats
+from cpfast.evaluation.metrics import GaussianMetrics, metrics_from, score_bins
 from cpfast.evaluation.recalibration import (
     Recalibration,
-    fit_recalibration,
+    check_recalibration,
     recalibrated_half_widths,
 )
-from cpfast.evaluation.sums import GaussianForecast, GaussianSums, edges_at, sum_forecast
-from cpfast.kernels.arrays import Array, as_count
+from cpfast.evaluation.sums import (
+    GaussianForecast,
+    GaussianSums,
+    describe_invalid,
+    edges_at,
+    sum_forecast,
+)
+from cpfast.kernels.arrays import Data, as_count
+from cpfast.kernels.labels import Labels
+
+
+class _Field(NamedTuple):
+    """What the first batch shows, and the others must repeat."""
+
+    shape: list[int]
+    labels: Labels | None
 
 
 class GaussianEvaluator(Accumulator):
@@ -29,44 +37,49 @@ class GaussianEvaluator(Accumulator):
 
     Counts are exact, and sums agree to rounding. `recalibrated` and `recalibrated_area` judge a
     map that is known only at the end, so they are NaN, unless this is a second pass that was given
-    the first one's `recalibration`. `along` is a field axis, from 1.
+    the first one's `recalibration`. `along` is a field axis, from 1, or a dimension's name.
     """
 
     def __init__(
-        self, *, along: int | None = None, recalibration: Recalibration | None = None
+        self,
+        *,
+        along: int | str | None = None,
+        recalibration: Recalibration | None = None,
+        sample_dim: str | None = None,
     ) -> None:
         where = "GaussianEvaluator"
-        if recalibration is not None and not isinstance(recalibration, Recalibration):
-            raise TypeError(
-                f"{where}: recalibration is a {type(recalibration).__name__}. It must be a "
-                "Recalibration."
-            )
-        self._along = None if along is None else as_count(along, "along", where)
-        self._given = recalibration
-        edges = edges_at(half_widths(LEVELS), half_widths(SCORE_LEVELS))
-        self._passes = [(edges, _interval_score_table(edges))]
+        check_recalibration(where, recalibration)
+        self._along = along if isinstance(along, str | None) else as_count(along, "along", where)
+        self._given, self._sample_dim = recalibration, sample_dim
+        self._passes = [score_bins()]
         if recalibration is not None:
             edges = edges_at(recalibrated_half_widths(recalibration, LEVELS))
             self._passes.append((edges, np.zeros((len(edges) + 1, 2))))
-        self._field: dict[str, Any] = {}
+        self._field: _Field | None = None
         self._sums: dict[str, Tensor] = {}
 
-    def update(self, mean: Array, std: Array, truth: Array, *, mask: Array | None = None) -> Self:
+    def update(self, mean: Data, std: Data, truth: Data, *, mask: Data | None = None) -> Self:
         """Add a batch [n, *field]. One that is refused changes nothing."""
         where = "GaussianEvaluator.update"
-        forecast = GaussianForecast.check(where, mean, std, truth, mask)
+        naming = {"owner": self._field} if self._field else {"sample_dim": self._sample_dim}
+        forecast = GaussianForecast.check(where, mean, std, truth, mask, **naming)
         samples, *field = forecast.truth.shape
-        check_alike(where, self._field, {"field": field}, "this batch")
-        if self._along is not None and self._along > len(field):
-            raise ValueError(f"{where}: along is {self._along}, but the field is {tuple(field)}.")
-        parts = [forecast] if self._along is None else forecast.unbind(self._along)
+        if self._field is not None:
+            check_alike(where, {"field": self._field.shape}, {"field": field}, "this batch")
+        parts = [forecast]
+        if self._along is not None:
+            axis = as_count(forecast.form.axes(where, "along", self._along), "along", where)
+            if axis > len(field):
+                raise ValueError(f"{where}: along is {axis}, but the field is {tuple(field)}.")
+            parts = forecast.unbind(axis)
         tensors = {}
         for i, bins in enumerate(self._passes):
             sums = [sum_forecast(part, *bins) for part in parts]
             if any(each.invalid for each in sums):
-                raise ValueError(f"{where}: {_describe_invalid(forecast)}")
+                raise ValueError(f"{where}: {describe_invalid(forecast)}")
             tensors[f"totals.{i}"] = torch.from_numpy(np.stack([each.totals for each in sums]))
             tensors[f"counts.{i}"] = torch.from_numpy(np.stack([each.counts for each in sums]))
+        self._field = self._field or _Field(field, forecast.form.labels)
         self._add({"field": field}, tensors, samples, where)
         return self
 
@@ -86,40 +99,43 @@ class GaussianEvaluator(Accumulator):
             GaussianSums(edges, row[f"totals.{i}"], row[f"counts.{i}"], 0)
             for i, (edges, _) in enumerate(self._passes)
         )
-        if not sums.count:
-            return None
-        observed = sums.share_within(half_widths(LEVELS))
-        fitted = fit_recalibration(observed)
-        recalibrated, held_out = np.full_like(observed, np.nan), None
-        if self._given is not None:
-            widths = recalibrated_half_widths(self._given, LEVELS)
-            held_out = others[0].share_within(widths)
-            if np.array_equal(widths, recalibrated_half_widths(fitted, LEVELS)):
-                recalibrated = held_out
-        mae, square, variance, nll, crps, interval_score = (sums.totals / sums.count).tolist()
-        return GaussianMetrics(
-            sums.count, mae, math.sqrt(square), math.sqrt(variance), nll, crps, interval_score,
-            miscalibration_area=miscalibration_area(observed),
-            recalibrated_area=miscalibration_area(recalibrated),
-            held_out_area=None if held_out is None else miscalibration_area(held_out),
-            expected=LEVELS, observed=observed, recalibrated=recalibrated, held_out=held_out,
-            recalibration=fitted,
-        )  # fmt: skip
+
+        def curve(recalibration: Recalibration) -> Floats:
+            """Only the given map's intervals were counted."""
+            widths = recalibrated_half_widths(recalibration, LEVELS)
+            if self._given and np.array_equal(
+                widths, recalibrated_half_widths(self._given, LEVELS)
+            ):
+                return others[0].share_within(widths)
+            return np.full_like(LEVELS, np.nan)
+
+        return metrics_from(sums, self._given, lambda maps: [*map(curve, maps)])
 
     def _settings(self) -> dict[str, Any]:
         knots = () if self._given is None else (self._given.coverages, self._given.levels)
         given = fingerprint(*map(torch.tensor, knots))
-        return {"along": self._along, "recalibration": given, **self._field}
+        settings = {"along": self._along, "recalibration": given}
+        if self._field is None:
+            return settings
+        shape, labels = self._field
+        return settings | {"field": shape, "the labelling": labels_fingerprint(labels)}
 
     def _tensors(self) -> dict[str, Tensor]:
-        return dict(self._sums)
+        labels = None if self._field is None else self._field.labels
+        return self._sums | ({} if labels is None else {"labels": labels.pack()})
 
     def _add(
         self, settings: dict[str, Any], tensors: dict[str, Tensor], samples: int, where: str
     ) -> None:
-        self._sums = {name: each.cpu() + self._sums.get(name, 0) for name, each in tensors.items()}
-        self._field = {"field": settings["field"]}
+        if self._field is None:
+            shape, packed = settings["field"], tensors.get("labels")
+            self._field = _Field(shape, None if packed is None else Labels.unpack(packed, shape))
+        self._sums = {
+            name: each.cpu() + self._sums.get(name, 0)
+            for name, each in tensors.items()
+            if name != "labels"
+        }
         self._samples += samples
 
     def _blank(self) -> Self:
-        return type(self)(along=self._along, recalibration=self._given)
+        return type(self)(along=self._along, recalibration=self._given, sample_dim=self._sample_dim)

@@ -1,8 +1,8 @@
 """One pass over a Gaussian forecast, giving the sums and counts that every metric comes from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from cpfast import kernels
 from cpfast.evaluation.curve import Floats
 from cpfast.kernels.fields import Fields
+from cpfast.kernels.forms import Form
 
 # A layout that no matrix can view is copied, this many values at a time.
 COPY_BLOCK = 2**18
@@ -25,14 +26,20 @@ class GaussianForecast:
     std: Tensor
     truth: Tensor
     mask: Tensor | None
+    form: Form = field(default_factory=Form)
 
     @classmethod
-    def check(cls, where: str, mean: object, std: object, truth: object, mask: object) -> Self:
+    def check(
+        cls, where: str, mean: object, std: object, truth: object, mask: object, **naming: Any
+    ) -> Self:
+        """`naming` is for named arrays, as `Fields.check` takes it."""
         names = {"pred": "mean", "scale": "std"}
-        fields = Fields.check(where, pred=mean, truth=truth, scale=std, mask=mask, names=names)
+        fields = Fields.check(
+            where, pred=mean, truth=truth, scale=std, mask=mask, names=names, **naming
+        )
         if fields.pred is None or fields.scale is None or fields.truth is None:
             raise TypeError(f"{where}: std is None. Pass the forecast's standard deviation.")
-        return cls(fields.pred, fields.scale, fields.truth, fields.mask)
+        return cls(fields.pred, fields.scale, fields.truth, fields.mask, fields.form)
 
     def unbind(self, axis: int) -> list[Self]:
         """The forecast at each index of `axis`."""
@@ -102,3 +109,21 @@ def sum_forecast(forecast: GaussianForecast, edges: Floats, table: Floats) -> Ga
         counts += block[1][0].cpu().numpy()
         invalid += int(block[2][0])
     return GaussianSums(edges, totals, counts, invalid)
+
+
+def describe_invalid(forecast: GaussianForecast) -> str:
+    causes = {
+        "std is 0 at {} observed values, where a Gaussian has no density. Give it a floor, or "
+        "leave those values out with mask=std > 0.": 0,
+        "std is NaN or infinite at {} observed values. It must be finite; a band's is infinite "
+        "when it has too few samples for its alpha.": 0,
+        "mean is NaN or infinite at {} observed values. A failed forecast has no Gaussian "
+        "score; to judge only the others, pass mask=isfinite(mean).": 0,
+        "truth is infinite at {} values. Mark a missing observation with NaN or a mask.": 0,
+    }
+    for mean, std, truth, mask in forecast.matrices():
+        observed = ~truth.isnan() if mask is None else ~truth.isnan() & mask
+        faults = (std == 0, ~std.isfinite(), ~mean.isfinite(), truth.isinf())
+        for cause, fault in zip(causes, faults, strict=True):
+            causes[cause] += int((fault & observed).sum())
+    return " Also, ".join(cause.format(count) for cause, count in causes.items() if count)

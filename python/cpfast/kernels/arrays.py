@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -10,6 +10,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Array = Tensor | NDArray[Any]
+
+
+class HasNames(Protocol):
+    """An xarray DataArray, without the import."""
+
+    @property
+    def dims(self) -> tuple[Any, ...]: ...
+
+
+Data = Array | HasNames
+Result: TypeAlias = Any
+"""A tensor, a NumPy array or a DataArray, as the arguments were."""
 
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -43,6 +55,12 @@ def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
                 "and real; make complex parts channels with torch.view_as_real."
             )
         return array.detach().resolve_neg()
+    if getattr(array[0] if isinstance(array, list | tuple) and array else array, "dims", None):
+        raise TypeError(
+            f"{where}: {name} has dimension names, and here there are none to match them with. "
+            "Where DataArrays are taken, pass each array as one; otherwise put its axes in order "
+            "and pass .values."
+        )
     try:
         values = np.asarray(array)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from .arrays import as_raw_tensor, as_tensor, for_kernels
+from .forms import Form, Owner, align
 from .inputs import Intervals, Score, Source
+from .labels import has_names
 
 _ABSENT = object()
+_NAMES = {key: key for key in ("pred", "upper", "truth", "scale", "mask")}
+_PLAIN = Form()
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Fields:
     upper: Tensor | None = None
     scale: Tensor | None = None
     mask: Tensor | None = None
+    form: Form = _PLAIN
 
     @classmethod
     def check(
@@ -36,20 +41,42 @@ class Fields:
         scale: object = None,
         mask: object = None,
         names: dict[str, str] | None = None,
+        sample_dim: str | None = None,
+        owner: Owner | None = None,
+        single: bool = False,
     ) -> "Fields":
-        """Validate the arguments of function `where`; `names` gives any that it calls otherwise."""
-        name = {key: key for key in ("pred", "upper", "truth", "scale", "mask")} | (names or {})
+        """Validate the arguments of function `where`; `names` gives any that it calls otherwise.
+
+        The last three are for named arrays, as `align` takes them.
+        """
+        name = _NAMES | names if names else _NAMES
+        given = {"pred": pred, "upper": upper, "truth": truth}
+        given = {key: value for key, value in given.items() if value is not _ABSENT}
+        first = next(iter(given.values()))
+        form = Form(first)
+        if has_names(first):
+            arrays = {name[key]: value for key, value in given.items()}
+            form, plain = align(where, arrays, sample_dim=sample_dim, owner=owner, single=single)
+            given = dict(zip(given, plain, strict=True))
+            scale, mask = form.place(where, name["scale"], scale), form.place(where, "mask", mask)
+        elif sample_dim is not None:
+            raise ValueError(
+                f"{where}: sample_dim is {sample_dim!r}, but the arrays have no dimension names. "
+                "Leave it out, with the samples on axis 0, or pass DataArrays."
+            )
         hidden = None
         if isinstance(truth, np.ma.MaskedArray) and truth.dtype.kind == "f":
             # Its mask joins `mask`, which saves a copy of the values.
             hidden = truth.mask if np.ma.is_masked(truth) else None
-            truth = truth.data
-        given = {"pred": pred, "upper": upper, "truth": truth}
-        given = {key: value for key, value in given.items() if value is not _ABSENT}
+            given["truth"] = truth.data
         tensors = {key: as_tensor(value, name[key], where) for key, value in given.items()}
-        shape = _common_shape(where, {name[key]: tensor for key, tensor in tensors.items()})
-        device = _common_device(where, {name[key]: value for key, value in given.items()})
-        tensors = {key: for_kernels(tensor).to(device) for key, tensor in tensors.items()}
+        lead, *others = tensors.values()
+        shape, device = lead.shape, lead.device
+        if not shape or 0 in shape or any(each.shape != shape for each in others):
+            _refuse_shapes(where, {name[key]: tensor for key, tensor in tensors.items()})
+        if device.type == "mps" or any(each.device != device for each in others):
+            device = _common_device(where, {name[key]: value for key, value in given.items()})
+            tensors = {key: for_kernels(tensor).to(device) for key, tensor in tensors.items()}
         if scale is not None:
             factor = for_kernels(as_tensor(scale, name["scale"], where)).to(device)
             if isinstance(scale, int | float):
@@ -58,7 +85,7 @@ class Fields:
             _refuse_negative(where, name["scale"], factor)
         if mask is not None:
             tensors["mask"] = broadcast(where, "mask", as_mask(mask, where).to(device), shape)
-        fields = cls(shape, device, **tensors)
+        fields = cls(shape, device, form=form, **tensors)
         return fields if hidden is None else fields.masked(as_mask(~hidden, where))
 
     @property
@@ -80,7 +107,20 @@ class Fields:
         moved = {
             key: value.permute(axes) for key, value in vars(self).items() if torch.is_tensor(value)
         }
-        return Fields(torch.Size(self.shape[axis] for axis in axes), self.device, **moved)
+        return Fields(
+            torch.Size(self.shape[axis] for axis in axes), self.device, form=self.form, **moved
+        )
+
+    def rows(self, rows: Tensor | slice) -> "Fields":
+        """Some of the samples. What all samples share stays a view."""
+        count = len(range(self.shape[0])[rows] if isinstance(rows, slice) else rows)
+        shape = torch.Size((count, *self.field))
+        taken = {
+            name: each[:1].expand(shape) if each.stride(0) == 0 else each[rows]
+            for name, each in vars(self).items()
+            if torch.is_tensor(each)
+        }
+        return Fields(shape, self.device, form=_PLAIN, **taken)
 
     def source(self, score: Score) -> Source:
         assert self.truth is not None
@@ -119,6 +159,13 @@ def as_mask(mask: object, where: str) -> Tensor:
     return tensor.bool()
 
 
+def field_mask(where: str, mask: object, field: Sequence[int]) -> Tensor | None:
+    """A copy on the CPU in the field's shape, or None unless there is one without a sample axis."""
+    if mask is None or (counted := as_mask(mask, where)).ndim > len(field):
+        return None
+    return broadcast(where, "mask", counted.cpu(), field).clone()
+
+
 def broadcast(where: str, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     try:
         return tensor.expand(tuple(shape))
@@ -129,7 +176,7 @@ def broadcast(where: str, name: str, tensor: Tensor, shape: Sequence[int]) -> Te
         ) from None
 
 
-def _common_shape(where: str, tensors: dict[str, Tensor]) -> torch.Size:
+def _refuse_shapes(where: str, tensors: dict[str, Tensor]) -> None:
     (first, shape), *others = ((name, tensor.shape) for name, tensor in tensors.items())
     for name, other in others:
         if other != shape:
@@ -137,12 +184,10 @@ def _common_shape(where: str, tensors: dict[str, Tensor]) -> torch.Size:
                 f"{where}: {first} has shape {tuple(shape)} but {name} has {tuple(other)}. They "
                 f"must be equal{_shape_advice({first: shape, name: other})}."
             )
-    if len(shape) == 0 or 0 in shape:
-        raise ValueError(
-            f"{where}: {first} has shape {tuple(shape)}. It must be [n, *field], with at least "
-            "one sample and one cell."
-        )
-    return shape
+    raise ValueError(
+        f"{where}: {first} has shape {tuple(shape)}. It must be [n, *field], with at least one "
+        "sample and one cell."
+    )
 
 
 def _shape_advice(shapes: dict[str, torch.Size]) -> str:
