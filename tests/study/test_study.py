@@ -1,4 +1,5 @@
 import csv
+import html
 import json
 import re
 import shutil
@@ -215,6 +216,33 @@ def test_channels_missing_cells_and_an_oblong_grid(tmp_path):
     assert np.isfinite(radius[0, :, 1:]).all()
     np.save(path, values + 1)
     assert "data is sha256" in study(tmp_path / "run", *arguments, code=1).stderr
+
+
+def test_a_users_names_stay_text(tmp_path, no_figures):
+    names = ["=1+1", "<i>u[bold]"]
+    with h5py.File(path := tmp_path / "=@{{ 7 * 7 }}<i>.h5", "w") as file:
+        for shift, name in enumerate(names):
+            file[name] = walks(8) + shift
+    variables = [f"--variable={name}" for name in names]
+    out = tmp_path / "run"
+    run = study(out, path, *TINY, "--alpha=0.2", "--axes=sample,time,x", *variables)
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert "<i>" not in page
+    for name in (*names, path.name):
+        assert name in html.unescape(page)
+        assert name in run.stdout
+    assert not any("=" in table.read_text(encoding="utf-8") for table in out.glob("*.csv"))
+
+
+def test_each_split_has_its_own_dropout_masks(tmp_path, no_figures):
+    # Equal trajectories leave only the masks to tell the forecasts apart.
+    values = walks(8)
+    np.save(tmp_path / "u.npy", np.broadcast_to(values[:1], values.shape))
+    study(tmp_path / "run", tmp_path / "u.npy", *TINY, "--alpha=0.2", "--axes=sample,time,x")
+    stds = np.concatenate(
+        [stored(tmp_path / "run", f"fno/dropout-{s}.h5", "std") for s in ("calibration", "test")]
+    )
+    assert len(np.unique(stds, axis=0)) == len(stds)
 
 
 def test_a_static_channel_and_a_field_near_the_limit_of_float32(tmp_path, no_figures):

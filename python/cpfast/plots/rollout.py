@@ -107,7 +107,8 @@ def _draw_maps(rows: Floats, leads: list[int], limit: float) -> Figure:
             for ax, frame in zip(axes[row], rows[row], strict=True):
                 image = ax.imshow(frame.T, origin="lower", norm=norm, cmap=colours, aspect="auto")
                 ax.set(xticks=[], yticks=[], box_aspect=aspect)
-        figure.colorbar(image, ax=axes[2 * pair : 2 * pair + 2], label=label, extend=extend)
+        beside = axes[2 * pair : 2 * pair + 2]
+        figure.colorbar(image, ax=beside, label=label, extend=extend, shrink=0.9)
     for ax, lead in zip(axes[0], leads, strict=True):
         ax.set_title(f"lead {lead}")
     for ax, name in zip(axes[:, 0], ("truth", "prediction", "|error|", "std"), strict=True):

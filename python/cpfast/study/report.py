@@ -53,8 +53,10 @@ def draw_trials(
             trials[f"Conformal, rotated: {PROTOCOLS[name]}"] = rotation[name]
     channels = range(methods["conformal"].truth.shape[2])
     limits = [_error_limit(list(trials.values()), channel) for channel in channels]
+    calibrations = [_draw_calibration(trial, alpha) for trial in trials.values()]
+    _share_value_axis(calibrations)
     sections = []
-    for title, trial in trials.items():
+    for (title, trial), calibration in zip(trials.items(), calibrations, strict=True):
         images = {}
         for channel, limit in zip(channels, limits, strict=True):
             if bool(trial.truth[0, :, channel].isnan().all()):
@@ -66,7 +68,7 @@ def draw_trials(
             cut = ", cut at the middle of the last axis" if trial.truth.ndim == 6 else ""
             images[f"The first test trajectory{which}{cut}."] = to_png(figure)
         caption = "Intervals of random test cells, and the calibration curve of the test split."
-        images[caption] = _draw_calibration(trial, alpha)
+        images[caption] = to_png(calibration)
         sections.append(Section(title, images))
     return sections
 
@@ -81,12 +83,19 @@ def _error_limit(trials: list[Trial], channel: int) -> float:
     return max((float(e[int(0.995 * len(e))]) for e in finite if len(e)), default=1.0)
 
 
-def _draw_calibration(trial: Trial, alpha: float) -> bytes:
+def _draw_calibration(trial: Trial, alpha: float) -> Figure:
     figure = Figure(figsize=(10.4, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     plots.plot_intervals(trial.mean, trial.std, trial.truth, alpha=alpha, ax=left)
     plots.plot_calibration(trial.metrics, ax=right)
-    return to_png(figure)
+    return figure
+
+
+def _share_value_axis(figures: list[Figure]) -> None:
+    """Give the interval plots one scale, so that a wider interval also looks wider."""
+    lows, highs = zip(*(figure.axes[0].get_ylim() for figure in figures), strict=True)
+    for figure in figures:
+        figure.axes[0].set_ylim(min(lows), max(highs))
 
 
 def render(

@@ -68,6 +68,8 @@ class Table:
     caption: str
     columns: tuple[str, ...]
     rows: list[Row]
+    group: tuple[str, ...] = ()
+    """A rule is drawn wherever one of these columns changes."""
 
     @property
     def headings(self) -> list[str]:
@@ -81,6 +83,11 @@ class Table:
     @property
     def cells(self) -> list[list[str]]:
         return [[_text(row, column) for column in self.columns] for row in self.rows]
+
+    @property
+    def group_starts(self) -> set[int]:
+        keys = [[row[column] for column in self.group] for row in self.rows]
+        return {i for i in range(1, len(keys)) if keys[i] != keys[i - 1]}
 
     def to_csv(self) -> str:
         text = io.StringIO()
@@ -99,8 +106,8 @@ class Table:
             table.add_column(
                 heading.replace(" ", "\n", 1), justify="left" if i < self.labels else "right"
             )
-        for cells in self.cells:
-            table.add_row(*cells)
+        for i, cells in enumerate(self.cells, start=1):
+            table.add_row(*cells, end_section=i in self.group_starts)
         return table
 
 
@@ -146,16 +153,18 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
         Table(
             "widths",
             "Guarantee against width",
-            "Each guarantee is over whole trajectories, and coverage is of its own event, as a "
-            "mean over random divisions into calibration and test. Scales are fitted on the "
-            "validation split. The ratio is to the guarantee's first row, ± its std between "
-            "divisions.",
-            ("guarantee", "operator", *WIDTH_COLUMNS),
+            "Coverage counts cells for cell and average; for fraction 0.9 and joint it counts "
+            "trajectories with 90% or all of their cells covered. It is a mean over random "
+            f"divisions into calibration and test, and aims at {target}. The predictor is one "
+            "rollout or a mean of several, and a scale is learned on the validation split. The "
+            "ratio is to the group's first row, ± its std between divisions.",
+            ("operator", "guarantee", *WIDTH_COLUMNS),
             [
                 {"operator": name.upper(), **row}
                 for name, operator in operators.items()
                 for row in operator["widths"]
             ],
+            group=("operator", "guarantee"),
         ),
         Table(
             "leads",
@@ -163,6 +172,7 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
             "Persistence repeats the last frame of the history.",
             ("operator", "lead", "mae", "persistence_mae", "coverage", "mean_width"),
             by_lead,
+            group=("operator",),
         ),
     ]
     return [table for table in tables if table.rows]
