@@ -3,6 +3,7 @@
 import math
 from numbers import Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +19,7 @@ _CHANNEL_NAMES = {"channel", "variable", "component", "level", "dim_2"}
 def as_frames(array: object, name: str, where: str) -> Tensor:
     """Return `array` as a tensor `[n, time, channel, *space]` with no empty axis."""
     _check_dimensions(array, name, where)
-    frames = as_tensor(array, name, where)
+    frames = as_tensor(without_names(array), name, where)
     if frames.ndim < 4 or frames.numel() == 0:
         raise ValueError(
             f"{where}: {name} has shape {tuple(frames.shape)}. It must be "
@@ -32,6 +33,11 @@ def dimensions(array: object) -> tuple[str, ...]:
     """The names of a DataArray's axes; other arrays have none."""
     names = getattr(array, "dims", ())
     return tuple(map(str, names)) if isinstance(names, tuple) else ()
+
+
+def without_names(array: object) -> object:
+    """A DataArray's values, once its order has been checked; any other array as it is."""
+    return np.asarray(array) if dimensions(array) else array
 
 
 def check_same_order(array: object, frames: object, name: str, where: str) -> None:

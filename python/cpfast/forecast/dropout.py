@@ -16,14 +16,14 @@ from cpfast.forecast.masks import Masks, member_keys
 from cpfast.forecast.rollouts import Forecast
 from cpfast.forecast.runner import Options, Runner
 from cpfast.forecast.stepping import Batch
-from cpfast.kernels.arrays import Array, as_count
+from cpfast.kernels.arrays import Data, as_count
 
 _WEIGHT_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
 def mc_dropout(
     model: nn.Module,
-    history: Array,
+    history: Data,
     steps: int,
     *,
     samples: int = 100,

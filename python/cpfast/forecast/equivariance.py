@@ -10,12 +10,12 @@ from cpfast.forecast.rollouts import Forecast
 from cpfast.forecast.runner import Options, Runner, as_members
 from cpfast.forecast.stepping import Batch, Model, Stepper
 from cpfast.forecast.transforms import Transform, transformed
-from cpfast.kernels.arrays import Array
+from cpfast.kernels.arrays import Data
 
 
 def symmetry_average(
     model: Model,
-    history: Array,
+    history: Data,
     steps: int,
     *,
     transforms: Iterable[Transform],
@@ -40,7 +40,7 @@ def symmetry_average(
 
 
 def equivariance_error(
-    model: Model, history: Array, steps: int, *, transform: Transform, **options: Unpack[Options]
+    model: Model, history: Data, steps: int, *, transform: Transform, **options: Unpack[Options]
 ) -> float:
     """‖rollout(g history) − g rollout(history)‖ / ‖rollout(history)‖ for the transform g.
 

@@ -7,7 +7,7 @@ from typing import Unpack
 from cpfast.forecast.arguments import Device
 from cpfast.forecast.runner import Options, Runner, as_members
 from cpfast.forecast.stepping import Model
-from cpfast.kernels.arrays import Array
+from cpfast.kernels.arrays import Array, Data
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,10 +28,10 @@ class Forecast:
 
 def rollout(
     model: Model,
-    history: Array,
+    history: Data,
     steps: int,
     *,
-    static: Mapping[str, Array] | None = None,
+    static: Mapping[str, Data] | None = None,
     adapt: Model | None = None,
     batch_size: int | None = None,
     max_memory: int | None = None,
@@ -73,7 +73,7 @@ def rollout(
 
 
 def ensemble(
-    models: Iterable[Model], history: Array, steps: int, **options: Unpack[Options]
+    models: Iterable[Model], history: Data, steps: int, **options: Unpack[Options]
 ) -> Forecast:
     """Mean and std over the models, each rolling out its own trajectory.
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cpfast.forecast.arguments import Device, as_device, as_frames, check_same_order
+from cpfast.forecast.arguments import Device, as_device, as_frames, check_same_order, without_names
 from cpfast.forecast.borrowing import copy_to, device_of, dtype_of, evaluating
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import rows_within
 from cpfast.forecast.paths import choose_path
 from cpfast.forecast.stepping import Batch, Model, Stepper
 from cpfast.kernels import Moments
-from cpfast.kernels.arrays import Array, as_count, as_raw_tensor, as_tensor, like
+from cpfast.kernels.arrays import Array, Data, as_count, as_raw_tensor, as_tensor, like
 from cpfast.kernels.layers import Workspace
 from cpfast.progress import progress_bar
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Options(TypedDict, total=False):
     """The keyword arguments of `rollout`, which every forecast function takes."""
 
-    static: Mapping[str, Array] | None
+    static: Mapping[str, Data] | None
     adapt: Model | None
     batch_size: int | None
     max_memory: int | None
@@ -38,7 +38,7 @@ class Options(TypedDict, total=False):
 class Runner(ExitStack):
     """One call's rollouts. Leaving the `with` block hands back every model that it borrowed."""
 
-    def __init__(self, where: str, history: Array, steps: int, **options: Unpack[Options]) -> None:
+    def __init__(self, where: str, history: Data, steps: int, **options: Unpack[Options]) -> None:
         super().__init__()
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             known = ", ".join(Options.__annotations__)
@@ -168,7 +168,7 @@ def as_members(members: Iterable[T], name: str, where: str) -> list[T]:
     return listed
 
 
-def _as_static(static: Mapping[str, Array] | None, n: int, where: str) -> dict[str, Tensor]:
+def _as_static(static: Mapping[str, Data] | None, n: int, where: str) -> dict[str, Tensor]:
     if static is None:
         return {}
     if not isinstance(static, Mapping) or not all(isinstance(name, str) for name in static):
@@ -179,7 +179,7 @@ def _as_static(static: Mapping[str, Array] | None, n: int, where: str) -> dict[s
     fields = {}
     for name, array in static.items():
         convert = as_tensor if isinstance(array, np.ma.MaskedArray) else as_raw_tensor
-        value = convert(array, f"static[{name!r}]", where)
+        value = convert(without_names(array), f"static[{name!r}]", where)
         if value.ndim == 0 or len(value) not in (1, n):
             raise ValueError(
                 f"{where}: static[{name!r}] has shape {tuple(value.shape)}. Its first axis must "

@@ -12,7 +12,7 @@ from cpfast.forecast.borrowing import device_of
 from cpfast.forecast.checkpoint import Checkpoint, describe_model, digest
 from cpfast.forecast.epochs import Settings, Trainer
 from cpfast.forecast.normalised import chunks
-from cpfast.kernels.arrays import Array, as_count
+from cpfast.kernels.arrays import Data, as_count
 from cpfast.progress import progress_bar
 
 _WHERE = "train_snapshots"
@@ -42,10 +42,10 @@ class Training:
 
 def train_snapshots(
     model: nn.Module,
-    trajectories: Array,
+    trajectories: Data,
     *,
     history: int,
-    validation: Array | None = None,
+    validation: Data | None = None,
     steps: int | None = None,
     windows: int = 1,
     cycles: int = 6,
