@@ -44,9 +44,9 @@ def test_difficulty_shows_what_a_scale_mends():
     truth[0], pred[1] = np.nan, np.nan
     plain = cpfast.calibrate(pred, truth, 0.1)
     found = cpfast.coverage_by_difficulty(plain, pred, truth, difficulty=std, bins=4)
-    assert found.entries.tolist() == [998 * 5] * 4
-    hardest = std[2:] > found.edges[3]
-    assert found.coverage[3] == (np.abs(truth) <= plain.radius)[2:][hardest].mean() < 0.8
+    assert found.entries.tolist() == [999 * 5] * 4
+    hardest = std[1:] > found.edges[3]
+    assert found.coverage[3] == (np.abs(truth - pred) <= plain.radius)[1:][hardest].mean() < 0.8
     scaled = cpfast.calibrate(pred, truth, 0.1, scale=std)
     found = cpfast.coverage_by_difficulty(scaled, pred, truth, scale=std, bins=4)
     assert found.coverage == pytest.approx([0.9] * 4, abs=0.015)

@@ -28,6 +28,11 @@ def save_with_order(band: Band, path: Path, pred: Trajectories, *, overwrite: bo
 def check_order(path: Path, pred: Trajectories) -> None:
     """Refuse forecasts that have the labels of the band's own in another order."""
     with open_stored(path, "band", VERSION) as file:
+        if "labels" in file:
+            raise ValueError(
+                f"{path} was calibrated on named arrays, which the command line cannot align with "
+                "a file. Use it from Python with xarray, or make it with cpfast calibrate."
+            )
         if _ENTRY not in file:
             return
         stored = json.loads(file[_ENTRY][()])

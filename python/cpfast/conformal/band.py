@@ -214,6 +214,7 @@ class Band:
 
     def _as_given(self, tensor: Tensor, *, whole: bool = False) -> Result:
         """`tensor` has the radius's shape, or if `whole` the field's."""
+        tensor = tensor.clone()  # A user may change the result in place.
         if (labels := self._guarantee.labels) is not None:
             return labels.wrap(tensor, () if whole else self._guarantee.over)
         return tensor if self._tensors else tensor.cpu().numpy()

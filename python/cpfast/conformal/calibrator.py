@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, Generic, Self, TypeVar, cast, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -136,7 +137,12 @@ class Calibrator(Accumulator, Generic[Bands]):
                 f"{where}: this batch is on {fields.device}, but the state is on {stream.device}. "
                 "Move the batch there, or load the state with device=."
             )
-        stays = field_mask(where, form.place(where, "mask", mask), fields.field)
+        placed = form.place(where, "mask", mask)
+        # In a batch of one, a mask with a sample axis is that sample's own.
+        own = placed is not None and np.shape(placed)[: -len(fields.field) or None] == (
+            fields.shape[0],
+        )
+        stays = None if own else field_mask(where, placed, fields.field)
         promise = self._promise_for(where, batches, form, stays)
         self._check_room(where, fields.shape[0])
         if self._fitted is not None:
@@ -197,7 +203,7 @@ class Calibrator(Accumulator, Generic[Bands]):
             promise = self._stream.recipe.promise
         else:
             own = form.place(where, "mask", self._options.mask)
-            if own is not None and own.ndim > len(batches.field):
+            if own is not None and field_mask(where, own, batches.field) is None:
                 raise ValueError(
                     f"{where}: the calibrator's mask has shape {tuple(own.shape)}, but the field "
                     f"is {tuple(batches.field)}. Give a mask with a sample axis to update instead."

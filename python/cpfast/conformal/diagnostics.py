@@ -1,7 +1,7 @@
 """Where a band covers, and what coverage to expect from n calibration samples."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -49,7 +49,8 @@ def coverage_by_difficulty(
 
     `difficulty` broadcasts to `pred` and must not come from the truth: a std or a slope, say. By
     default it is the band's own width. Equal values share a bin, so there may be fewer than
-    `bins`. Missing truths, failed forecasts and NaN difficulties are left out.
+    `bins`. Missing truths are left out. A failed forecast is a miss, and a NaN difficulty ranks
+    as the hardest.
     """
     where = "coverage_by_difficulty"
     bins = as_count(bins, "bins", where)
@@ -60,21 +61,28 @@ def coverage_by_difficulty(
     assert fields.truth is not None
     lower, upper = band._thresholds.bounds(fields)
     width = rated = (upper - lower).clamp(min=0)
+    if difficulty is None and fields.upper is None:
+        # Around zero, equal widths are not set apart by the rounding of their bounds.
+        low, high = band._thresholds.bounds(replace(fields, pred=torch.zeros_like(lower)))
+        rated = (high - low).clamp(min=0).where(~width.isnan(), torch.nan)
     if difficulty is not None:
         placed = fields.form.place(where, "difficulty", difficulty)
         given = as_tensor(placed, "difficulty", where).to(fields.device)
         rated = broadcast(where, "difficulty", given, fields.shape)
-    counted = ~(fields.truth.isnan() | width.isnan() | rated.isnan())
+    counted = ~(fields.truth.isnan() | band._thresholds.by_cell(fields.device)[0].isnan())
     if fields.mask is not None:
         counted &= fields.mask
-    rated = rated[counted].double()
+    rated = rated.where(~rated.isnan(), torch.inf)[counted].double()
     if len(rated) == 0:
-        raise ValueError(f"{where}: no entry has a truth, bounds and a difficulty.")
+        raise ValueError(f"{where}: no entry has both a truth and a radius.")
     edges = _edges(rated, bins)
     places = torch.bucketize(rated, edges[1:])
     covered = ((lower <= fields.truth) & (fields.truth <= upper))[counted]
     entries = places.bincount()
-    means = (places.bincount(each.double()) / entries for each in (covered, width[counted]))
+    width = width[counted].double()
+    sized = ~width.isnan()
+    widths = places.bincount(width.where(sized, 0.0)) / places.bincount(sized.double())
+    means = (places.bincount(covered.double()) / entries, widths)
     return DifficultyCoverage(*(like(each, array_of(pred)) for each in (edges, *means, entries)))
 
 

@@ -21,6 +21,7 @@ GuaranteeName = Literal["cell", "joint", "fraction", "average", "l2"]
 
 _NAMES = get_args(GuaranteeName)
 _WEIGHT_BITS = 20
+_WEIGHT_ERROR = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,11 +117,25 @@ class Guarantee:
 
     def integer_weights(self, device: torch.device) -> Tensor | None:
         """The weights in millionths or so of the largest, so that shares are compared exactly."""
-        if (weights := self.real_weights(device)) is None:
-            return None
+        return None if self.weights is None else self._rounded_weights.to(device)
+
+    @cached_property
+    def _rounded_weights(self) -> Tensor:
+        assert self.weights is not None
+        weights = self.flatten(self.weights)
         largest = float(weights.amax())
         mantissa, _ = math.frexp(largest)
-        return (weights / largest * (mantissa * 2**_WEIGHT_BITS)).round().long().clamp(min=1)
+        rounded = (weights / largest * (mantissa * 2**_WEIGHT_BITS)).round().clamp(min=1)
+        groups = torch.stack([weights, rounded * (weights > 0)]).view(2, -1, self.group)
+        exact, taken = groups / groups.sum(-1, keepdim=True)
+        if bool(((exact - taken).abs().sum(-1) > 2 * _WEIGHT_ERROR).any()):
+            raise ValueError(
+                f"weights range from {float(weights[weights > 0].amin()):g} to {largest:g}. Shares "
+                "are counted in millionths of the largest, which would move more than "
+                f"{_WEIGHT_ERROR:.1%} of a group's weight. Set the negligible ones to 0, or give "
+                "each group the same sum."
+            )
+        return rounded.long()
 
     def in_words(self, alpha: Fraction) -> str:
         level = f"{float(100 * (1 - alpha)):.10g}%"

@@ -34,6 +34,7 @@ class OnlineBand:
             first radius.
     """
 
+    @torch.inference_mode(False)  # Or the state could be changed only within that mode.
     def __init__(
         self, band: Band, *, delays: Iterable[int] | None = None, step: float | Data | None = None
     ) -> None:
@@ -80,6 +81,7 @@ class OnlineBand:
         covered, observed = self._state["counts"].double()
         return self._first._as_given((covered / observed).view(self._first.field_shape))
 
+    @torch.inference_mode(False)
     def issue(self, pred: Prediction, *, scale: Data | None = None) -> tuple[Result, Result]:
         """Return bounds for one forecast of the field's shape, and keep them until its truths come.
 
@@ -96,6 +98,7 @@ class OnlineBand:
         due[slots, leads] = True
         return fields.form.restore(lower), fields.form.restore(upper)
 
+    @torch.inference_mode(False)
     def observe(self, truth: Data, *, mask: Data | None = None) -> None:
         """Take the next frame, and update the radius of each lead that was forecast for it.
 
@@ -133,6 +136,7 @@ class OnlineBand:
                 write_tensor(file, name, tensor)
 
     @classmethod
+    @torch.inference_mode(False)
     def load(cls, path: PathLike, *, device: torch.device | str = "cpu") -> "OnlineBand":
         """Read a saved state. It goes on exactly as the one that was saved would have."""
         with open_stored(path, "online", _VERSION) as file:

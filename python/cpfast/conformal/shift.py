@@ -77,7 +77,10 @@ class ShiftedBand:
         self._template, self._sides, self._exponent = template, sides, exponent
 
     def at(self, ratio: float) -> Band:
-        """Return the band for new samples with this likelihood ratio, or with any smaller one."""
+        """Return a plain band, which keeps the guarantee if no new sample's ratio can be larger.
+
+        The promise is over all new samples, and does not hold for those of small ratio alone.
+        """
         return next(self._bands(_check_ratio("ShiftedBand.at", [ratio], 1)))
 
     def interval(

@@ -38,6 +38,7 @@ class Batches:
 class Stream:
     """The kept scores of each side, and what they are scores of."""
 
+    @torch.inference_mode(False)  # Or the state could be changed only within that mode.
     def __init__(
         self,
         where: str,

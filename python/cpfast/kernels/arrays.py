@@ -32,6 +32,7 @@ def as_tensor(array: object, name: str, where: str) -> Tensor:
     Masked entries become NaN, and integers become a float type that holds them exactly.
     `name` is the argument's name and `where` the function's, for error messages.
     """
+    array = with_own_mask(array)
     raw = as_raw_tensor(array, name, where)
     tensor = raw
     if raw.dtype not in KERNEL_DTYPES:
@@ -44,6 +45,17 @@ def as_tensor(array: object, name: str, where: str) -> Tensor:
             "Subtract an offset, or convert them to float64 yourself."
         )
     return tensor
+
+
+def with_own_mask(array: object) -> object:
+    """As one masked array if it holds or yields any, since `np.asarray` would drop their masks."""
+    if isinstance(array, Tensor | np.ndarray) or hasattr(array, "dims"):
+        return array
+    if isinstance(array, list | tuple):
+        nested = array and isinstance(array[0], list | tuple | np.ndarray)
+        parts: Any = [with_own_mask(each) for each in array] if nested else array
+        return np.ma.stack(parts) if any(map(np.ma.isMaskedArray, parts)) else array
+    return np.asanyarray(array) if hasattr(array, "__array__") else array
 
 
 def as_raw_tensor(array: object, name: str, where: str) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import as_raw_tensor, as_tensor, for_kernels
+from .arrays import as_raw_tensor, as_tensor, for_kernels, with_own_mask
 from .forms import Form, Owner, align
 from .inputs import Intervals, Score, Source
 from .labels import has_names
@@ -148,7 +148,7 @@ def optional_matrix(tensor: Tensor | None) -> Tensor | None:
 
 
 def as_mask(mask: object, where: str) -> Tensor:
-    if isinstance(mask, np.ma.MaskedArray):
+    if isinstance(mask := with_own_mask(mask), np.ma.MaskedArray):
         mask = mask.filled(False)
     tensor = for_kernels(as_raw_tensor(mask, "mask", where))
     if tensor.dtype != torch.bool and not bool(((tensor == 0) | (tensor == 1)).all()):
@@ -160,10 +160,13 @@ def as_mask(mask: object, where: str) -> Tensor:
 
 
 def field_mask(where: str, mask: object, field: Sequence[int]) -> Tensor | None:
-    """A copy on the CPU in the field's shape, or None unless there is one without a sample axis."""
-    if mask is None or (counted := as_mask(mask, where)).ndim > len(field):
+    """A copy on the CPU in the field's shape, or None unless all samples share the mask."""
+    if mask is None:
         return None
-    return broadcast(where, "mask", counted.cpu(), field).clone()
+    counted = as_mask(mask, where)
+    if counted.ndim > len(field) and len(counted) > 1:
+        return None
+    return broadcast(where, "mask", counted.cpu(), (1, *field))[0].clone()
 
 
 def broadcast(where: str, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
