@@ -78,7 +78,7 @@ PLANNED = [
 
 
 @pytest.mark.parametrize(("modes", "space"), GRIDS)
-@pytest.mark.parametrize("options", PLANNED, ids=str)
+@pytest.mark.parametrize("options", PLANNED, ids=", ".join)
 def test_constructor_options(modes, space, options):
     model, history = fno(modes, channel_mlp_dropout=0.2, **options), torch.randn(2, 2, 2, *space)
     path = path_of(model.eval(), history)
@@ -295,7 +295,7 @@ def uno(modes=(4, 6), **options):
 @pytest.mark.parametrize(
     "options",
     [{}, {"norm": "group_norm", "domain_padding": 0.2}, {"factorization": "tucker", "rank": 0.5}],
-    ids=str,
+    ids=", ".join,
 )
 def test_a_uno_takes_its_plan_and_comes_back(modes, space, options):
     model, history = uno(modes, **options), torch.randn(2, 2, 2, *space)
