@@ -22,7 +22,7 @@ struct Batch {
     prefetch_along(truth[row] + i);
     if constexpr (Tag::score != Score::value) prefetch_along(pred[row] + i);
     const Real<L> value = load(truth[row] + i);
-    observed -= value == value;
+    observed += (value != value) + 1;  // The comparison that the score makes too.
     return score_key<L, Tag::score, Tag::scaled>(value, load(pred[row] + i), load(upper[row] + i),
                                                  load(scale[row] + i));
   }

@@ -180,21 +180,14 @@ class Pool {
       if (total.inside > bracket.capacity) return;
       read_(args_.source, segment, next, keys);
       Key<L> observed{}, from_low{}, above_low{}, above_high{};
-      // Vectors with a key inside are first moved to the front, which needs no branch.
-      int64_t marked = 0;
-      for (int64_t i = 0; i < segment.size; i += L::width) {
+      int64_t count = total.inside;
+      for (int64_t i = 0, size = segment.size; i < size; i += L::width) {
         const Key<L> key = load(keys + i);
         observed -= key > kMissing;
         from_low -= key > low - 1;
         above_low -= key > low;
         above_high -= key > high;
-        store(keys + marked, key);
-        marked += any((key > low) & (key < high)) ? L::width : 0;
-      }
-      int64_t count = total.inside;
-      for (int64_t i = 0; i < marked; ++i) {
-        const K key = inside[count] = keys[i];
-        count += (key > low) & (key < high);
+        count += store_chosen(inside + count, key, (key > low) & (key < high));
       }
       total = {total.observed + sum_of_lanes(observed), total.from_low + sum_of_lanes(from_low),
                total.above_low + sum_of_lanes(above_low),

@@ -75,6 +75,39 @@ CPFAST_INLINE bool any(Mask mask) {
 #endif
 }
 
+// Writes the chosen lanes to `to`, which has room for a whole vector, and returns how many they
+// are.
+template <class K>
+CPFAST_INLINE int store_chosen(K* to, Vector<K> values, Vector<K> chosen) {
+#if defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
+  // For each set of 32-bit lanes, their indices in order, four bits each.
+  struct Table {
+    uint32_t indices[256] = {};
+    constexpr Table() {
+      for (int set = 0; set < 256; ++set) {
+        for (int lane = 7; lane >= 0; --lane) {
+          if (set >> lane & 1) indices[set] = indices[set] << 4 | lane;
+        }
+      }
+    }
+  };
+  static constexpr Table table;
+  const int set = _mm256_movemask_ps(bit_cast<__m256>(chosen));
+  const auto order =
+      (Vector<uint32_t>{} + table.indices[set]) >> Vector<uint32_t>{0, 4, 8, 12, 16, 20, 24, 28};
+  store(to, _mm256_permutevar8x32_epi32(bit_cast<__m256i>(values), bit_cast<__m256i>(order)));
+  return __builtin_popcount(set) / (sizeof(K) / 4);
+#else
+  int count = 0;
+  if (!any(chosen)) return 0;
+  for (unsigned lane = 0; lane < kVectorBytes / sizeof(K); ++lane) {
+    to[count] = values[lane];
+    count -= chosen[lane];
+  }
+  return count;
+#endif
+}
+
 // The sum must fit in a lane.
 template <class V>
 CPFAST_INLINE auto sum_of_lanes(V vector) {

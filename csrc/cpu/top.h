@@ -61,6 +61,49 @@ void sort_long(V* v, int64_t n) {
   sort_long_bitonic(v + n / 2, n / 2);
 }
 
+// Merges a full queue into the kept keys. For short lists this beats the loops above.
+template <int depth, class V>
+CPFAST_INLINE void merge_short(V* kept, V* queued) {
+  constexpr int kept_blocks = depth / kBlockKeys;
+  if constexpr (kept_blocks == 1) {
+    sort_keys<kBlockKeys>(queued);
+    keep_largest_of<kBlockKeys, kBlockKeys>(kept, queued);
+  } else {
+#pragma GCC unroll 1
+    for (int b = 0; b < 2; ++b) sort_keys<kBlockKeys>(queued + b * kBlockKeys);
+    merge_halves<2 * kBlockKeys>(queued);
+    // The steps of keep_largest_of, with the first ones taken a column of the blocks at a time.
+#pragma GCC unroll 1
+    for (int i = 0; i < kBlockKeys; ++i) {
+      V column[kept_blocks];
+#pragma GCC unroll 4
+      for (int b = 0; b < kept_blocks; ++b) column[b] = kept[b * kBlockKeys + i];
+      const V pair[2] = {queued[kBlockKeys - 1 - i], queued[2 * kBlockKeys - 1 - i]};
+      keep_largest_of<kept_blocks, 2>(column, pair);
+#pragma GCC unroll 4
+      for (int b = 0; b < kept_blocks; ++b) kept[b * kBlockKeys + i] = column[b];
+    }
+#pragma GCC unroll 1
+    for (int b = 0; b < kept_blocks; ++b) sort_bitonic<kBlockKeys>(kept + b * kBlockKeys);
+  }
+}
+
+template <class V>
+__attribute__((noinline)) void merge_queue(V* kept, int64_t depth, V* queued, int64_t capacity) {
+  if (depth == kBlockKeys) {
+    merge_short<kBlockKeys>(kept, queued);
+  } else if (depth == 4 * kBlockKeys) {
+    merge_short<4 * kBlockKeys>(kept, queued);
+  } else {
+    sort_long(queued, capacity);
+    for (int64_t i = 0; i < capacity; ++i)
+      kept[depth - 1 - i] = greater(kept[depth - 1 - i], queued[i]);
+    sort_long_bitonic(kept, depth);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kBatchRows; ++i) queued[i] = queued[capacity + i];
+}
+
 // Sorting a batch gathers the keys that matter in its first vectors. Only those join a queue, which
 // is merged in when it is full: under half the work, on scores in random order.
 template <class L>
@@ -78,7 +121,8 @@ struct DeepTops {
 
   void clear(int64_t strip) const {
     fill(storage + strip * stride, depth, missing_key<L>());
-    *queue(strip) = {missing_key<L>(), 0};
+    queue(strip)->threshold = missing_key<L>();
+    queue(strip)->size = 0;
   }
 
   CPFAST_INLINE void add(int64_t strip, const Key<L>* sorted) const {
@@ -92,27 +136,21 @@ struct DeepTops {
       size += any(sorted[i] > threshold);
     }
     header->size = size;
-    if (size >= capacity) merge(*this, strip);
+    if (size >= capacity) merge(strip);
   }
 
   void finish(int64_t strip) const {
     const int64_t size = queue(strip)->size;
     if (size == 0) return;
     fill(queued(strip) + size, capacity - size, missing_key<L>());
-    merge(*this, strip);
+    merge(strip);
   }
 
-  __attribute__((noinline)) static void merge(const DeepTops tops, int64_t strip) {
-    Key<L>* kept = tops.storage + strip * tops.stride;
-    Key<L>* queued = tops.queued(strip);
-    sort_long(queued, tops.capacity);
-    Key<L>* last = kept + tops.depth - 1;
-    for (int64_t i = 0; i < tops.capacity; ++i) last[-i] = greater(last[-i], queued[i]);
-    sort_long_bitonic(kept, tops.depth);
-#pragma GCC unroll 4
-    for (int i = 0; i < kBatchRows; ++i) queued[i] = queued[tops.capacity + i];
-    tops.queue(strip)->threshold = kept[tops.needed - 1];
-    tops.queue(strip)->size -= tops.capacity;
+  CPFAST_INLINE void merge(int64_t strip) const {
+    Key<L>* kept = storage + strip * stride;
+    merge_queue(kept, depth, queued(strip), capacity);
+    queue(strip)->threshold = kept[needed - 1];
+    queue(strip)->size -= capacity;
   }
 
   CPFAST_INLINE Queue* queue(int64_t strip) const {
