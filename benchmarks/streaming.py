@@ -24,6 +24,7 @@ import h5py
 import numpy as np
 
 ALPHA, LEADS, WIDTH = Fraction(1, 20), 10, 512
+MEMORY = "1600MiB"  # With Python and torch on top, this stays under 2 GB.
 KEEP_BLOCK = 8
 LEAST_SHARE, MOST_MEMORY = 0.7, 2e9
 NAMES = ("pred", "truth")
@@ -65,7 +66,7 @@ def calibrate(folder: Path) -> dict:
 
     arguments = [str(folder / f"{name}.h5") for name in NAMES]
     arguments += [f"--out={folder / 'band.h5'}", "--axes=sample,time,x,y", "--overwrite"]
-    arguments += [f"--alpha={float(ALPHA)}", "--json", "--quiet"]
+    arguments += [f"--alpha={float(ALPHA)}", f"--memory={MEMORY}", "--json", "--quiet"]
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         main(["calibrate", *arguments], standalone_mode=False)

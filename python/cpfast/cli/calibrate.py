@@ -101,10 +101,11 @@ def _plan(inputs: Inputs, promise: Guarantee, alpha: Fraction) -> tuple[list[Til
     fixed += sum(each.nbytes * 3 for each in (promise.mask, promise.weights) if each is not None)
     least = math.ceil(smallest_tile(promise) * (state + inputs.working_bytes))
     inputs.check_budget(fixed + least, f"the band of guarantee {promise.name!r} with its state")
-    # Each batch passes over the whole state, so it should be at least as deep as that.
+    # Each batch passes over the whole state, so it should be as deep as that. But tiles make a disk
+    # skip about, which costs more than batches of a quarter of that depth.
     wanted = min(inputs.samples, depth if promise.name == "cell" else 1)
-    room = inputs.memory - fixed
-    tiles = list(tiles_of(promise, int(room / (state + wanted * inputs.working_bytes))))
+    shallowest, room = math.ceil(wanted / 4), inputs.memory - fixed
+    tiles = list(tiles_of(promise, int(room / (state + shallowest * inputs.working_bytes))))
     size = math.prod(cut.stop - cut.start for cut in tiles[0])
     fitting = int((room / size - state) / inputs.working_bytes)
     useful = max(2 * wanted, BATCH_BYTES // (size * inputs.entry_bytes))
