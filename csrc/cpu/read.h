@@ -63,8 +63,10 @@ template <class C>
 const C* read_masked(const Matrix& matrix, const Matrix& mask, const Segment& segment,
                      Scratch<C>& scratch);
 
-// For a loop that reads several rows side by side.
+// For a loop that reads several rows side by side. The far line goes only to the second-level
+// cache, and starts the next page early, which the processor's own prefetcher never does.
 CPFAST_INLINE void prefetch_along(const void* at) {
+  __builtin_prefetch(static_cast<const char*>(at) + 1280, 0, 2);
   __builtin_prefetch(static_cast<const char*>(at) + 256);
 }
 

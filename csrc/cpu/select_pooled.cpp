@@ -187,7 +187,7 @@ class Pool {
         from_low -= key > low - 1;
         above_low -= key > low;
         above_high -= key > high;
-        count += store_chosen(inside + count, key, (key > low) & (key < high));
+        count += store_between(inside + count, key, low, high);
       }
       total = {total.observed + sum_of_lanes(observed), total.from_low + sum_of_lanes(from_low),
                total.above_low + sum_of_lanes(above_low),

@@ -75,11 +75,37 @@ CPFAST_INLINE bool any(Mask mask) {
 #endif
 }
 
-// Writes the chosen lanes to `to`, which has room for a whole vector, and returns how many they
-// are.
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+// One bit a lane. Given `a > b`, GCC would spread these bits over a vector and gather them again.
+template <class Keys>
+CPFAST_INLINE unsigned greater_bits(Keys a, Keys b) {
+  const auto x = bit_cast<__m512i>(a), y = bit_cast<__m512i>(b);
+  return sizeof a[0] == 4 ? _mm512_cmpgt_epi32_mask(x, y) : _mm512_cmpgt_epi64_mask(x, y);
+}
+#endif
+
+template <class Keys>
+CPFAST_INLINE bool any_greater(Keys a, Keys b) {
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+  return greater_bits(a, b) != 0;
+#else
+  return any(a > b);
+#endif
+}
+
+// Writes the values strictly between `low` and `high` to `to`, which has room for a whole vector,
+// and returns how many they are.
 template <class K>
-CPFAST_INLINE int store_chosen(K* to, Vector<K> values, Vector<K> chosen) {
-#if defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
+CPFAST_INLINE int store_between(K* to, Vector<K> values, K low, K high) {
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+  const unsigned set =
+      greater_bits(values, Vector<K>{} + low) & greater_bits(Vector<K>{} + high, values);
+  const auto all = bit_cast<__m512i>(values);
+  // Compressing straight into memory is microcoded on AMD's processors.
+  store(to, sizeof(K) == 4 ? _mm512_mask_compress_epi32(all, set, all)
+                           : _mm512_mask_compress_epi64(all, set, all));
+  return __builtin_popcount(set);
+#elif defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
   // For each set of 32-bit lanes, their indices in order, four bits each.
   struct Table {
     uint32_t indices[256] = {};
@@ -92,12 +118,13 @@ CPFAST_INLINE int store_chosen(K* to, Vector<K> values, Vector<K> chosen) {
     }
   };
   static constexpr Table table;
-  const int set = _mm256_movemask_ps(bit_cast<__m256>(chosen));
+  const int set = _mm256_movemask_ps(bit_cast<__m256>((values > low) & (values < high)));
   const auto order =
       (Vector<uint32_t>{} + table.indices[set]) >> Vector<uint32_t>{0, 4, 8, 12, 16, 20, 24, 28};
   store(to, _mm256_permutevar8x32_epi32(bit_cast<__m256i>(values), bit_cast<__m256i>(order)));
   return __builtin_popcount(set) / (sizeof(K) / 4);
 #else
+  const Vector<K> chosen = (values > low) & (values < high);
   int count = 0;
   if (!any(chosen)) return 0;
   for (unsigned lane = 0; lane < kVectorBytes / sizeof(K); ++lane) {
@@ -120,8 +147,11 @@ CPFAST_INLINE auto sum_of_lanes(V vector) {
 CPFAST_INLINE Vector<double> doubles_of(Vector<double> values, int) { return values; }
 
 CPFAST_INLINE Vector<double> doubles_of(Vector<float> values, int half) {
-#if defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
-  // GCC would convert a generic vector two lanes at a time.
+  // GCC would convert a generic vector a few lanes at a time.
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+  return _mm512_maskz_cvtps_pd(0xff, half ? _mm512_maskz_extractf32x8_ps(0xff, values, 1)
+                                          : _mm512_maskz_extractf32x8_ps(0xff, values, 0));
+#elif defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
   return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(values, 1) : _mm256_castps256_ps128(values));
 #else
   Vector<float, kVectorBytes / 2> halves[2];

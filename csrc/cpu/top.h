@@ -119,10 +119,11 @@ struct DeepTops {
         capacity(depth <= 2 * kBlockKeys ? depth : depth / 2),
         stride(depth + kHeader + capacity + kBatchRows) {}
 
+  // Queues start at different lengths. If all strips merged at the same row, memory would idle.
   void clear(int64_t strip) const {
     fill(storage + strip * stride, depth, missing_key<L>());
-    queue(strip)->threshold = missing_key<L>();
-    queue(strip)->size = 0;
+    *queue(strip) = {missing_key<L>(), strip % 4 * (capacity / 4)};
+    fill(queued(strip), queue(strip)->size, missing_key<L>());
   }
 
   CPFAST_INLINE void add(int64_t strip, const Key<L>* sorted) const {
@@ -133,7 +134,7 @@ struct DeepTops {
 #pragma GCC unroll 4
     for (int i = 0; i < kBatchRows; ++i) {
       end[i] = sorted[i];
-      size += any(sorted[i] > threshold);
+      size += any_greater(sorted[i], threshold);
     }
     header->size = size;
     if (size >= capacity) merge(strip);
