@@ -86,7 +86,8 @@ struct SelectPooledArgs {
 
 constexpr int kKeepBlock = 8;
 
-// Folds more rows into each column's `depth` largest observed scores, a multiple of kKeepBlock.
+// Folds more rows, fewer than 2^31, into each column's `depth` largest observed scores. The depth
+// is a multiple of kKeepBlock.
 struct KeepLargestArgs {
   Source source;
   int64_t depth;

@@ -11,7 +11,7 @@ template <class L>
 void sink(Key<L>* batch, Key<L>* kept, int64_t depth) {
   sort_keys<kKeepBlock>(batch);
   for (Key<L>* block = kept; block < kept + depth; block += kKeepBlock) {
-    if (!any(batch[0] > block[kKeepBlock - 1])) continue;
+    if (!any_greater(batch[0], block[kKeepBlock - 1])) continue;
     Key<L> both[2 * kKeepBlock];
     for (int i = 0; i < kKeepBlock; ++i) both[i] = block[i], both[kKeepBlock + i] = batch[i];
     merge_halves<2 * kKeepBlock>(both);
@@ -24,20 +24,25 @@ void keep_in_tiles(const KeepLargestArgs& args, const Tiling& tiling, int64_t be
   using L = Simd<C>;
   const Source& source = args.source;
   const ReadKeys<C> read = key_reader<C>(source);
-  Buffer<Key<L>> kept(tiling.width / L::width * args.depth);
-  Buffer<KeyOf<C>> staged(kKeepBlock * tiling.width);
+  // An odd pitch spreads the strips of one level over the cache's sets.
+  const int64_t pitch = args.depth + 1;
+  Buffer<Key<L>> kept(tiling.width / L::width * pitch);
+  Buffer<KeyOf<C>> staged(kKeepBlock * tiling.width), counts(tiling.width);
   for (int64_t tile = begin; tile < end; ++tile) {
     const Segment cells = tiling.segment(0, tile);
     const auto for_each_kept = [&](const auto& visit) {
       for (int64_t level = 0; level < args.depth; ++level) {
         C* values = static_cast<C*>(args.kept) + level * source.cols + cells.col;
         for (int64_t i = 0; i < cells.size; i += L::width) {
-          visit(values + i, cells.size - i, kept[i / L::width * args.depth + level]);
+          visit(values + i, cells.size - i, kept[i / L::width * pitch + level]);
         }
       }
     };
-    for_each_kept(
-        [](C* at, int64_t size, Key<L>& key) { key = value_key<L>(load_first(at, size)); });
+    for_each_kept([&](C* at, int64_t size, Key<L>& key) {
+      __builtin_prefetch(at + source.cols, 0, 2);
+      key = value_key<L>(load_first(at, size));
+    });
+    fill<KeyOf<C>>(counts, tiling.width, 0);
     for (int64_t row = 0; row < source.rows; row += kKeepBlock) {
       const int64_t rows = lesser<int64_t>(kKeepBlock, source.rows - row);
       for (int64_t r = 0; r < rows; ++r) {
@@ -50,12 +55,11 @@ void keep_in_tiles(const KeepLargestArgs& args, const Tiling& tiling, int64_t be
           batch[r] = r < rows ? load(staged + r * tiling.width + i) : missing_key<L>();
           observed -= batch[r] != missing_key<L>();
         }
-        for (int lane = 0; lane < L::width && i + lane < cells.size; ++lane) {
-          args.counts[cells.col + i + lane] += observed[lane];
-        }
-        sink<L>(batch, kept + i / L::width * args.depth, args.depth);
+        store(counts + i, load(counts + i) + observed);
+        sink<L>(batch, kept + i / L::width * pitch, args.depth);
       }
     }
+    for (int64_t i = 0; i < cells.size; ++i) args.counts[cells.col + i] += counts[i];
     for_each_kept(
         [](C* at, int64_t size, Key<L>& key) { store_first(at, from_key<L>(key), size); });
   }
