@@ -21,7 +21,7 @@ from measuring import machine, median_seconds, save
 # Rows, columns, and the rank's distance from the top.
 COLUMNS = [(1000, 40960, depth) for depth in (8, 32, 64, 65, 128, 129, 500)]
 COLUMNS += [(60, 40960, 3), (200, 655360, 10), (1000, 1024, 50), (500, 4, 25), (2000, 4, 100)]
-COLUMNS += [(1_000_000, cols, 50_000) for cols in (1, 4, 8, 32)] + [(20_000, 64, 20)]
+COLUMNS += [(1_000_000, cols, 50_000) for cols in (1, 8, 16, 32)] + [(20_000, 64, 20)]
 POOL_SIZES = (512, 2048, 4096, 40960, 2**22)
 
 

@@ -7,11 +7,15 @@ namespace cpfast::cpu {
 namespace {
 
 // Below this many cells most SIMD lanes would idle, so long columns are taken one at a time.
-constexpr int64_t kFewCells = 6;
+constexpr int64_t kFewCells = 12;
 constexpr int64_t kLongColumn = 1024;
+// Bisection passes over a block of cells many times, which is slow once it leaves the L2 cache.
+// Taking them one at a time is then faster, up to this many cells.
+constexpr int64_t kSeveralCells = 32;
+constexpr int64_t kUncachedColumn = 16384;
 // A network's cost grows with the depth, less so where most scores fall short of the kept ones.
 constexpr int64_t kShallow = 64;
-constexpr int64_t kRowsPerKept = 8;
+constexpr int64_t kRowsPerKept = 7;
 constexpr int64_t kDeepest = 8192;
 // Up to this size a pool's keys stay in the L1 cache, and sampling would not pay.
 constexpr int64_t kSmallPool = 2048;
@@ -35,7 +39,9 @@ Algorithm plan(const SelectArgs& args, Algorithm wanted) {
   const int64_t depth = depth_needed(args);
   const bool pays = depth <= greater(kShallow, rows / kRowsPerKept);
   const bool network = wanted == Algorithm::network || (wanted == Algorithm::automatic && pays);
-  return network && depth <= kDeepest ? Algorithm::network : Algorithm::bisect;
+  if (network && depth <= kDeepest) return Algorithm::network;
+  const bool uncached = args.source.cols < kSeveralCells && rows >= kUncachedColumn;
+  return wanted == Algorithm::automatic && uncached ? Algorithm::bracket : Algorithm::bisect;
 }
 
 Algorithm plan(const SelectPooledArgs& args, Algorithm wanted) {

@@ -158,4 +158,5 @@ def test_the_native_kernels_are_the_default():
         median_of(torch.randn(20, 20))
         median_of(torch.randn(200, 20))
         median_of(torch.randn(20000, 1))
-    assert ran == ["network", "bisect", "bracket"]
+        median_of(torch.randn(20000, 16))
+    assert ran == ["network", "bisect", "bracket", "bracket"]

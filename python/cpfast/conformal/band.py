@@ -19,9 +19,7 @@ from .evaluation import Evaluation
 from .guarantees import Guarantee, GuaranteeName
 from .predictions import Prediction, Quantiles, array_of, check_fields
 from .scales import FittedScale
-from .tally import (
-    check_row_limit,
-)
+from .tally import check_row_limit
 from .thresholds import Thresholds
 
 
