@@ -1,4 +1,4 @@
-// Batcher's sorting networks on keys, largest first, for sizes that are powers of two.
+// Batcher's sorting networks on keys, largest first, for powers of two unless they say otherwise.
 //
 // Every index is a compile-time constant, so the arrays live in registers. The recursion is depth
 // first, which keeps the live values few when they do not all fit.
@@ -46,13 +46,20 @@ CPFAST_INLINE void sort_keys(K* v) {
   }
 }
 
-// Sorts n values that first fall and then rise.
+template <int n>
+constexpr int kPowerOfTwoBelow = 2 * kPowerOfTwoBelow<(n + 1) / 2>;
+template <>
+inline constexpr int kPowerOfTwoBelow<2> = 1;
+
+// Sorts n values that first fall and then rise. Any n works: this is the network of the next power
+// of two, less the steps that infinities in front would make idle.
 template <int n, class K>
 CPFAST_INLINE void sort_bitonic(K* v) {
   if constexpr (n > 1) {
-    order_pairs<n / 2, 1, n / 2>(v);
-    sort_bitonic<n / 2>(v);
-    sort_bitonic<n / 2>(v + n / 2);
+    constexpr int half = kPowerOfTwoBelow<n>;
+    order_pairs<n - half, 1, half>(v);
+    sort_bitonic<n - half>(v);
+    sort_bitonic<half>(v + n - half);
   }
 }
 

@@ -137,10 +137,36 @@ class TileCounter {
     totals[1] += observed;
   }
 
+  CPFAST_INLINE void count_groups(int64_t size, int64_t groups, int64_t* __restrict covered,
+                                  int64_t* __restrict observed) const {
+    for (int64_t g = 0; g < groups; ++g) {
+      K sum = 0;
+      for (int64_t i = 0; i < size; ++i) sum += flags_.values[g * size + i];
+      covered[g] = sum & kCountMask;
+      observed[g] = sum >> kCountBits & kCountMask;
+    }
+  }
+
   void write_groups(const Segment& segment) const {
     const int64_t group = args_.group, cols = args_.intervals.cols;
     int64_t* covered = args_.by_group + (segment.row * cols + segment.col) / group;
     int64_t* observed = covered + args_.intervals.rows * cols / group;
+    if (!args_.cell_weights) {
+      // With a constant size the compiler takes many groups at a time.
+      const int64_t groups = segment.size / group;
+      switch (group) {
+        case 1:
+          return count_groups(1, groups, covered, observed);
+        case 2:
+          return count_groups(2, groups, covered, observed);
+        case 3:
+          return count_groups(3, groups, covered, observed);
+        case 4:
+          return count_groups(4, groups, covered, observed);
+        default:
+          return count_groups(group, groups, covered, observed);
+      }
+    }
     for (int64_t i = 0; i < segment.size; i += group) {
       int64_t totals[2] = {};
       add_weights(segment.col, i, i + group, totals);

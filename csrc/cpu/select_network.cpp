@@ -90,6 +90,8 @@ void select_by_network(const SelectArgs& args, int threads) {
     using C = decltype(zero);
     if (needed <= 4) return select_with<C>(args, ShallowTops<Simd<C>, 4>(needed), threads);
     if (needed <= 8) return select_with<C>(args, ShallowTops<Simd<C>, 8>(needed), threads);
+    if (needed <= 12) return select_with<C>(args, ShallowTops<Simd<C>, 12>(needed), threads);
+    if (needed <= 16) return select_with<C>(args, ShallowTops<Simd<C>, 16>(needed), threads);
     select_with<C>(args, DeepTops<Simd<C>>(needed), threads);
   });
 }

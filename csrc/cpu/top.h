@@ -61,39 +61,31 @@ void sort_long(V* v, int64_t n) {
   sort_long_bitonic(v + n / 2, n / 2);
 }
 
-// Merges a full queue into the kept keys. For short lists this beats the loops above.
-template <int depth, class V>
-CPFAST_INLINE void merge_short(V* kept, V* queued) {
-  constexpr int kept_blocks = depth / kBlockKeys;
-  if constexpr (kept_blocks == 1) {
-    sort_keys<kBlockKeys>(queued);
-    keep_largest_of<kBlockKeys, kBlockKeys>(kept, queued);
-  } else {
+// Merges a full queue of two blocks into four kept ones, which beats the loops above.
+template <class V>
+CPFAST_INLINE void merge_four_blocks(V* kept, V* queued) {
 #pragma GCC unroll 1
-    for (int b = 0; b < 2; ++b) sort_keys<kBlockKeys>(queued + b * kBlockKeys);
-    merge_halves<2 * kBlockKeys>(queued);
-    // The steps of keep_largest_of, with the first ones taken a column of the blocks at a time.
+  for (int b = 0; b < 2; ++b) sort_keys<kBlockKeys>(queued + b * kBlockKeys);
+  merge_halves<2 * kBlockKeys>(queued);
+  // The steps of keep_largest_of, with the first ones taken a column of the blocks at a time.
 #pragma GCC unroll 1
-    for (int i = 0; i < kBlockKeys; ++i) {
-      V column[kept_blocks];
+  for (int i = 0; i < kBlockKeys; ++i) {
+    V column[4];
 #pragma GCC unroll 4
-      for (int b = 0; b < kept_blocks; ++b) column[b] = kept[b * kBlockKeys + i];
-      const V pair[2] = {queued[kBlockKeys - 1 - i], queued[2 * kBlockKeys - 1 - i]};
-      keep_largest_of<kept_blocks, 2>(column, pair);
+    for (int b = 0; b < 4; ++b) column[b] = kept[b * kBlockKeys + i];
+    const V pair[2] = {queued[kBlockKeys - 1 - i], queued[2 * kBlockKeys - 1 - i]};
+    keep_largest_of<4, 2>(column, pair);
 #pragma GCC unroll 4
-      for (int b = 0; b < kept_blocks; ++b) kept[b * kBlockKeys + i] = column[b];
-    }
-#pragma GCC unroll 1
-    for (int b = 0; b < kept_blocks; ++b) sort_bitonic<kBlockKeys>(kept + b * kBlockKeys);
+    for (int b = 0; b < 4; ++b) kept[b * kBlockKeys + i] = column[b];
   }
+#pragma GCC unroll 1
+  for (int b = 0; b < 4; ++b) sort_bitonic<kBlockKeys>(kept + b * kBlockKeys);
 }
 
 template <class V>
 __attribute__((noinline)) void merge_queue(V* kept, int64_t depth, V* queued, int64_t capacity) {
-  if (depth == kBlockKeys) {
-    merge_short<kBlockKeys>(kept, queued);
-  } else if (depth == 4 * kBlockKeys) {
-    merge_short<4 * kBlockKeys>(kept, queued);
+  if (depth == 4 * kBlockKeys) {
+    merge_four_blocks(kept, queued);
   } else {
     sort_long(queued, capacity);
     for (int64_t i = 0; i < capacity; ++i)
@@ -113,9 +105,10 @@ struct DeepTops {
     int64_t size;
   };
 
+  // For more than kBlockKeys keys.
   explicit DeepTops(int64_t needed)
       : needed(needed),
-        depth(needed <= kBlockKeys ? kBlockKeys : int64_t{2} << (63 - __builtin_clzll(needed - 1))),
+        depth(int64_t{2} << (63 - __builtin_clzll(needed - 1))),
         capacity(depth <= 2 * kBlockKeys ? depth : depth / 2),
         stride(depth + kHeader + capacity + kBatchRows) {}
 
