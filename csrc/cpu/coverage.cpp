@@ -126,10 +126,9 @@ class TileCounter {
   }
 
   CPFAST_INLINE void add_weights(int64_t col, int64_t begin, int64_t end, int64_t* totals) const {
-    const int64_t* weights = args_.cell_weights;
     int64_t covered = 0, observed = 0;
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t weight = weights ? weights[col + i] : 1;
+      const int64_t weight = args_.cell_weights[col + i];
       covered += weight & -int64_t{flags_.values[i] & 1};
       observed += weight & -int64_t{flags_.values[i] >> kCountBits & 1};
     }
