@@ -52,13 +52,14 @@ struct CudaBackend {
   template <class Args>
   static const char* run(const Args& args, py::handle context) {
     const auto [device, stream, allocate, algorithm, overrides] = context.cast<CudaContext>();
-    [[maybe_unused]] const int multiprocessors = cuda::use_device(device);
+    cuda::use_device(device);
     if constexpr (kNeedsNoPlan<Args>) {
       const py::gil_scoped_release release;
       cuda::run(args, at(stream));
       return "auto";
     } else {
-      const cuda::Tuning tuning{multiprocessors, algorithm, thresholds_with(overrides)};
+      const cuda::Tuning tuning{cuda::current_card().multiprocessors, algorithm,
+                                thresholds_with(overrides)};
       const cuda::Plan plan = cuda::make_plan(cuda::problem_of(args), tuning);
       const Address workspace =
           plan.workspace_bytes ? py::cast<Address>(allocate(plan.workspace_bytes)) : 0;

@@ -17,11 +17,15 @@ void check(cudaError_t error) {
 
 }  // namespace
 
-int use_device(int index) {
-  check(cudaSetDevice(index));
-  int multiprocessors = 0;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, index));
-  return multiprocessors;
+void use_device(int index) { check(cudaSetDevice(index)); }
+
+Card current_card() {
+  int index = 0;
+  Card card{};
+  check(cudaGetDevice(&index));
+  check(cudaDeviceGetAttribute(&card.multiprocessors, cudaDevAttrMultiProcessorCount, index));
+  check(cudaDeviceGetAttribute(&card.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, index));
+  return card;
 }
 
 std::string obstacle(int index) {

@@ -1,12 +1,18 @@
-// What the bindings ask of the CUDA runtime. Only use_device needs a driver to succeed.
+// What the bindings ask of the CUDA runtime. Only the first two functions need a driver.
 #pragma once
 
 #include <string>
 
 namespace cpfast::cuda {
 
-// Makes the device current for this thread, and returns its number of multiprocessors.
-int use_device(int index);
+struct Card {
+  int multiprocessors;
+  int shared_bytes;  // the most that a block may ask for
+};
+
+// Makes the device current for this thread.
+void use_device(int index);
+Card current_card();
 
 // The name of the CUDA error that keeps the kernels from loading on the device, or empty.
 std::string obstacle(int index);

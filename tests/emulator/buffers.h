@@ -4,9 +4,6 @@
 #include <cstring>
 
 #include "core/elements.h"
-#include "core/ensembles.h"
-#include "core/layers.h"
-#include "core/meshes.h"
 #include "emulator.h"
 
 namespace cpfast::emulated {
@@ -103,79 +100,6 @@ inline void declare(const UpdateMomentsArgs& args) {
   inputs(args, {args.values});
   updated(args.mean, 8 * args.cols);
   updated(args.squares, 8 * args.cols);
-}
-
-inline void declare(const GaussianSumsArgs& args) {
-  const int64_t groups = args.cols / args.group, bins = args.edge_count + 1;
-  inputs(args, {args.mean, args.std, args.truth, args.mask});
-  input(args.edges, 8 * args.edge_count);
-  input(args.table, 2 * 8 * bins);
-  output(args.sums, 8 * groups * kGaussianSums);
-  output(args.counts, 8 * groups * bins);
-  output(args.invalid, 8 * groups);
-}
-
-inline void declare(const Meshes& meshes) {
-  input(meshes.parts, meshes.count * sizeof(MeshPart));
-  for (const MeshPart* part = meshes.parts; part < meshes.parts + meshes.count; ++part) {
-    const Source source = source_of(meshes, *part);
-    declare(source);
-    inputs(source, {operand_of(meshes, *part, kWeights)});
-  }
-}
-
-inline void declare(const ReduceMeshesArgs& args) {
-  declare(args.meshes);
-  output(args.values, 8 * args.meshes.count);
-  output(args.totals, 8 * args.meshes.count);
-}
-
-inline void declare(const BinMeshesArgs& args) {
-  declare(args.meshes);
-  input(args.units, 8 * args.meshes.count);
-  input(args.lows, 8 * args.meshes.count);
-  output(args.histograms, 8 * args.meshes.count * args.bins);
-}
-
-inline void declare(const EnsembleSumsArgs& args) {
-  for (int64_t group = 0; group < args.groups; ++group) {
-    inputs(args, {group_of(args.truth, group), group_of(args.mask, group),
-                  group_of(args.weights, group)});
-    for (int k = 0; k < args.member_count; ++k) {
-      inputs(args, {moved_by(group_of(args.members, group), k * args.member_stride)});
-    }
-  }
-  output(args.sums, 8 * part_count(args) * kEnsembleSums);
-  output(args.rank_steps, 8 * part_count(args) * (args.member_count + 2));
-}
-
-inline void declare(const DropoutArgs& args) {
-  const int64_t bytes = args.rows * args.points * args.channels * sizeof(float);
-  input(args.values, bytes);
-  input(args.keys, args.rows * sizeof(int64_t));
-  output(args.result, bytes);
-}
-
-inline void declare(const PointwiseArgs& args) {
-  const int64_t channel = args.rows * args.points * sizeof(float);
-  const int64_t bytes = channel * args.stages[args.stage_count - 1].width;
-  args.result == args.value ? updated(args.result, bytes) : output(args.result, bytes);
-  input(args.input, channel * args.width);
-  if (args.result != args.value) input(args.value, channel * args.width);
-  input(args.keys, args.rows * sizeof(int64_t));
-  for (const Stage* stage = args.stages; stage < args.stages + args.stage_count; ++stage) {
-    input(stage->weight, greater<int64_t>(stage->depth, 1) * stage->width * sizeof(float));
-    input(stage->bias, stage->width * sizeof(float));
-  }
-}
-
-inline void declare(const MixModesArgs& args) {
-  const int64_t bytes = 8 * args.rows * args.width * args.places;
-  input(args.sites, 3 * 4 * args.site_count);
-  input(args.reads, 4 * args.modes);
-  input(args.input, bytes);
-  input(args.weights, 8 * args.channels * args.width * args.modes);
-  updated(args.result, bytes);
 }
 
 }  // namespace cpfast::emulated

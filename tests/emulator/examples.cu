@@ -7,6 +7,10 @@
 #include "cuda/launch.cuh"
 
 namespace cpfast::cuda {
+
+// A card that has no more shared memory to give.
+Card current_card() { return {2, kPlainSharedBytes}; }
+
 namespace {
 
 constexpr int kThreads = 64;

@@ -34,7 +34,8 @@ struct Range {
 // Who has touched a word of shared memory in one way, since one barrier.
 struct Touch {
   uint64_t epoch;
-  int thread;  // kSeveral, if more than one has.
+  int thread, warp;  // kSeveral, if more than one has.
+  uint64_t warp_epoch;
 };
 constexpr int kSeveral = -1;
 
@@ -45,11 +46,14 @@ struct Word {
 Word words[kMaxSharedBytes / 4];
 uint64_t epoch = 0;  // Advances at every barrier and every block.
 uint64_t first_epoch_of_block;
+uint64_t warp_epochs[kMaxThreads];  // The warp barriers that each thread has passed.
 Range shared, parameters;
 thread_local std::vector<Range> buffers;
 
 bool by_another(const Touch& touch) {
-  return touch.epoch == epoch && touch.thread != running_thread;
+  const bool ordered =
+      touch.warp == running_thread / 32 && touch.warp_epoch < warp_epochs[running_thread];
+  return touch.epoch == epoch && touch.thread != running_thread && !ordered;
 }
 
 void touch_word(size_t index, Access kind) {
@@ -64,7 +68,10 @@ void touch_word(size_t index, Access kind) {
   Touch& touch = kind == Access::read    ? word.read
                  : kind == Access::write ? word.write
                                          : word.atomic;
-  touch = {epoch, by_another(touch) ? kSeveral : running_thread};
+  const bool several = by_another(touch);
+  const int warp = running_thread / 32;
+  touch = {epoch, several ? kSeveral : running_thread,
+           several && touch.warp != warp ? kSeveral : warp, warp_epochs[running_thread]};
 }
 
 void touch_shared(const void* address, size_t bytes, Access kind) {
@@ -88,10 +95,16 @@ void begin_block(const Kernel& kernel, size_t shared_bytes) {
   shared = {block_memory, shared_bytes, true};
   parameters = {kernel.closure, kernel.closure_bytes, false};
   first_epoch_of_block = ++epoch;
+  memset(warp_epochs, 0, sizeof warp_epochs);
   memset(block_memory, 0xA5, shared_bytes);
 }
 
 void pass_barrier() { ++epoch; }
+
+void warp_barrier(int line) {
+  exchange(0xFFFFFFFF, 0, line);
+  ++warp_epochs[running_thread];
+}
 
 void declare_buffer(const void* begin, size_t bytes, bool writable) {
   buffers.push_back({begin, bytes, writable});

@@ -1,11 +1,17 @@
 // _emulated: the _cuda module for CPU tensors, with every access checked.
 #include "bindings/cuda.h"
 #include "buffers.h"
+#include "buffers_pointwise.h"
+#include "buffers_spectral.h"
+#include "buffers_sums.h"
 
 namespace cpfast::cuda {
 
 // Few enough multiprocessors that small shapes get both split and unsplit plans.
-int use_device(int) { return 2; }
+static Card card{2, 227 << 10};
+
+void use_device(int) {}
+Card current_card() { return card; }
 std::string obstacle(int) { return ""; }
 const char* architectures() { return "emulated"; }
 int runtime_version() { return 0; }
@@ -40,4 +46,7 @@ struct WatchedBackend {
 PYBIND11_MODULE(_emulated, module) {
   cpfast::bindings::bind_cuda<cpfast::emulated::WatchedBackend>(module);
   module.def("seed", emulator::seed);
+  module.def("set_card", [](int multiprocessors, int shared_bytes) {
+    cpfast::cuda::card = {multiprocessors, shared_bytes};
+  });
 }

@@ -5,6 +5,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <new>
 #include <numeric>
@@ -153,14 +154,17 @@ bool run_block(size_t shared_bytes) {
   }
 }
 
+std::map<const void*, size_t> shared_limits;
+
 uint64_t volume(Dim3 size) { return uint64_t{size.x} * size.y * size.z; }
 
-const char* broken_limit(Dim3 grid, Dim3 block, size_t shared_bytes) {
+const char* broken_limit(const void* function, Dim3 grid, Dim3 block, size_t shared_bytes) {
   if (volume(grid) == 0 || volume(block) == 0) return "invalid launch: an empty grid or block";
   if (grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
     return "invalid launch: too many blocks";
   if (volume(block) > kMaxThreads || block.z > 64) return "invalid launch: too many threads";
-  if (shared_bytes > kMaxSharedBytes) return "invalid launch: too much shared memory";
+  const size_t allowed = shared_limits.count(function) ? shared_limits[function] : 48 << 10;
+  if (shared_bytes > allowed) return "invalid launch: too much shared memory";
   return "";
 }
 
@@ -168,7 +172,7 @@ const char* broken_limit(Dim3 grid, Dim3 block, size_t shared_bytes) {
 
 bool launch(const Kernel& launched, Dim3 grid, Dim3 block, size_t shared_bytes) {
   const std::lock_guard lock(device);
-  error = broken_limit(grid, block, shared_bytes);
+  error = broken_limit(launched.function, grid, block, shared_bytes);
   if (!error.empty()) return false;
   if (!stacks) create_fibres();
   kernel = launched;
@@ -183,6 +187,11 @@ bool launch(const Kernel& launched, Dim3 grid, Dim3 block, size_t shared_bytes) 
     if (!run_block(shared_bytes)) return false;
   }
   return true;
+}
+
+void allow_shared(const void* function, size_t bytes) {
+  const std::lock_guard lock(device);
+  shared_limits[function] = std::min(bytes, kMaxSharedBytes);
 }
 
 const char* last_error() { return error.c_str(); }

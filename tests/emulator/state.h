@@ -8,7 +8,7 @@
 namespace emulator {
 
 constexpr unsigned kMaxThreads = 1024;
-constexpr size_t kMaxSharedBytes = 48 << 10;  // More needs an opt-in, which no kernel makes.
+constexpr size_t kMaxSharedBytes = 227 << 10;  // of any card
 constexpr size_t kStackBytes = 128 << 10;
 
 extern char* stacks;        // kMaxThreads of kStackBytes each.

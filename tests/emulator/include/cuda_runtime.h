@@ -34,6 +34,9 @@ struct alignas(8) float2 {
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
 
 using cudaStream_t = struct CUstream_st*;
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
@@ -43,6 +46,14 @@ struct cudaLaunchConfig_t {
   size_t dynamicSmemBytes;
   cudaStream_t stream;
 };
+
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  emulator::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
+  return cudaSuccess;
+}
 
 inline const char* cudaGetErrorString(cudaError_t) { return emulator::last_error(); }
 
@@ -54,13 +65,14 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   const auto thread = [kernel, parameters] { std::apply(kernel, parameters); };
   const emulator::Kernel erased{
       [](const void* closure) { (*static_cast<decltype(&thread)>(closure))(); }, &thread,
-      sizeof thread};
+      sizeof thread, reinterpret_cast<const void*>(kernel)};
   return emulator::launch(erased, config->gridDim, config->blockDim, config->dynamicSmemBytes)
              ? cudaSuccess
              : cudaErrorLaunchFailure;
 }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_barrier(false, line); }
+inline void __syncwarp(int line = __builtin_LINE()) { emulator::warp_barrier(line); }
 inline bool __syncthreads_or(bool vote, int line = __builtin_LINE()) {
   return emulator::block_barrier(vote, line);
 }
@@ -90,6 +102,21 @@ T __shfl_up_sync(unsigned mask, T value, int distance, int line = __builtin_LINE
   return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane, line);
 }
 
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
+  const int lane = emulator::lane();
+  return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane, line);
+}
+inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
+  return __ballot_sync(mask, vote, line) != 0;
+}
+inline bool __all_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
+  return __ballot_sync(mask, vote, line) == mask;
+}
+
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
@@ -109,11 +136,28 @@ EMULATOR_UNWATCHED void __stwb(T* address, T value) {
   emulator::access(address, sizeof(T), sizeof(T), emulator::Access::write);
   memcpy(address, &value, sizeof value);
 }
-template <class T>
-EMULATOR_UNWATCHED T atomicAdd(T* address, T value) {
+
+namespace emulator {
+// Applies `combine` to the word, and returns what it held.
+template <class T, class Combine>
+EMULATOR_UNWATCHED T atomic(T* address, Combine combine) {
   static_assert(std::is_integral_v<T>, "an atomic sum of floats would differ from run to run");
-  emulator::access(address, sizeof(T), sizeof(T), emulator::Access::atomic);
+  access(address, sizeof(T), sizeof(T), Access::atomic);
   const T old = *address;
-  *address = old + value;
+  *address = combine(old);
   return old;
+}
+}  // namespace emulator
+
+template <class T>
+T atomicAdd(T* address, T value) {
+  return emulator::atomic(address, [=](T old) { return old + value; });
+}
+template <class T>
+T atomicMin(T* address, T value) {
+  return emulator::atomic(address, [=](T old) { return value < old ? value : old; });
+}
+template <class T>
+T atomicMax(T* address, T value) {
+  return emulator::atomic(address, [=](T old) { return value > old ? value : old; });
 }

@@ -18,7 +18,11 @@ struct Kernel {
   void (*run)(const void* closure);
   const void* closure;
   size_t closure_bytes;
+  const void* function;
 };
+
+// Lets a function have more than 48 KiB of shared memory.
+void allow_shared(const void* function, size_t bytes);
 
 // Runs the whole grid. Returns false at the first fault, which `last_error` then describes.
 bool launch(const Kernel& kernel, Dim3 grid, Dim3 block, size_t shared_bytes);
@@ -36,6 +40,8 @@ void forget_buffers();
 int lane();
 // Waits for the whole block, and returns whether any thread voted true.
 bool block_barrier(bool vote, int line);
+// Waits for the whole warp, and orders its accesses to shared memory.
+void warp_barrier(int line);
 // Waits for the lanes in `mask`, and returns what each of them passed, by lane.
 const uint64_t* exchange(unsigned mask, uint64_t value, int line);
 uint64_t shuffle(unsigned mask, uint64_t value, int source, int line);

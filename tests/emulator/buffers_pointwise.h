@@ -1,0 +1,29 @@
+// The memory that the operations for dropout and pointwise chains may touch.
+#pragma once
+
+#include "buffers.h"
+#include "core/layers.h"
+
+namespace cpfast::emulated {
+
+inline void declare(const DropoutArgs& args) {
+  const int64_t bytes = args.rows * args.points * args.channels * sizeof(float);
+  input(args.values, bytes);
+  input(args.keys, args.rows * sizeof(int64_t));
+  output(args.result, bytes);
+}
+
+inline void declare(const PointwiseArgs& args) {
+  const int64_t channel = args.rows * args.points * sizeof(float);
+  const int64_t bytes = channel * args.stages[args.stage_count - 1].width;
+  args.result == args.value ? updated(args.result, bytes) : output(args.result, bytes);
+  input(args.input, channel * args.width);
+  if (args.result != args.value) input(args.value, channel * args.width);
+  input(args.keys, args.rows * sizeof(int64_t));
+  for (const Stage* stage = args.stages; stage < args.stages + args.stage_count; ++stage) {
+    input(stage->weight, greater<int64_t>(stage->depth, 1) * stage->width * sizeof(float));
+    input(stage->bias, stage->width * sizeof(float));
+  }
+}
+
+}  // namespace cpfast::emulated
