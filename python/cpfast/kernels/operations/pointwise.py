@@ -52,7 +52,7 @@ def pointwise(
     All three fields must be `laid_out`, and so is the return.
     """
     if not is_fused(field.device, field.shape[2], stages):
-        return laid_out(_by_torch(field, value, stages, keys, first_draw))
+        return pointwise_by_torch(field, value, stages, result, keys, first_draw)
     chain = _chain(stages, first_draw)
     native.launch(field, "pointwise", *field.shape, field, value, keys, chain, result)
     return result
@@ -73,9 +73,15 @@ def _chain(stages: Sequence[Stage], first_draw: int) -> list[tuple[float, ...]]:
     ]  # fmt: skip
 
 
-def _by_torch(
-    field: Tensor, value: Tensor, stages: Sequence[Stage], keys: Tensor | None, first_draw: int
+def pointwise_by_torch(
+    field: Tensor,
+    value: Tensor,
+    stages: Sequence[Stage],
+    result: Tensor,
+    keys: Tensor | None = None,
+    first_draw: int = 0,
 ) -> Tensor:
+    """`pointwise` by torch's own products, a stage at a time."""
     for stage in stages:
         source, weight = field if stage.skip else value, stage.weight
         if weight.ndim == 2:
@@ -88,7 +94,7 @@ def _by_torch(
             value = dropout(value, keys, first_draw + stage.draw, stage.rate, stage.activation)
         else:
             value = stage.activation(value)
-    return value
+    return laid_out(value)
 
 
 def _trial(device: torch.device) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from cpfast.kernels import backends, native
 from cpfast.kernels.fourier import real_inverse
-from cpfast.kernels.layout import Workspace, padded_width
+from cpfast.kernels.layout import Workspace, laid_out, padded_width
 from cpfast.kernels.operation import Operation
 from cpfast.kernels.trials import noise, noise_field
 
@@ -38,11 +38,17 @@ class Modes(NamedTuple):
 
 def spectral(axes: Sequence[Modes], weight: Tensor) -> Spectral:
     """irfftn(weight · rfftn(field)) on the kept modes; `weight` is complex [in, out, *kept]."""
+    return next(iter(spectral_ways(axes, weight).values()))()
+
+
+def spectral_ways(axes: Sequence[Modes], weight: Tensor) -> dict[str, Callable[[], Spectral]]:
+    """What makes each way to compute `spectral`, by name. The likely fastest comes first."""
+    ways: dict[str, Callable[[], Spectral]] = {}
     if backends.runs_cuda(weight.device):
-        return _OnCuda(tuple(axes), weight)
-    if backends.has_native(weight.device) and all(_terms(axis) <= _MAX_TERMS for axis in axes):
-        return _OnCpu(axes, weight)
-    return _ByTorch(axes, weight)
+        ways["cuFFT"] = lambda: _OnCuda(tuple(axes), weight)
+    elif backends.has_native(weight.device) and all(_terms(axis) <= _MAX_TERMS for axis in axes):
+        ways["kernel"] = lambda: _OnCpu(axes, weight)
+    return ways | {"torch": lambda: _ByTorch(axes, weight)}
 
 
 class _OnCpu:
@@ -130,7 +136,7 @@ class _ByTorch:
         mixed = spectrum[:, *self._read].movedim(0, -2) @ self._weight
         spectrum.zero_()[:, *self._written] = mixed.movedim(-2, 0)
         values = real_inverse(spectrum, self._space, dims).flatten(1, -2)
-        return functional.pad(values, (0, field.shape[2] - self._channels)).contiguous()
+        return laid_out(functional.pad(values, (0, field.shape[2] - self._channels)))
 
 
 def _terms(axis: Modes) -> int:
