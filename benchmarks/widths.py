@@ -16,8 +16,8 @@ import torch
 
 import cpfast
 from cpfast.data import generate_navier_stokes
-from cpfast.files import atomic_write
 from cpfast.forecast import build_operator, navier_stokes_symmetries, rollout, train_snapshots
+from cpfast.storage.files import atomic_write
 from cpfast.study.widths import centre_and_scale, draw_divisions, measure
 from support.public_fno import PublicFNO
 

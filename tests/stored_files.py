@@ -5,7 +5,7 @@ from pathlib import Path
 
 import h5py
 
-from cpfast.digests import append_digests
+from cpfast.storage.digests import append_digests
 
 
 @contextmanager

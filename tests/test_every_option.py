@@ -21,7 +21,7 @@ from click.testing import CliRunner
 import cpfast
 from cpfast.cli import main
 from cpfast.conformal.guarantees import GUARANTEES
-from cpfast.conformal.streaming import distributed
+from cpfast.streaming import distributed
 
 # At a round α, the shares of a shifted "average" band tie, and rounding takes the next score.
 ALPHA, SAMPLES = 0.23, 48
@@ -87,10 +87,10 @@ OPTIONS = {
     "sample masks": option("mask", "command_line band_on_command_line", mask=STD > 1.6),
     "missing truths": option("", truth=np.where(STD > 1.6, TRUTH, np.nan)),
     "scale": option("scale", scale=STD),
-    "strata": option("strata", "shifted", strata=RNG.permutation(SAMPLES) % 3),
+    "strata": option("strata", strata=RNG.permutation(SAMPLES) % 3),
     "meshes": option(
         "meshes",
-        "cell max_memory named shifted command_line band_on_command_line",
+        "cell named shifted command_line band_on_command_line",
         pred=[each.reshape(-1, 2, 2, 1)[: 4 + i % 7] for i, each in enumerate(PRED)],
         truth=[each.reshape(-1, 2, 2, 1)[-4 - i % 7 :] for i, each in enumerate(TRUTH)],
     ),
@@ -105,7 +105,7 @@ OPTIONS = {
         flags="--members member --axes sample,member,time,channel,x,y",
         pred=partial(cpfast.Members, np.stack([PRED, PRED + STD, PRED * STD], 1)),
     ),
-    "confidence": option("confidence", "shifted", confidence=0.9),
+    "confidence": option("confidence", confidence=0.9),
     "log score": option("score", score="log"),
     "own score": option("score", "command_line band_on_command_line", score=Cubed()),
     "scale to fit": option("fit_scale", f"{IN_BATCHES} command_line", fit_scale="profile"),
@@ -120,7 +120,7 @@ OPTIONS = {
     ),
     "history": option(
         "history",
-        "max_memory shifted command_line band_on_command_line",
+        "command_line band_on_command_line",
         history=STD,
         fit_scale=partial(correction, *BIASED),
         gpu_error=1e-4,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cpfast import files
+from cpfast.storage import files
 
 
 @pytest.mark.parametrize("links", [True, False])

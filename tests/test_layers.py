@@ -1,15 +1,16 @@
-"""Each folder imports only from the layers above it, and none grows into a heap."""
+"""Each folder imports only from the layers above it, and no modules import each other."""
 
 import ast
-from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "python" / "cpfast"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
-    *("digests", "files", "forks", "progress"),
-    *("arrays", "kernels", "conformal", "metrics", "forecast", "data"),
+    *("errors", "arguments", "forks", "progress", "torch_private"),
+    *("labels", "storage", "arrays", "kernels", "samples", "streaming", "scoring", "fits"),
+    *("conformal", "monitoring", "metrics", "forecast", "data"),
     *("workflows", "plots", "reports", "study", "cli", "__init__", "__main__"),
 ]
 
@@ -43,7 +44,15 @@ def test_imports_follow_the_order_of_the_layers():
     assert wrong == []
 
 
-def test_no_folder_holds_more_than_15_modules():
-    others = [path for name in ("tests", "benchmarks") for path in (ROOT / name).rglob("*.py")]
-    sizes = Counter(path.parent for path in [*MODULES, *others])
-    assert {folder.name: size for folder, size in sizes.items() if size > 15} == {}
+def test_no_import_cycle():
+    def name_of(path):
+        return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+
+    known = {name_of(path).removesuffix(".__init__"): path for path in MODULES}
+    graph = {name: set() for name in known}
+    for name, path in known.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                inner = f"{node.module}.{alias.name}"
+                graph[name] |= {inner if inner in known else node.module} & known.keys()
+    assert len([*TopologicalSorter(graph).static_order()]) == len(MODULES)

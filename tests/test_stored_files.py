@@ -21,9 +21,9 @@ from click.testing import CliRunner
 
 import cpfast
 from cpfast.cli import main
-from cpfast.files import create_stored, open_stored
 from cpfast.forecast.training.checkpoint import Checkpoint
 from cpfast.metrics.recalibration import Recalibration
+from cpfast.storage.files import create_stored, open_stored
 from cpfast.study.folder import cached_forecast, claim
 from stored_files import edited
 

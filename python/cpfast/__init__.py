@@ -3,36 +3,25 @@
 from importlib import metadata as _metadata
 
 from cpfast import forks as _forks  # noqa: F401
-from cpfast.conformal import (
-    Band,
-    Calibrator,
+from cpfast.conformal.adaptive.online import OnlineBand
+from cpfast.conformal.adaptive.shift import ShiftedBand, calibrate_shifted
+from cpfast.conformal.bands.band import Band, FieldBands
+from cpfast.conformal.bands.evaluation import Evaluation
+from cpfast.conformal.bands.evaluator import Evaluator
+from cpfast.conformal.calibration.calibrate import calibrate
+from cpfast.conformal.calibration.calibrator import Calibrator
+from cpfast.conformal.diagnostics import (
     DifficultyCoverage,
-    Evaluation,
-    Evaluator,
-    Explanation,
-    FieldBands,
-    FittedScale,
-    Members,
-    Monitor,
-    OnlineBand,
-    Quantiles,
-    Score,
-    ShiftedBand,
-    calibrate,
-    calibrate_shifted,
-    conformal_quantile,
-    conformal_rank,
-    coverage,
     coverage_by_difficulty,
     coverage_range,
-    fit_scale,
-    kth_smallest,
     samples_needed,
-    scores,
-    shard,
-    trust_horizon,
 )
+from cpfast.conformal.horizon import trust_horizon
+from cpfast.conformal.primitives import conformal_quantile, coverage, kth_smallest, scores
+from cpfast.conformal.ranks import conformal_rank
 from cpfast.data import Trajectories, generate_navier_stokes, open_trajectories, pair
+from cpfast.fits.calls import fit_scale
+from cpfast.fits.fitted import FittedScale
 from cpfast.forecast import (
     Epoch,
     Forecast,
@@ -61,6 +50,10 @@ from cpfast.metrics import (
     gaussian_metrics,
 )
 from cpfast.metrics.streaming import GaussianEvaluator
+from cpfast.monitoring.monitor import Explanation, Monitor
+from cpfast.samples.predictions import Members, Quantiles
+from cpfast.scoring import Score
+from cpfast.streaming.distributed import shard
 from cpfast.workflows.models import calibrate_model
 
 __version__ = _metadata.version("cpfast")

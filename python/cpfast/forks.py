@@ -1,5 +1,6 @@
 """Keeps torch and locks working in a forked child. Importing this module is all that it takes."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -34,3 +35,12 @@ def locked(method: Method) -> Method:
             return method(self, *arguments, **options)
 
     return cast(Method, holding)
+
+
+class Guarded:
+    """A state that threads may change. A copy or a pickle of it shares nothing with it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Between processes, torch would send the very memory that this object goes on changing.
+        with lock_of(self), torch.inference_mode(False):
+            return copy.deepcopy(vars(self))

@@ -107,7 +107,7 @@ def test_other_misfits_are_named():
         cpfast.calibrate(PRED, TRUTH, mask=PRED)
     with pytest.raises(ValueError, match="pred is on meta and truth is on cpu"):
         cpfast.calibrate(torch.empty(PRED.shape, device="meta"), torch.from_numpy(TRUTH))
-    with pytest.raises(ValueError, match=r"the band's field is \(3, 4, 5\)"):
+    with pytest.raises(ValueError, match=r"calibrated with the field \(3, 4, 5\)"):
         cpfast.calibrate(PRED, TRUTH).interval(PRED[:, :1])
 
 

@@ -17,7 +17,7 @@ class Foreign:
 
 def test_memory_is_shared():
     values = np.zeros((4, 6), np.float32)
-    tensor = as_tensor(Foreign(values[:, ::2]), "pred", "test")
+    tensor = as_tensor(Foreign(values[:, ::2]), "pred")
     values[3, 4] = 7
     assert (tensor.data_ptr(), tensor[3, 2]) == (values.ctypes.data, 7)
 
@@ -39,7 +39,7 @@ def test_arrays_on_a_gpu(library, monkeypatch):
     if pred.__dlpack_device__()[0] != 2:
         pytest.skip("this library has no GPU")
     address = pred.data.ptr if library == "cupy" else pred.unsafe_buffer_pointer()
-    assert as_tensor(pred, "pred", "test").data_ptr() == address
+    assert as_tensor(pred, "pred").data_ptr() == address
 
     band = cpfast.calibrate(pred, truth, 0.1, scale=scale, mask=scale[0] > 0.1)
     expected = cpfast.calibrate(*arrays[:2], 0.1, scale=arrays[2], mask=arrays[2, 0] > 0.1)

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from cpfast.arrays.labels import labels_of
 from cpfast.arrays.lazy import LazyArray, is_lazy
+from cpfast.labels.labels import labels_of
+from cpfast.samples.aligning import aligned
 
 xr = pytest.importorskip("xarray")
 
@@ -33,17 +34,17 @@ def test_any_block_of_a_realigned_array(data):
     orders = {dim: data.draw(st.permutations(range(n))) for dim, n in ARRAY.sizes.items()}
     stored = ARRAY.isel(orders).transpose(*data.draw(st.permutations(ARRAY.dims)))
     block = tuple(data.draw(st.slices(n)) for n in ARRAY.shape)
-    lazy = LazyArray.of("test", "truth", stored.rename(init="time", lon="longitude"))
-    lazy = lazy.aligned("test", "truth", "pred", labels_of("test", "pred", ARRAY))
+    lazy = LazyArray.of("truth", stored.rename(init="time", lon="longitude"))
+    lazy = aligned("truth", lazy, labels_of("pred", ARRAY), False)
     assert_array_equal(lazy.read(block), VALUES[block], strict=True)
-    plain = LazyArray.of("test", "truth", Counted())
+    plain = LazyArray.of("truth", Counted())
     plain = plain.select(dict(zip(plain.labels.dims, map(np.array, orders.values()), strict=True)))
     assert_array_equal(plain.read(block), ARRAY.isel(orders).values[block], strict=True)
 
 
 def test_a_flip_is_one_read_and_a_roll_at_most_two():
     source = Counted()
-    lazy = LazyArray.of("test", "truth", source)
+    lazy = LazyArray.of("truth", source)
     lazy = lazy.select({"axis 1": slice(None, None, -1), "axis 2": np.roll(range(12), 6)})
     assert source.sizes == []
     for columns, sizes in ((slice(None), [48]), (slice(4), [16]), (slice(4, 8), [8, 8])):
@@ -61,7 +62,7 @@ def test_each_kind_of_stored_array(tmp_path):
         stored = [file["a"], zarr.array(VALUES), ARRAY.chunk(init=2), backed]
         held = [VALUES, torch.from_numpy(VALUES), ARRAY]
         for array in stored + held:
-            lazy = LazyArray.of("test", "pred", array)
+            lazy = LazyArray.of("pred", array)
             assert lazy.named == isinstance(array, xr.DataArray)
             flipped = lazy.select({lazy.labels.dims[2]: np.array([11, 0])})
             assert_array_equal(flipped.read([slice(1, 4)]), VALUES[1:4, :, [11, 0]])
@@ -69,6 +70,6 @@ def test_each_kind_of_stored_array(tmp_path):
 
 
 def test_a_mask_has_length_1_where_it_lacks_a_dimension():
-    mask = LazyArray.of("test", "mask", ARRAY[0, ::-1, 0])
-    placed = mask.aligned("test", "mask", "pred", labels_of("test", "pred", ARRAY), broadcast=True)
+    mask = LazyArray.of("mask", ARRAY[0, ::-1, 0])
+    placed = aligned("mask", mask, labels_of("pred", ARRAY), False, broadcast=True)
     assert_array_equal(placed.read(), VALUES[:1, :, :1], strict=True)

@@ -10,8 +10,6 @@ from numpy.testing import assert_array_equal
 
 import cpfast
 from cpfast import Band, calibrate
-from cpfast.arrays.labels import labels_of
-from cpfast.arrays.matching import match
 
 xr = pytest.importorskip("xarray")
 
@@ -174,20 +172,6 @@ def test_leads_are_not_silently_taken_for_samples():
     with pytest.raises(ValueError, match="sample_dim='run'"):
         calibrate(pred, pred, 0.1)
     assert calibrate(pred, pred, 0.1, sample_dim="lead").dims == ("run",)
-
-
-def test_other_samples_can_be_paired_by_position_but_other_cells_cannot():
-    pred = along("x", [0, 1]).assign_coords(sample=DAYS)
-
-    def moves(truth):
-        ours, theirs = (labels_of("test", "array", each) for each in (truth, pred))
-        return match("test", "truth", ours, "pred", theirs, may_differ=["sample"]).moves
-
-    with pytest.warns(UserWarning, match="paired by position"):
-        assert moves(pred.assign_coords(sample=DAYS + 1)) == {}
-    assert_array_equal(moves(pred[::-1])["sample"], range(19, -1, -1))
-    with pytest.raises(ValueError, match="labels of 'x' differ"):
-        moves(pred.assign_coords(x=[1, 2]))
 
 
 def stacked(starts, order=("init", "member")):

@@ -152,7 +152,7 @@ def test_what_cannot_be_matched_is_refused():
         "coordinate 'area'": lambda: calibrate(grid[0], grid[1][:, :, ::-1]),
         "repeat": lambda: calibrate(twice[0], twice[1][:, :, ::-1]),
         "same ones, in any order": lambda: calibrate(pred, truth.rename(lat="y")),
-        "truth is a ndarray": lambda: calibrate(pred, truth.values),
+        "truth has none to match": lambda: calibrate(pred, truth.values),
         "truth has dimension names": lambda: calibrate(pred.values, truth),
         "mask is a ndarray": lambda: calibrate(pred, truth, mask=np.eye(4)),
         "scale has dimension names": lambda: calibrate(pred.values, truth.values, scale=pred),

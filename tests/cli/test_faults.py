@@ -11,7 +11,8 @@ import h5py
 import numpy as np
 import pytest
 
-from cpfast import Band, Calibrator, calibrate, files
+from cpfast import Band, Calibrator, calibrate
+from cpfast.storage import files
 
 DATA = "runs.npz:pred runs.npz:truth --axes sample,x"
 PREDICT = "predict band.h5 runs.npz:pred --axes sample,x"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from cpfast import Band, Trajectories
-from cpfast.conformal.thresholds import Thresholds
+from cpfast.conformal.bands.thresholds import Thresholds
 
 BUDGET = 400_000
 FILES = f"--axes sample,time,x --memory {BUDGET // 1000}kB"

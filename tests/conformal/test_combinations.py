@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import cpfast
 
@@ -76,8 +77,8 @@ def test_ensembles_in_strata_fields_parts_and_on_another_grid():
     np.testing.assert_allclose(part, upper[:, 1])
     finer = band.regrid((2, 18)).interval(cpfast.Members(ENSEMBLE.repeat(3, -1)), strata=LABELS)[1]
     np.testing.assert_allclose(finer[..., 1::3], upper)
-    with pytest.raises(TypeError, match=r"several fields\. Wrap each one"):
-        cpfast.Members({"u": ENSEMBLE})
+    fields = cpfast.calibrate(cpfast.Members({"u": ENSEMBLE}), {"u": TRUTH}, 0.2, strata=LABELS)
+    np.testing.assert_equal(fields["u"].radius, band.radius)
 
 
 @pytest.mark.parametrize("guarantee", ["cell", "joint"])
@@ -88,8 +89,15 @@ def test_confidence_is_for_each_stratum_and_stays_with_a_part(guarantee):
     np.testing.assert_equal(band.radius[0], own.radius)
     assert "90% confidence" in repr(band[0])
     assert "confidence" not in repr(band.regrid((2, 3)))
-    with pytest.raises(ValueError, match="together does not go with confidence"):
-        cpfast.calibrate({"u": TRUTH}, {"u": TRUTH}, guarantee="l2", confidence=0.9, together=True)
+
+
+def test_fields_that_hold_together_share_out_alpha_and_the_risk():
+    truth = {"u": TRUTH, "p": ENSEMBLE[:, 0]}
+    pred = {key: 0 * values for key, values in truth.items()}
+    bands = cpfast.calibrate(pred, truth, 0.4, guarantee="joint", confidence=0.8, together=True)
+    rank = next(k for k in range(33, 41) if stats.beta.sf(0.8, k, 41 - k) >= 0.9)
+    for key, values in truth.items():
+        assert bands.radius[key].item() == np.sort(abs(values).max((1, 2)))[rank - 1]
 
 
 def test_each_of_several_fields_is_read_within_a_budget():
@@ -97,8 +105,8 @@ def test_each_of_several_fields_is_read_within_a_budget():
     bands = cpfast.calibrate(pred, truth, 0.2, max_memory="20kB")
     np.testing.assert_equal(bands.radius, cpfast.calibrate(pred, truth, 0.2).radius)
     assert bands.evaluate(pred, truth, max_memory="20kB").coverage["p"] == 33 / 40
-    with pytest.raises(TypeError, match="several fields"):
-        cpfast.calibrate_shifted(pred, truth, ratio=np.ones(40))
+    shifted = cpfast.calibrate_shifted(pred, truth, 0.2, ratio=np.ones(40), max_memory="40kB")
+    np.testing.assert_equal({key: own.at(1).radius for key, own in shifted.items()}, bands.radius)
 
 
 def test_a_corrected_centre_serves_all_strata_and_has_no_parts():

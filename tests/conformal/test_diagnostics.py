@@ -4,7 +4,7 @@ from scipy import stats
 
 import cpfast
 from cpfast.conformal import diagnostics
-from cpfast.conformal.scoring import scorer
+from cpfast.samples import batch
 
 
 def test_the_range_holds_the_coverage_of_simulated_bands():
@@ -89,7 +89,7 @@ def test_coverage_by_difficulty_does_not_depend_on_the_working_set(monkeypatch):
         return cpfast.coverage_by_difficulty(band, np.zeros_like(truth), truth, scale=scale, bins=4)
 
     whole = figures()
-    monkeypatch.setattr(scorer, "CPU_ENTRIES", 100)
+    monkeypatch.setattr(batch, "CPU_ENTRIES", 100)
     for name, expected in vars(whole).items():
         np.testing.assert_allclose(getattr(figures(), name), expected)
     monkeypatch.setattr(diagnostics, "_EDGE_ENTRIES", 2000)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import cpfast
-from cpfast.conformal.ranks import as_share
+from cpfast.arguments import as_share
 
 
 @pytest.mark.filterwarnings("error")

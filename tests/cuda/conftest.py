@@ -24,4 +24,4 @@ def emulated(emulator_folder):
 @pytest.fixture(autouse=True)
 def _short_fits(monkeypatch):
     """Every torch call is slow on the stand-in, and a fit's later steps repeat its first."""
-    monkeypatch.setattr("cpfast.conformal.scales.network._STEPS", 40)
+    monkeypatch.setattr("cpfast.fits.network._STEPS", 40)

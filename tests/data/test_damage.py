@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from cpfast import digests, generate_navier_stokes, open_trajectories
+from cpfast import generate_navier_stokes, open_trajectories
+from cpfast.storage import digests
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SETTINGS = {"resolution": 8, "frames": 3, "device": "cpu"}

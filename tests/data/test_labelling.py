@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from cpfast import calibrate, open_trajectories
-from cpfast.arrays.channels import labels_of_cell_order
-from cpfast.arrays.fields import Fields
-from cpfast.arrays.forms import form_of
-from cpfast.arrays.labels import Labels, labels_of
 from cpfast.arrays.lazy import LazyArray
-from cpfast.arrays.lazy_fields import LazyFields
+from cpfast.labels.channels import labels_of_cell_order
+from cpfast.labels.labels import Labels, labels_of
+from cpfast.samples.aligning import aligned
+from cpfast.samples.gather import gather
+from cpfast.samples.schema import Schema
 
 xr, _ = pytest.importorskip("xarray"), pytest.importorskip("netCDF4")
 
@@ -31,7 +31,7 @@ PRED, TRUTH = (
 
 
 def lazy(path, **options):
-    return LazyArray.of("test", "file", open_trajectories(path, **options))
+    return LazyArray.of("file", open_trajectories(path, **options))
 
 
 def saved(array, path):
@@ -45,8 +45,12 @@ def field_of(array):
     return Labels.unpack(field.pack(), array.shape[1:])
 
 
+def on(field, pred, **others):
+    return gather(pred, expect=Schema((*field.sizes.values(),), field), **others)
+
+
 def on_field(array, field):
-    return LazyFields.check("test", {"pred": array}, field=field).read()["pred"]
+    return on(field, array).whole().pred
 
 
 def disguised(array, rng, samples=True):
@@ -70,8 +74,8 @@ def test_permuted_renamed_and_split_data_give_the_same_band(tmp_path_factory, se
     assert_array_equal(band.contains(PRED, TRUTH), abs(PRED - TRUTH).values <= expected)
     for name, part in zip(rng.permutation(["a", "b"]), (TRUTH[:cut], TRUTH[cut:]), strict=True):
         disguised(part, rng).to_netcdf(folder / f"{name}.nc")
-    labels = labels_of("test", "pred", PRED)
-    truth = lazy(folder).aligned("test", "truth", "pred", labels)
+    labels = labels_of("pred", PRED)
+    truth = lazy(folder).aligned("truth", "pred", labels)
     assert_array_equal(truth.read(), TRUTH)
     block = (slice(2, 9), slice(1, 3), slice(0, 3, 2), slice(1), slice(1, 3))
     assert_array_equal(truth.read(block), TRUTH[block])
@@ -90,11 +94,13 @@ def test_a_field_from_files_takes_data_arrays_and_the_reverse(tmp_path, without)
     assert [dim for dim in file.labels.dims if dim not in file.labels.added] == [*array.dims]
     assert file.labels.coords["lat"].attrs == {"units": "degrees_north"}
     given = array.isel(lat=[2, 0, 1]).T
-    fields = Fields.check("test", pred=given, mask=given.lat > 0.15, owner=form_of(field_of(file)))
-    assert_array_equal(fields.pred, file.read())
-    assert_array_equal(fields.mask[0].squeeze(), (array.lat > 0.15).broadcast_like(array[0]))
-    xr.testing.assert_equal(fields.form.restore(fields.pred), given)
-    field = LazyFields.check("test", {"pred": given}).labels
+    samples = on(field_of(file), given, mask=given.lat > 0.15)
+    assert_array_equal(samples.whole().pred, file.read())
+    assert_array_equal(
+        samples.whole().mask[0].squeeze(), (array.lat > 0.15).broadcast_like(array[0])
+    )
+    xr.testing.assert_equal(samples.form.restore(samples.whole().pred), given)
+    field = gather(given).schema.labels
     assert_array_equal(on_field(file, field), given.transpose("init", ...))
 
 
@@ -102,10 +108,10 @@ def test_a_stored_order_of_cells_serves_as_labels():
     order = {"space axes": ["lat", "lon"], "channels": ["z[500.0]", "z[700.0]", "z[850.0]"]}
     field = labels_of_cell_order(order | {"coordinate lat": [0.1, 0.2, 0.3]}, (3, 3, 3, 3))
     given = PRED[:, :, ::-1, ::-1].T.rename(init="time", lead="step", lat="latitude")
-    assert_array_equal(Fields.check("test", pred=given, owner=form_of(field)).pred, PRED)
+    assert_array_equal(on(field, given).whole().pred, PRED)
     field = labels_of_cell_order(order | {"channels": ["z"]}, (1, 1, 3, 3))
-    fields = Fields.check("test", pred=PRED[:, 0, 0], owner=form_of(field))
-    assert_array_equal(fields.pred, PRED[:, :1, :1])
+    samples = on(field, PRED[:, 0, 0])
+    assert_array_equal(samples.whole().pred, PRED[:, :1, :1])
 
 
 @pytest.mark.parametrize("levels", [slice(None), 0])
@@ -115,22 +121,20 @@ def test_variables_match_by_name_or_else_by_position(tmp_path, levels):
     other = data.isel(level=slice(None, None, -1), missing_dims="ignore")
     other = other.assign_coords(level=other.level.astype(float))
     for i, truth in enumerate((other[["v", "u"]], other.rename(u="a", v="b"))):
-        truth = saved(truth, tmp_path / f"{i}.nc").aligned("test", "truth", "pred", pred.labels)
+        truth = aligned("truth", saved(truth, tmp_path / f"{i}.nc"), pred.labels, False)
         assert_array_equal(truth.read(), pred.read())
     with pytest.raises(ValueError, match=r"truth has \['w"):
-        saved(data.rename(u="v", v="w"), tmp_path / "w.nc").aligned(
-            "f", "truth", "pred", pred.labels
-        )
+        aligned("truth", saved(data.rename(u="v", v="w"), tmp_path / "w.nc"), pred.labels, False)
     given = other[["v", "u"]].to_dataarray().T
     if "level" in given.dims:
         with pytest.raises(ValueError, match=r"\.stack\(channel"):
-            Fields.check("test", pred=given, owner=form_of(field_of(pred)))
+            on(field_of(pred), given)
         given = given.stack(channel=("variable", "level"))
-    fields = Fields.check("test", pred=given, owner=form_of(field_of(pred)))
-    assert_array_equal(fields.pred, pred.read())
-    xr.testing.assert_equal(fields.form.restore(fields.pred), given)
+    samples = on(field_of(pred), given)
+    assert_array_equal(samples.whole().pred, pred.read())
+    xr.testing.assert_equal(samples.form.restore(samples.whole().pred), given)
     assert_array_equal(on_field(given, field_of(pred)), pred.read())
-    field = LazyFields.check("test", {"pred": given}).labels
+    field = gather(given).schema.labels
     assert_array_equal(on_field(pred, field), given.transpose("init", ...))
 
 
@@ -142,7 +146,7 @@ def test_files_without_names_go_by_position_only_if_asked(tmp_path):
     )
     assert (plain.named, named.named) == (False, True)
     with pytest.raises(ValueError, match="same ones"):
-        plain.aligned("test", "truth", "pred", named.labels)
+        plain.aligned("truth", "pred", named.labels)
     assert_array_equal(plain.aligned("f", "a", "b", named.labels, by_position=True).read(), PRED)
     assert_array_equal(on_field(plain, field_of(named)), PRED)
 
@@ -159,7 +163,7 @@ def test_a_folder_of_different_regions_can_be_read_but_not_matched(tmp_path):
 def test_a_folder_with_a_start_time_in_each_file(tmp_path):
     for i in range(3):
         PRED[2 - i].to_netcdf(tmp_path / f"{i}.nc")
-    found = lazy(tmp_path).aligned("test", "a", "b", labels_of("test", "b", PRED[:3]))
+    found = lazy(tmp_path).aligned("a", "b", labels_of("b", PRED[:3]))
     assert_array_equal(found.read(), PRED[:3])
 
 

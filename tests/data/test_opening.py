@@ -12,7 +12,7 @@ import scipy.io
 import torch
 
 from cpfast.data import open_trajectories
-from cpfast.files import create_stored
+from cpfast.storage.files import create_stored
 
 FIELD = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5)
 AXES = "sample,time,x,y"

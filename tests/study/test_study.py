@@ -19,7 +19,7 @@ from scipy.stats import norm
 
 from cpfast import forecast
 from cpfast.cli import main
-from cpfast.conformal import Band
+from cpfast.conformal.bands.band import Band
 from cpfast.study import report
 
 TINY = [

@@ -1,7 +1,5 @@
 """Users' arrays to tensors that the kernels can read, and results back to the users' kind."""
 
-import operator
-import re
 import sys
 from itertools import repeat
 from types import SimpleNamespace
@@ -13,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from cpfast.arrays.labels import has_names
+from cpfast.labels.labels import has_names
 
 Array = Tensor | NDArray[Any]
 
@@ -31,17 +29,16 @@ Result: TypeAlias = Any
 
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
-_UNITS = {f"{p}{i}": (1024 if i else 1000) ** n for n, p in enumerate("kmgt", 1) for i in ("", "i")}
 
 
-def as_tensor(array: object, name: str, where: str) -> Tensor:
+def as_tensor(array: object, name: str) -> Tensor:
     """Return `array` as a floating-point tensor without gradients, sharing memory if it can.
 
     Masked entries become NaN, and integers become a float type that holds them exactly.
     `name` is the argument's name and `where` the function's, for error messages.
     """
     array = with_own_mask(array)
-    raw = as_raw_tensor(array, name, where)
+    raw = as_raw_tensor(array, name)
     tensor = raw
     if raw.dtype not in KERNEL_DTYPES:
         tensor = raw.to(torch.float32 if raw.element_size() <= 2 else torch.float64)
@@ -49,7 +46,7 @@ def as_tensor(array: object, name: str, where: str) -> Tensor:
         tensor = tensor.masked_fill(_from_numpy(np.ma.getmaskarray(array)), torch.nan)
     if raw.dtype in (torch.int64, torch.uint64) and bool((tensor.abs() >= 2.0**53).any()):
         raise ValueError(
-            f"{where}: {name} has integers of 2**53 or more, which float64 would round. "
+            f"{name} has integers of 2**53 or more, which float64 would round. "
             "Subtract an offset, or convert them to float64 yourself."
         )
     return tensor
@@ -76,7 +73,7 @@ def with_own_mask(array: object) -> object:
     return np.asanyarray(array) if hasattr(array, "__array__") else array
 
 
-def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
+def as_raw_tensor(array: object, name: str) -> Tensor:
     """Return `array` as a dense tensor of real numbers or booleans, keeping its dtype."""
     array = _listed(array)
     if _needs_dlpack(array):
@@ -84,38 +81,38 @@ def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
     if isinstance(array, Tensor):
         if array.is_complex() or array.layout != torch.strided:
             raise TypeError(
-                f"{where}: {name} is a {array.layout} tensor of {array.dtype}. It must be dense "
+                f"{name} is a {array.layout} tensor of {array.dtype}. It must be dense "
                 "and real; make complex parts channels with torch.view_as_real."
             )
         return array.detach().resolve_neg()
     first = array[0] if isinstance(array, list | tuple) and array else array
     if has_names(first) and getattr(first, "dims", None):
         raise TypeError(
-            f"{where}: {name} has dimension names, and here there are none to match them with. "
+            f"{name} has dimension names, and here there are none to match them with. "
             "Where DataArrays are taken, pass each array as one; otherwise put its axes in order "
             "and pass .values."
         )
     if _differ_in_size(array):
         raise TypeError(
-            f"{where}: {name} has samples of different sizes, and here they must form one array. "
+            f"{name} has samples of different sizes, and here they must form one array. "
             "Such meshes go to calibrate, Calibrator and calibrate_model as lists, and to the "
             "bands that those make of them."
         )
     if is_list_of_arrays(array) and all(map(torch.is_tensor, array)):
-        return _stacked(array, name, where)
+        return _stacked(array, name)
     try:
         values = np.asarray(array)
     except (ValueError, TypeError, RuntimeError) as error:
-        _refuse_uneven_lists(array, name, where)
+        _refuse_uneven_lists(array, name)
         raise TypeError(
-            f"{where}: {name} is a {type(array).__name__} that does not form one array ({error}). "
+            f"{name} is a {type(array).__name__} that does not form one array ({error}). "
             "Pass a tensor or a NumPy array."
         ) from error
     if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
-        _refuse_uneven_lists(array, name, where)
+        _refuse_uneven_lists(array, name)
         advice = " If it holds numbers, use .astype(float)." * (values.dtype == object)
         raise TypeError(
-            f"{where}: {name} is a {type(array).__name__} of dtype {values.dtype}. Pass a tensor "
+            f"{name} is a {type(array).__name__} of dtype {values.dtype}. Pass a tensor "
             f"or a NumPy array of real numbers, up to 64 bits wide.{advice}"
         )
     return _from_numpy(values)
@@ -137,34 +134,6 @@ def for_kernels(tensor: Tensor) -> Tensor:
     return tensor.cpu() if tensor.is_mps else tensor
 
 
-def as_count(value: object, name: str, where: str, *, least: int = 1) -> int:
-    """Return `value` as an int of at least `least`; booleans and floats are refused."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{where}: {name} is {value!r}. It must be an integer.")
-    count = operator.index(value)
-    if count < least:
-        raise ValueError(f"{where}: {name} is {count}. It must be at least {least}.")
-    return count
-
-
-def bytes_in(text: str) -> int | None:
-    """Read a size with a unit, such as "500MB" or "4GiB"."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]i?)b?", text.strip().lower())
-    return None if found is None else int(float(found[1]) * _UNITS[found[2]])
-
-
-def as_bytes(value: object, name: str, where: str) -> int:
-    if isinstance(value, float) and value.is_integer():  # As in 2e9.
-        value = int(value)
-    if isinstance(value, str) and (size := bytes_in(value)) is not None:
-        return size
-    if isinstance(value, str):
-        raise ValueError(
-            f"{where}: {name} is {value!r}. Give bytes, or a size with a unit, such as '500MB'."
-        )
-    return as_count(value, name, where)
-
-
 def _is_row_of_objects(value: object) -> TypeGuard[NDArray[np.object_]]:
     """NumPy keeps arrays of different sizes in one of these."""
     return type(value) is np.ndarray and value.dtype == object and value.ndim == 1
@@ -174,12 +143,12 @@ def _listed(array: object) -> object:
     return [*array] if isinstance(array, np.ndarray) and is_list_of_arrays(array) else array
 
 
-def _refuse_uneven_lists(array: object, name: str, where: str) -> None:
+def _refuse_uneven_lists(array: object, name: str) -> None:
     if not isinstance(array, list | tuple) and not _is_row_of_objects(array):
         return
     if len({len(each) for each in array if isinstance(each, list | tuple)}) > 1:
         raise TypeError(
-            f"{where}: {name} is a sequence of Python lists of different lengths. If these are "
+            f"{name} is a sequence of Python lists of different lengths. If these are "
             f"meshes, make each one an array, as in [np.asarray(each) for each in {name}]."
         ) from None
 
@@ -188,13 +157,13 @@ def _differ_in_size(array: object) -> bool:
     return is_list_of_arrays(array) and len({tuple(each.shape) for each in array}) > 1
 
 
-def _stacked(tensors: list[Tensor], name: str, where: str) -> Tensor:
+def _stacked(tensors: list[Tensor], name: str) -> Tensor:
     if len(devices := {str(each.device) for each in tensors}) > 1:
         raise ValueError(
-            f"{where}: {name} has tensors on {' and '.join(sorted(devices))}. Move them to one "
+            f"{name} has tensors on {' and '.join(sorted(devices))}. Move them to one "
             "device with .to()."
         )
-    return torch.stack([as_raw_tensor(each, name, where) for each in tensors])
+    return torch.stack([as_raw_tensor(each, name) for each in tensors])
 
 
 def _needs_dlpack(array: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cpfast.arrays.labels import Labels, is_data_array, is_hdf5, labels_of, taken
-from cpfast.arrays.matching import Match, match
+from cpfast.labels.labels import Labels, is_data_array, is_hdf5, labels_of, taken
+from cpfast.labels.matching import Match
 
 Positions = range | NDArray[np.intp]
 Reader = Callable[[Sequence[Positions], NDArray[Any] | None], NDArray[Any]]
@@ -34,8 +34,6 @@ class LazyArray:
     """If false, the array has no names of its own, and its axes go by position."""
     direct: bool = False
     """Whether the reader is known to use the memory that it is given."""
-    members: int | None = None
-    """If its values are the means of an ensemble, of how many members."""
 
     @classmethod
     def from_reader(cls, labels: Labels, dtype: Any, reader: Reader) -> "LazyArray":
@@ -49,18 +47,18 @@ class LazyArray:
         return cls.from_reader(labels, values.dtype, reader)
 
     @classmethod
-    def of(cls, where: str, name: str, array: Any) -> "LazyArray":
+    def of(cls, name: str, array: Any) -> "LazyArray":
         """See a DataArray, `Trajectories`, or anything with a shape that can be sliced, as one."""
         if isinstance(array, LazyArray):
             return array
         if is_file(array):
             return replace(array._as_lazy_array(), direct=True)
         if is_data_array(array):
-            labels = labels_of(where, name, array)
+            labels = labels_of(name, array)
             return cls.from_reader(labels, array.dtype, partial(_read_variable, array.variable))
         if not (hasattr(array, "shape") and hasattr(array, "__getitem__")):
             raise TypeError(
-                f"{where}: {name} is a {type(array).__name__}. It must be an array that has a "
+                f"{name} is a {type(array).__name__}. It must be an array that has a "
                 "shape and can be sliced."
             )
         if isinstance(array, Tensor):
@@ -76,6 +74,10 @@ class LazyArray:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.labels.sizes.values())
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.named
 
     @property
     def fills_buffer(self) -> bool:
@@ -97,41 +99,18 @@ class LazyArray:
         axes = dict(zip(self.labels.dims, self.axes, strict=True))
         return replace(self, labels=self.labels.only(dims), axes=tuple(axes[dim] for dim in dims))
 
-    def aligned(
-        self,
-        where: str,
-        name: str,
-        other: str,
-        target: Labels,
-        *,
-        broadcast: bool = False,
-        by_position: bool = False,
-        may_differ: Collection[str] = (),
-    ) -> "LazyArray":
-        """With the dimensions and the order of `target`; the options are those of `match`.
-
-        A dimension that it lacks has length 1.
-        """
-        found = match(
-            where,
-            name,
-            self.labels,
-            other,
-            target,
-            broadcast=broadcast,
-            by_position=by_position,
-            may_differ=may_differ,
-        )
-        return self.placed(found, target)
-
     def placed(self, found: Match, target: Labels) -> "LazyArray":
         """Apply a match with `target`. The coordinates stay this array's own."""
         moved = self.select(found.moves).transposed([*found.names])
         own = moved.labels.renamed(found.names)
         axes = dict(zip(own.dims, moved.axes, strict=True))
         sizes = {dim: own.sizes.get(dim, 1) for dim in target.dims}
-        labels = replace(target, sizes=sizes, coords=own.coords)
+        labels = replace(target, sizes=sizes, coords=own.coords, stated=own.stated)
         return replace(moved, labels=labels, axes=tuple(map(axes.get, target.dims)))
+
+    def loaded(self) -> "LazyArray":
+        """With a copy of its values in memory."""
+        return replace(LazyArray.from_values(self.labels, self.read().copy()), named=self.named)
 
     def read(self, block: Sequence[slice] = (), buffer: NDArray[Any] | None = None) -> NDArray[Any]:
         """Read a slice of each of the first dimensions, and the whole of the others.

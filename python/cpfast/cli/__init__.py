@@ -8,6 +8,7 @@ import torch
 
 from cpfast.cli import calibrate, evaluate, generate, info, inspect, monitor, predict
 from cpfast.cli.study import study
+from cpfast.errors import without_call
 
 INTERRUPTED = 130  # The shell's code for a process that SIGINT ended.
 
@@ -30,7 +31,7 @@ def _one_line_failures() -> Iterator[None]:
         MemoryError,
         torch.OutOfMemoryError,
     ) as error:
-        raise click.ClickException(" ".join(str(error).split()) or repr(error)) from error
+        raise click.ClickException(" ".join(without_call(error).split()) or repr(error)) from error
 
 
 class _Commands(click.Group):

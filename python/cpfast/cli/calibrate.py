@@ -9,9 +9,10 @@ import torch
 
 from cpfast.cli.options import forecast_options, output_options, take_inputs, truth_options
 from cpfast.cli.reporting import one_line_warnings, report
+from cpfast.conformal.bands.band import core_of
 from cpfast.conformal.guarantees import GUARANTEES
-from cpfast.conformal.predictions import Tails
-from cpfast.conformal.scoring.names import BUILT_IN
+from cpfast.conformal.tails import Tails
+from cpfast.scoring.names import BUILT_IN
 from cpfast.workflows.from_files import calibrate_files
 
 
@@ -41,20 +42,20 @@ def calibrate(out: Path, as_json: bool, **options: Any) -> None:
     """
     files, reading = take_inputs(options)
     with one_line_warnings():
-        ((band,), tiles, state_bytes), samples = calibrate_files(files, reading, out, **options)
-    radii = torch.stack(band._radii)
+        band, given = calibrate_files(files, reading, out, **options)
+    radii = torch.stack([*core_of(band).radii])
     finite = radii[radii.isfinite()]
     facts = {
         "out": str(out),
         "guarantee": band.guarantee,
         "alpha": band.alpha,
         "confidence": band.confidence,
-        "samples": samples,
+        "samples": given.samples.count,
         "field_shape": band.field_shape,
         "median_radius": float(finite.median()) if len(finite) else math.inf,
         "infinite_radii": int(radii.isinf().sum()),
         "unobserved_radii": int(radii.isnan().sum()),
-        "tiles": tiles,
-        "state_bytes": state_bytes,
+        "tiles": len(given.state_bytes),
+        "state_bytes": max(given.state_bytes),
     }
     report(as_json, facts, repr(band), f"Median radius {facts['median_radius']:.4g}. Saved {out}")

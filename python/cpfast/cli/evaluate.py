@@ -7,6 +7,7 @@ import click
 
 from cpfast.cli.options import forecast_options, take_inputs, truth_options
 from cpfast.cli.reporting import one_line_warnings, report
+from cpfast.conformal.bands.band import core_of
 from cpfast.workflows.from_files import evaluate_files, load_band
 from cpfast.workflows.paths import check_output
 
@@ -51,8 +52,8 @@ def evaluate(
     result, leads = evaluated.result, evaluated.leads
     names = ("coverage", "standard_error", "mean_width", "samples", "failed")
     facts = {"guarantee": band.guarantee, "alpha": band.alpha}
-    if band._guarantee.caveat is not None:
-        facts["caveat"] = band._in_words()
+    if core_of(band).guarantee.caveat is not None:
+        facts["caveat"] = core_of(band).in_words()
     facts |= {name: getattr(result, name) for name in names}
     lines = [f"{lead:>4}  {coverage:>8.2%}  {width:>10.4g}" for lead, coverage, width in leads]
     if strata := result.by_stratum:

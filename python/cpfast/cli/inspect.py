@@ -11,12 +11,14 @@ import numpy as np
 
 from cpfast.cli.options import json_option, layout_options
 from cpfast.cli.reporting import report
-from cpfast.conformal import Band, Calibrator, Monitor
-from cpfast.conformal.hdf5 import open_file
-from cpfast.conformal.scoring import WrongScoreError
+from cpfast.conformal.bands.band import Band
+from cpfast.conformal.calibration.calibrator import Calibrator
 from cpfast.data import open_trajectories
 from cpfast.data.errors import DataError, printable
 from cpfast.data.opening import describe
+from cpfast.monitoring.monitor import Monitor
+from cpfast.scoring import WrongScoreError
+from cpfast.storage.entries import open_file
 
 _STORED: dict[str, Any] = {
     "cpfast.band": Band,

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from cpfast.arrays.convert import bytes_in
+from cpfast.arguments import bytes_in
 from cpfast.workflows.from_files import Reading
 from cpfast.workflows.inputs import Files
 

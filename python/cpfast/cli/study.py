@@ -112,7 +112,7 @@ def study(
         given["operators"] = tuple(name for name in OPERATORS if name in given["operators"])
     out = out or Path("runs", preset if data is None else f"{data.resolve().stem}-{preset}")
     settings = replace(presets_for(out)[preset], **given)
-    target = as_device(device or ("cuda" if torch.cuda.is_available() else "cpu"), "study")
+    target = as_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     from cpfast.study.run import run_study  # Loads matplotlib, which --help does not need.
 

@@ -4,19 +4,24 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import Array, Data, as_count, as_tensor, like
-from cpfast.arrays.fields import Fields, broadcast
-from cpfast.arrays.strata import StrataOption
-from cpfast.conformal.band import Band
+from cpfast.arguments import Share, as_confidence, as_count, as_share
+from cpfast.arrays.convert import Array, Data, like
+from cpfast.conformal.bands.applying import Applied
+from cpfast.conformal.bands.band import Band, core_of
+from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.bands.thresholds import Thresholds
 from cpfast.conformal.confidence import ConfidentRank, conformal_depths
-from cpfast.conformal.predictions import Prediction, array_of
-from cpfast.conformal.ranks import Share, as_confidence, as_share, conformal_rank, least_samples
-from cpfast.conformal.scoring.scorer import row_batches
+from cpfast.conformal.ranks import conformal_rank, least_samples
+from cpfast.errors import public
+from cpfast.samples.batch import Batch
+from cpfast.samples.predictions import Prediction
+from cpfast.samples.strata import StrataOption
 
 _MAX_SAMPLES = 10**6
 _EDGE_ENTRIES = 2**20
@@ -48,6 +53,7 @@ class DifficultyCoverage:
     entries: Array
 
 
+@public
 def coverage_by_difficulty(
     band: Band,
     pred: Prediction,
@@ -57,6 +63,7 @@ def coverage_by_difficulty(
     bins: int = 10,
     scale: Data | None = None,
     mask: Data | None = None,
+    weights: Data | None = None,
     strata: StrataOption = None,
     history: Data | None = None,
 ) -> DifficultyCoverage:
@@ -75,6 +82,7 @@ def coverage_by_difficulty(
             fewer.
         scale: As for `Band.evaluate`.
         mask: As for `Band.evaluate`.
+        weights: As for `Band.evaluate`. Every point of some weight counts once.
         strata: As for `Band.evaluate`.
         history: As for `Band.evaluate`.
 
@@ -88,57 +96,53 @@ def coverage_by_difficulty(
         >>> cpfast.coverage_by_difficulty(band, pred, truth, difficulty=hard, bins=2).coverage
         array([1. , 0.5])
     """
-    where = "coverage_by_difficulty"
-    bins = as_count(bins, "bins", where)
-    if not isinstance(band, Band):
-        raise TypeError(f"{where}: band is a {type(band).__name__}. It must be one Band.")
-    band._intake.check_has_bounds(where)
-    band._intake.refuse_meshes(where, "binning by difficulty")
-    fields = band._intake.check(
-        where, pred, scale, truth=truth, mask=mask, strata=strata, history=history
-    )
-    given = None
-    if difficulty is not None:
-        placed = as_tensor(fields.form.place(where, "difficulty", difficulty), "difficulty", where)
-        given = broadcast(where, "difficulty", placed.to(fields.device), fields.shape)
-    edges = _edges(where, _entries(band, fields, given), fields.shape.numel(), bins)
+    bins = as_count(bins, "bins")
+    core_of(band).spec.check_has_bounds()
+    applied = Applied.of(
+        core_of(band), pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
+        history=history, difficulty=difficulty,
+    )  # fmt: skip
+    batch = applied.whole()
+    entries: Any = sum(map(Tensor.numel, batch.truth)) if batch.meshes else batch.shape.numel()
+    edges = _edges(_entries(applied.core, batch), entries, bins)
     sums = edges.new_zeros((4, len(edges) - 1))
-    for rated, covered, width in _entries(band, fields, given):
+    for rated, covered, width in _entries(applied.core, batch):
         places, sized = torch.bucketize(rated, edges[1:]), ~width.isnan()
         for total, values in zip(sums, (None, covered, width.where(sized, 0), sized), strict=True):
             total += places.bincount(None if values is None else values.double(), len(total))
     entries, covered, widths, sized = sums
     figures = (edges, covered / entries, widths / sized, entries.long())
-    return DifficultyCoverage(*(like(each, array_of(pred)) for each in figures))
+    return DifficultyCoverage(*(like(each, applied.samples.form.example) for each in figures))
 
 
-def _entries(
-    band: Band, fields: Fields, difficulty: Tensor | None
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each batch, the counted entries' difficulty, whether each is covered, and its width."""
-    thresholds = band._thresholds
-    for rows in row_batches(fields):
-        batch = fields.rows(rows)
-        batch = batch.masked(thresholds.has_radius(batch))
-        assert batch.truth is not None
-        assert batch.mask is not None
-        lower, upper = thresholds.bounds(batch)
+def _entries(core: BandCore, whole: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each piece, the counted entries' difficulty, whether each is covered, and its width."""
+    thresholds = core.thresholds
+    meshes = (slice(i, i + 1) for i in range(whole.shape[0]))
+    for batch in map(whole.rows, meshes if whole.meshes else whole.pieces()):
+        grid = batch.mesh(0) if batch.meshes else batch
+        grid = grid.masked(thresholds.has_radius(batch))
+        grid = grid if grid.weights is None else grid.masked(grid.weights > 0)
+        lower, upper = _bounds(thresholds, batch)
         width = rated = (upper - lower).clamp_(min=0)
-        if difficulty is not None:
-            rated = difficulty[rows]
-        elif batch.upper is None and band.score is None:
+        if grid.difficulty is not None:
+            rated = grid.difficulty
+        elif grid.upper is None and core.spec.scorer is None:
             # Around zero, equal widths are not set apart by the rounding of their bounds.
-            low, high = thresholds.bounds(replace(batch, pred=torch.zeros_like(lower)))
+            zero = torch.zeros_like(lower)
+            low, high = _bounds(thresholds, replace(batch, pred=[*zero] if batch.meshes else zero))
             rated = (high - low).clamp_(min=0).where(~width.isnan(), torch.nan)
-        covered = (lower <= batch.truth) & (batch.truth <= upper)
-        counted = (batch.mask & ~batch.truth.isnan()).reshape(-1).nonzero()[:, 0]
+        covered = (lower <= grid.truth) & (grid.truth <= upper)
+        counted = (grid.mask & ~grid.truth.isnan()).reshape(-1).nonzero()[:, 0]
         rated, covered, width = (each.reshape(-1)[counted] for each in (rated, covered, width))
         yield rated.double().nan_to_num_(torch.inf, torch.inf, -torch.inf), covered, width
 
 
-def _edges(
-    where: str, batches: Iterator[tuple[Tensor, Tensor, Tensor]], most: int, bins: int
-) -> Tensor:
+def _bounds(thresholds: Thresholds, batch: Batch) -> list[Tensor]:
+    return [torch.stack(side) if batch.meshes else side for side in thresholds.bounds(batch)]
+
+
+def _edges(batches: Iterator[tuple[Tensor, Tensor, Tensor]], most: int, bins: int) -> Tensor:
     """The extremes, and quantiles of a random part of the entries, of which there are `most`."""
     generator, some, kept = torch.Generator().manual_seed(0), None, 0
     share = min(1.0, _EDGE_ENTRIES / most)
@@ -153,12 +157,13 @@ def _edges(
             rated = rated[torch.randint(len(rated), (count,), generator=generator, device="cpu")]
         some[kept : (kept := kept + len(rated))] = rated
     if some is None:
-        raise ValueError(f"{where}: no entry has both a truth and a radius.")
+        raise ValueError("no entry has both a truth and a radius.")
     bins = min(bins, kept)
     inner = some[:kept].sort().values[torch.arange(1, bins) * kept // bins - 1]
     return torch.cat([extremes[:1], torch.cat([inner, extremes[1:]]).unique()])
 
 
+@public
 def coverage_range(
     n: int,
     alpha: Share = 0.05,
@@ -191,14 +196,13 @@ def coverage_range(
     """
     from scipy import stats
 
-    where = "coverage_range"
-    count, miss = as_count(n, "n", where), as_share(alpha, "alpha", where)
-    rank = conformal_rank(count, miss, confidence=as_confidence(confidence, where))
-    central = float(as_share(probability, "probability", where))
-    tests = None if test_samples is None else as_count(test_samples, "test_samples", where)
+    count, miss = as_count(n, "n"), as_share(alpha, "alpha")
+    rank = conformal_rank(count, miss, confidence=as_confidence(confidence))
+    central = float(as_share(probability, "probability"))
+    tests = None if test_samples is None else as_count(test_samples, "test_samples")
     if tests is not None and tests > _MAX_SAMPLES:
         raise ValueError(
-            f"{where}: test_samples is {tests}. The limit is {_MAX_SAMPLES}; leave it out for more."
+            f"test_samples is {tests}. The limit is {_MAX_SAMPLES}; leave it out for more."
         )
     if rank > count:
         return 1.0, 1.0
@@ -210,6 +214,7 @@ def coverage_range(
     return float(low), float(high)
 
 
+@public
 def samples_needed(
     alpha: Share = 0.05,
     tolerance: Share | None = None,
@@ -237,13 +242,12 @@ def samples_needed(
     """
     from scipy.special import betainc
 
-    where = "samples_needed"
-    miss, sure = as_share(alpha, "alpha", where), as_confidence(confidence, where)
-    chance = float(as_share(probability, "probability", where))
+    miss, sure = as_share(alpha, "alpha"), as_confidence(confidence)
+    chance = float(as_share(probability, "probability"))
     finite = least_samples(miss, confidence=sure)
     if tolerance is None:
         return finite
-    slack, level = float(as_share(tolerance, "tolerance", where)), float(1 - miss)
+    slack, level = float(as_share(tolerance, "tolerance")), float(1 - miss)
     # Confidence moves the coverage up, so its tail takes room beside that of the probability.
     tails = [(1 - chance) / 2, *([] if sure is None else [min(float(1 - sure), 0.5)])]
     normal = -sum(map(NormalDist().inv_cdf, tails)) * math.sqrt(level * miss) / slack
@@ -252,7 +256,7 @@ def samples_needed(
     top += 2 * min(finite, 2**62)
     if top > 2 * _MAX_SAMPLES:
         raise ValueError(
-            f"{where}: alpha = {alpha} with tolerance = {tolerance} means a search beyond the "
+            f"alpha = {alpha} with tolerance = {tolerance} means a search beyond the "
             f"limit of {2 * _MAX_SAMPLES} samples. Raise either."
         )
     for last in range(math.ceil(top), finite - 1, -4096):

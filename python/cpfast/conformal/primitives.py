@@ -3,19 +3,28 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from cpfast import kernels
-from cpfast.arrays.convert import Data, Result, as_count
-from cpfast.arrays.fields import Fields, as_matrix, optional_matrix
-from cpfast.conformal.members import Members
-from cpfast.conformal.members.coinciding import one_where_zero
-from cpfast.conformal.predictions import Prediction, check_fields, scores_for
-from cpfast.conformal.ranks import Share, as_alphas, check_counts, rank_rule
-from cpfast.conformal.scoring import ScoreOption, as_scorer
-from cpfast.conformal.tally import check_row_limit
-from cpfast.kernels import Intervals, Rank, ScoreKind, Source
+from cpfast.arguments import Share, as_alphas, as_count
+from cpfast.arrays.convert import Data, Result
+from cpfast.conformal.coinciding import one_where_zero
+from cpfast.conformal.ranks import check_counts, rank_rule
+from cpfast.conformal.tails import scores_for
+from cpfast.conformal.tally import count_within
+from cpfast.errors import public
+from cpfast.kernels import Rank, ScoreKind
+from cpfast.samples.batch import Batch
+from cpfast.samples.gather import gather
+from cpfast.samples.partitioned import for_each_field
+from cpfast.samples.predictions import Prediction
+from cpfast.scoring import ScoreOption, as_scorer
+
+_BY_CELL = "which have no cells in common"
 
 
+@public
+@for_each_field
 def scores(
     pred: Prediction,
     truth: Data,
@@ -41,20 +50,26 @@ def scores(
         >>> cpfast.scores(np.array([1.0, 1.0, np.nan]), np.array([3.0, np.nan, 0.0]))
         array([ 2., nan, inf])
     """
-    fields = check_fields("scores", pred, truth=truth, scale=scale)
-    if isinstance(pred, Members):
-        one_where_zero(fields.scale)
-    (kind,) = scores_for("upper" if signed else "symmetric", fields.upper is not None)
-    scored = fields
-    if (scorer := as_scorer("scores", score)) is not None:
-        if signed:
-            scorer.check_takes("scores", "signed")
-        if fields.upper is not None:
-            scorer.check_takes("scores", "Quantiles")
-        scored, kind = scorer.scored(fields, kind)
-    return fields.form.restore(kernels.scores(Source.of(scored, kind)).view(fields.shape))
+    samples, scorer = gather(pred, truth, scale=scale), as_scorer(score)
+    batch, quantiles = samples.whole(), bool(samples.schema.quantiles)
+    if samples.schema.members:
+        one_where_zero(batch.scale)
+    (kind,) = scores_for("upper" if signed else "symmetric", quantiles)
+    for option, given in (("signed", signed), ("Quantiles", quantiles)):
+        if given and scorer is not None:
+            scorer.check_takes(option)
+
+    def of_grid(grid: Batch) -> Tensor:
+        scored, own = (grid, kind) if scorer is None else scorer.scored(grid, kind)
+        return kernels.scores(scored.source(own)).view(grid.shape)
+
+    if batch.meshes:
+        return samples.form.restore([of_grid(batch.mesh(i))[0] for i in range(samples.count)])
+    return samples.form.restore(of_grid(batch))
 
 
+@public
+@for_each_field
 def conformal_quantile(
     scores: Data, alpha: Share | Sequence[Share], *, sample_dim: str | None = None
 ) -> Result:
@@ -75,17 +90,20 @@ def conformal_quantile(
         >>> cpfast.conformal_quantile(np.arange(1.0, 20), [0.1, 0.5])
         array([18., 10.])
     """
-    where = "conformal_quantile"
-    alphas, several = as_alphas(alpha, where)
-    fields = Fields.check(where, truth=scores, names={"truth": "scores"}, sample_dim=sample_dim)
-    values, counts = kernels.select(Source.of(fields, ScoreKind.VALUE), [*map(rank_rule, alphas)])
-    check_counts(where, counts, min(alphas))
+    alphas, several = as_alphas(alpha)
+    samples = gather(truth=scores, names={"truth": "scores"}, sample_dim=sample_dim)
+    batch, form = samples.on_grid(_BY_CELL), samples.form
+    values, counts = kernels.select(batch.source(ScoreKind.VALUE), [*map(rank_rule, alphas)])
+    check_counts(counts, min(alphas))
     if not several:
-        return fields.form.restore(values.view(fields.field), (0,))
-    form = fields.form.stacked(where, "alpha", [*map(float, alphas)])
-    return form.restore(values.view(len(alphas), *fields.field))
+        return form.restore(values.view(batch.field), (0,))
+    return form.stacked("alpha", [*map(float, alphas)]).restore(
+        values.view(len(alphas), *batch.field)
+    )
 
 
+@public
+@for_each_field
 def kth_smallest(x: Data, k: int, *, sample_dim: str | None = None) -> Result:
     """Select each cell's k-th smallest value among the samples.
 
@@ -101,19 +119,20 @@ def kth_smallest(x: Data, k: int, *, sample_dim: str | None = None) -> Result:
         >>> cpfast.kth_smallest(np.array([[3.0, 0.0], [1.0, 9.0], [2.0, 8.0]]), 2)
         array([2., 8.])
     """
-    fields = Fields.check("kth_smallest", truth=x, names={"truth": "x"}, sample_dim=sample_dim)
-    rank = as_count(k, "k", "kth_smallest")
-    if rank > fields.shape[0]:
+    samples = gather(truth=x, names={"truth": "x"}, sample_dim=sample_dim)
+    batch, rank, count = samples.on_grid(_BY_CELL), as_count(k, "k"), samples.count
+    if rank > count:
         raise ValueError(
-            f"kth_smallest: k is {rank} but x has {fields.shape[0]} values down axis 0. It must "
-            f"be from 1 to {fields.shape[0]}."
+            f"k is {rank} but x has {count} values down axis 0. It must be from 1 to {count}."
         )
-    values, counts = kernels.select(Source.of(fields, ScoreKind.VALUE), [Rank(rank)])
-    return fields.form.restore(
-        values.masked_fill_(counts < rank, torch.nan).view(fields.field), (0,)
+    values, counts = kernels.select(batch.source(ScoreKind.VALUE), [Rank(rank)])
+    return samples.form.restore(
+        values.masked_fill_(counts < rank, torch.nan).view(batch.field), (0,)
     )
 
 
+@public
+@for_each_field
 def coverage(lower: Data, upper: Data, truth: Data, *, sample_dim: str | None = None) -> Result:
     """Measure each cell's share of observed truths with lower ≤ truth ≤ upper.
 
@@ -132,23 +151,10 @@ def coverage(lower: Data, upper: Data, truth: Data, *, sample_dim: str | None = 
         >>> cpfast.coverage(np.zeros((2, 2)), np.ones((2, 2)), truth)
         array([1. , 0.5])
     """
-    fields = Fields.check(
-        "coverage",
-        pred=lower,
-        upper=upper,
-        truth=truth,
-        names={"pred": "lower"},
-        sample_dim=sample_dim,
-    )
-    assert fields.truth is not None
-    check_row_limit("coverage", fields)
-    (covered, observed, failed), _, _ = kernels.coverage(
-        Intervals.of(fields),
-        as_matrix(fields.truth),
-        optional_matrix(fields.mask),
-        fields.field.numel(),
-    )
+    samples = gather(lower, truth, upper=upper, names={"pred": "lower"}, sample_dim=sample_dim)
+    batch = samples.on_grid(_BY_CELL)
+    covered, observed, failed = count_within(batch, batch.intervals(), batch.field.numel()).cells
     if not bool(observed.any()):
-        raise ValueError("coverage: there is no observation: every truth is NaN or masked.")
+        raise ValueError("there is no observation: every truth is NaN or masked.")
     share = (covered.double() / observed).masked_fill_(failed == observed, torch.nan)
-    return fields.form.restore(share.view(fields.field), (0,))
+    return samples.form.restore(share.view(batch.field), (0,))

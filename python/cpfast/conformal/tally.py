@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.arrays.fields import Fields, as_matrix, optional_matrix
-from cpfast.arrays.strata import Label
 from cpfast.kernels import Intervals
 from cpfast.kernels.inputs import compute_dtype
+from cpfast.samples.batch import Batch, as_matrix
+from cpfast.samples.strata import Label
 
 _FEW_CELLS = 64
 _FOLDED_CELLS = 8000
+_SUMMED, _BY_SAMPLE = ("cells", "widths", "groups"), ("samples", "events")
 
 
 class Counts(NamedTuple):
@@ -27,7 +28,7 @@ class Counts(NamedTuple):
     """[2, n, groups]: the covered and the observed weight."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Tally:
     """Sums over samples for each cell and group, and over groups for each sample.
 
@@ -42,12 +43,14 @@ class Tally:
     """[2, groups]: how often the event held, and was observed. None if groups are cells."""
     samples: Tensor
     """[2, n]: the same for each sample."""
+    events: Tensor | None = None
+    """[2, n, groups]: whether each event held and was observed, for fields judged together."""
     strata: dict[Label, "Tally"] = field(default_factory=dict)
     """Those of each stratum's samples, if the band has strata."""
 
     def tensors(self) -> dict[str, Tensor]:
         """By name. A stratum's names end with a colon and its label."""
-        named = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        named = {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
         for label, own in self.strata.items():
             named |= {f"{name}:{json.dumps(label)}": x for name, x in own.tensors().items()}
         return named
@@ -57,52 +60,78 @@ class Tally:
         """The inverse of `tensors`."""
 
         def ending(end: str) -> "Tally":
-            cells, widths, samples = (
-                tensors[name + end] for name in ("cells", "widths", "samples")
-            )
-            return cls(cells, widths, tensors.get(f"groups{end}"), samples)
+            parts: Any = [tensors.get(name + end) for name in (*_SUMMED, *_BY_SAMPLE)]
+            return cls(*parts)
 
         ends = (name.removeprefix("cells") for name in tensors if name.startswith("cells:"))
         return replace(ending(""), strata={json.loads(end[1:]): ending(end) for end in ends})
 
-    def add_strata(self, other: "Tally") -> None:
-        """Add those of more samples, in place."""
-        for label, own in other.strata.items():
-            earlier = self.strata.get(label)
-            self.strata[label] = own if earlier is None else Tally.total([earlier, own])
-
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
         """Of all the samples of one or more tallies, in their order."""
-        parts = iter(tallies)
+        parts, state = iter(tallies), None
         first = next(parts)
-        cells, widths, groups, samples = first.cells, first.widths, first.groups, [first.samples]
         for part in parts:
-            cells, widths = cells + part.cells, widths + part.widths
-            if groups is not None and part.groups is not None:
-                groups = groups + part.groups
-            samples.append(part.samples)
-        return cls(cells, widths, groups, torch.cat(samples, 1))
+            state = (state or TallyState().add(first)).add(part)
+        return first if state is None else state.finish()
 
 
-def check_row_limit(where: str, fields: Fields) -> None:
-    if fields.shape[0] >= 2**31:
-        raise ValueError(f"{where}: there are {fields.shape[0]} samples. The limit is 2**31 - 1.")
+class TallyState:
+    """Tallies add up in place, since what each left behind would fragment the heap."""
+
+    def __init__(self) -> None:
+        self.samples = 0
+        self._tensors: dict[str, Tensor] = {}
+        self._strata: dict[Label, TallyState] = {}
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._tensors["cells"].device if self.samples else None
+
+    @torch.inference_mode(False)  # Or the state could be changed only within that mode.
+    def add(self, tally: Tally) -> "TallyState":
+        kept, device = self._tensors, self.device or tally.cells.device
+        rows = slice(self.samples, self.samples + tally.samples.shape[1])
+        for name in (*_SUMMED, *_BY_SAMPLE):
+            if (part := getattr(tally, name)) is None:
+                continue
+            part = part.to(device, torch.int64 if name == "cells" else part.dtype)
+            if name in _SUMMED:
+                kept[name] = kept[name].add_(part) if name in kept else part.clone()
+                continue
+            if name not in kept or kept[name].shape[1] < rows.stop:
+                larger = part.new_empty((2, rows.start + rows.stop, *part.shape[2:]))
+                larger[:, : rows.start] = kept.get(name, part)[:, : rows.start]
+                kept[name] = larger
+            kept[name][:, rows] = part
+        for label, own in tally.strata.items():
+            self._strata.setdefault(label, TallyState()).add(own)
+        self.samples = rows.stop
+        return self
+
+    def finish(self) -> Tally:
+        """More may be added afterwards."""
+        tensors = {
+            name: (kept if name in _SUMMED else kept[:, : self.samples]).clone()
+            for name, kept in self._tensors.items()
+        }
+        return replace(Tally.of(tensors), strata={k: x.finish() for k, x in self._strata.items()})
 
 
 def count_within(
-    fields: Fields, intervals: Intervals, group: int, weights: Tensor | None = None
+    batch: Batch, intervals: Intervals, group: int, weights: Tensor | None = None
 ) -> Counts:
-    """Count the truths of arranged `fields` within `intervals`."""
-    assert fields.truth is not None
-    truth, mask = as_matrix(fields.truth), optional_matrix(fields.mask)
+    """Count the truths of an arranged batch within `intervals`."""
+    truth, mask = as_matrix(batch.truth), as_matrix(batch.mask)
+    rows, cols = truth.shape
+    if rows >= 2**31:
+        raise ValueError(f"there are {rows} samples. The limit is 2**31 - 1.")
     if truth.dtype == torch.float64 != compute_dtype(intervals):
-        # Bounds worked out in the truth's precision would not be the ones that the user gets.
-        assert intervals.radius_above is not None
-        has_radius = ~intervals.radius_above.isnan()
-        mask = has_radius.expand_as(truth) if mask is None else mask & has_radius
-        intervals = Intervals(*kernels.bounds(intervals))
-    if truth.shape[1] < _FEW_CELLS and truth.numel() >= _FOLDED_CELLS:
+        if (radius := intervals.radius_above) is not None:
+            # Bounds worked out in the truth's precision would not be the ones that the user gets.
+            mask = (~radius.isnan()).expand_as(truth) if mask is None else mask & ~radius.isnan()
+            intervals = Intervals(*kernels.bounds(intervals))
+    if cols < _FEW_CELLS and rows * cols >= _FOLDED_CELLS:
         return Counts(*_count_folded(intervals, truth, mask, group, weights))
     return Counts(*kernels.coverage(intervals, truth, mask, group, weights))
 
@@ -116,10 +145,10 @@ def _count_folded(
     whole = rows - rows % side_by_side
 
     def count(samples: slice, fold: int) -> tuple[Tensor, Tensor, Tensor]:
-        def folded(each: Tensor | None) -> Any:
-            if each is None or each.ndim == 1:
-                return each if each is None else each.repeat(fold)
-            return each[samples].reshape(-1, fold * cols)
+        def folded(operand: Tensor | None) -> Any:
+            if operand is None or operand.ndim == 1:
+                return operand if operand is None else operand.repeat(fold)
+            return operand[samples].reshape(-1, fold * cols)
 
         cells, widths, by_group = kernels.coverage(
             Intervals(*map(folded, intervals)), folded(truth), folded(mask), group, folded(weights)

@@ -4,13 +4,13 @@ import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from cpfast.arrays.dimensions import CHANNEL as CHANNEL
-from cpfast.arrays.dimensions import MEMBERS, SPACE
-from cpfast.arrays.dimensions import ROLES as ROLES
-from cpfast.arrays.dimensions import SAMPLE as SAMPLE
-from cpfast.arrays.dimensions import TIME as TIME
-from cpfast.arrays.dimensions import short_name as short_name
-from cpfast.arrays.dimensions import with_roles as with_roles
+from cpfast.labels.dimensions import CHANNEL as CHANNEL
+from cpfast.labels.dimensions import MEMBERS, SPACE
+from cpfast.labels.dimensions import ROLES as ROLES
+from cpfast.labels.dimensions import SAMPLE as SAMPLE
+from cpfast.labels.dimensions import TIME as TIME
+from cpfast.labels.dimensions import short_name as short_name
+from cpfast.labels.dimensions import with_roles as with_roles
 
 # For each stored axis of a variable: a role, the name of a space axis, or one index to keep.
 Axes = tuple[str | int, ...]

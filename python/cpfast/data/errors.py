@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cpfast.digests import DamageError
+from cpfast.storage.digests import DamageError
 
 # Libraries raise the same few classes whatever went wrong, so only their words tell.
 _NO_MEMORY = re.compile(

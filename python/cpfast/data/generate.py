@@ -2,24 +2,23 @@
 
 import json
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from cpfast.arrays.convert import as_count
+from cpfast.arguments import as_count
 from cpfast.data import navier_stokes
 from cpfast.data.layouts import KIND, VERSION
 from cpfast.data.limits import check_disk, check_shape
 from cpfast.data.opening import open_trajectories
 from cpfast.data.trajectories import Trajectories
-from cpfast.files import PathLike, StoredFile, check_writable, create_stored
+from cpfast.errors import public, warn
 from cpfast.forecast.arguments import check_fits
 from cpfast.progress import progress_bar
+from cpfast.storage.files import PathLike, StoredFile, check_writable, create_stored
 
-_WHERE = "generate_navier_stokes"
 _MAX_RESOLUTION = 4096
 # Cells in a batch: what stays in a CPU's cache, and what keeps a GPU busy.
 _CPU_BATCH_CELLS, _GPU_BATCH_CELLS = 2**15, 2**21
@@ -28,6 +27,7 @@ _SOLVER_FIELDS = 32  # About how many float32 fields the solver holds for each s
 _RESOLVED_EDGE_SHARE = 0.025
 
 
+@public
 def generate_navier_stokes(
     path: PathLike,
     samples: int,
@@ -70,32 +70,32 @@ def generate_navier_stokes(
         ...     data.shape
         (2, 3, 1, 64, 64)
     """
-    resolution = as_count(resolution, "resolution", _WHERE, least=navier_stokes.MIN_RESOLUTION)
+    resolution = as_count(resolution, "resolution", least=navier_stokes.MIN_RESOLUTION)
     settings: dict[str, Any] = {
         "equation": "navier_stokes",
-        "samples": as_count(samples, "samples", _WHERE),
+        "samples": as_count(samples, "samples"),
         "resolution": resolution,
-        "frames": as_count(frames, "frames", _WHERE),
-        "viscosity": navier_stokes.as_viscosity(viscosity, _WHERE),
-        "seed": as_count(seed, "seed", _WHERE, least=0),
+        "frames": as_count(frames, "frames"),
+        "viscosity": navier_stokes.as_viscosity(viscosity),
+        "seed": as_count(seed, "seed", least=0),
         "solve_resolution": _solver_grid(solve_resolution, resolution),
     }
     shape = (settings["samples"], settings["frames"], resolution, resolution)
-    check_shape(f"{_WHERE}: the data set", (*shape[:2], 1, *shape[2:]))
+    check_shape("the data set", (*shape[:2], 1, *shape[2:]))
     if Path(path).is_file():
         difference = _difference(path, settings, read=overwrite)
         if difference is None:
             return open_trajectories(path)
         if not overwrite:
             raise FileExistsError(
-                f"{_WHERE}: {path} already exists, {difference}. Choose another name, or replace "
+                f"{path} already exists, {difference}. Choose another name, or replace "
                 "it with overwrite=True (--overwrite on the command line)."
             )
     check_writable(path, overwrite=overwrite)
     target = _as_device(device)
     _check_batch(settings, target)
     check_disk(
-        f"{_WHERE}: the data set {list(shape)}",
+        f"the data set {list(shape)}",
         4 * math.prod(shape),
         Path(path).resolve().parent,
         "Ask for fewer samples or frames, or a lower resolution.",
@@ -108,25 +108,22 @@ def generate_navier_stokes(
         edge_share = _fill(file, settings, target, progress)
     if edge_share > _RESOLVED_EDGE_SHARE:
         grid = settings["solve_resolution"]
-        warnings.warn(
-            f"{_WHERE}: a grid of {grid} × {grid} does not resolve this flow, at viscosity "
+        warn(
+            f"a grid of {grid} × {grid} does not resolve this flow, at viscosity "
             f"{settings['viscosity']:g}. Its finest scales reach {edge_share:.1%} of its "
             "RMS, so expect frames to differ from a finer solve by a similar share. Raise "
-            "solve_resolution (--solve-factor in a study) or the viscosity.",
-            stacklevel=2,
+            "solve_resolution (--solve-factor in a study) or the viscosity."
         )
     return open_trajectories(path)
 
 
 def _solver_grid(solve_resolution: int | None, resolution: int) -> int:
     name = "resolution" if solve_resolution is None else "solve_resolution"
-    grid = resolution if solve_resolution is None else as_count(solve_resolution, name, _WHERE)
+    grid = resolution if solve_resolution is None else as_count(solve_resolution, name)
     if grid % resolution:
-        raise ValueError(
-            f"{_WHERE}: {name} is {grid}. It must be a multiple of resolution, {resolution}."
-        )
+        raise ValueError(f"{name} is {grid}. It must be a multiple of resolution, {resolution}.")
     if grid > _MAX_RESOLUTION:
-        raise ValueError(f"{_WHERE}: {name} is {grid}. It must be at most {_MAX_RESOLUTION}.")
+        raise ValueError(f"{name} is {grid}. It must be at most {_MAX_RESOLUTION}.")
     return grid
 
 
@@ -137,7 +134,7 @@ def _as_device(device: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:  # torch asserts that it was built with CUDA.
         raise ValueError(
-            f"{_WHERE}: device is {device!r}, which this PyTorch cannot use. Pass 'cpu', or "
+            f"device is {device!r}, which this PyTorch cannot use. Pass 'cpu', or "
             "'cuda' on a machine with a GPU."
         ) from error
 
@@ -151,7 +148,7 @@ def _check_batch(settings: dict[str, Any], device: torch.device) -> None:
     frames, grid = settings["frames"], settings["solve_resolution"]
     size = 4 * _batch_size(grid, device) * (frames + _SOLVER_FIELDS) * grid**2
     check_fits(
-        f"{_WHERE}: solving {frames:,} frames at resolution {grid}",
+        f"solving {frames:,} frames at resolution {grid}",
         size,
         "Ask for fewer frames or a lower resolution.",
         device,

@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from cpfast.arrays.channels import channel_labels, channel_names, only_count
-from cpfast.arrays.dimensions import (
+from cpfast.data.choice import shortened
+from cpfast.data.errors import DataError
+from cpfast.data.parts import Part
+from cpfast.data.sources.base import Source
+from cpfast.labels.channels import channel_labels, channel_names, only_count
+from cpfast.labels.dimensions import (
     CHANNEL,
     INITS,
     LEADS,
@@ -18,14 +22,10 @@ from cpfast.arrays.dimensions import (
     usual_name,
     usual_names,
 )
-from cpfast.arrays.labels import Coordinate, Labels
-from cpfast.arrays.matching import Match, match
-from cpfast.data.choice import shortened
-from cpfast.data.errors import DataError
-from cpfast.data.parts import Part
-from cpfast.data.sources.base import Source
+from cpfast.labels.labels import Coordinate, Labels, stated_by
+from cpfast.labels.matching import Match, match
+from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
 
-_WHERE = "open_trajectories"
 # What libraries call a dimension that nobody named.
 _UNNAMED = re.compile(r"(phony_)?dim_\d+")
 
@@ -67,10 +67,21 @@ def labels_of_part(source: Source, part: Part) -> Labels:
             for dim, axis, size in zip(dims, part.axes, part.shape, strict=True)
             if size == 1 and axis not in held
         ),
+        _stated(source, part, dims[2]),
     )
     # A space axis that keeps the file's name means what its attributes say.
     renamed = {dim: axis for dim, axis in labels.read_as.items() if axis != dim or dim in dims[:3]}
     return replace(labels, read_as=renamed).only(dims)
+
+
+def _stated(source: Source, part: Part, channel: str) -> dict[str, Coordinate]:
+    """A name counts only where the file names its dimensions too: "train" is no variable."""
+    variables: list[tuple[str | None, dict[str, Any]]] = [(None, {})] * part.shape[2]
+    for block in part.blocks:
+        named = any(not _UNNAMED.fullmatch(dim) for dim in block.dimensions or ())
+        own = block.name.rpartition("/")[2] if named else None, source.attributes(block.name)
+        variables[block.channels.start : block.channels.stop] = [own] * len(block.channels)
+    return stated_by(variables, channel)
 
 
 def join(parts: Sequence[Part], labels: Sequence[Labels]) -> tuple[list[Part], Labels | str]:
@@ -92,13 +103,19 @@ def join(parts: Sequence[Part], labels: Sequence[Labels]) -> tuple[list[Part], L
             ours = own.only(dims)
             theirs = first.only([names[dim] for dim in dims])
             try:
-                moves |= match(_WHERE, str(part.path), ours, str(parts[0].path), theirs).moves
+                moves |= match(str(part.path), ours, str(parts[0].path), theirs).moves
             except ValueError as error:
                 # Trajectories may cover different times, but forecasts must share their leads.
                 if theirs.dims != (time,) or usual_names(first)[time] in LEADS:
                     fault = fault or str(error)
                 frames_differ |= theirs.dims == (time,)
         placed.append(_placed(part, own, Match(names, moves), first))
+        try:
+            pair = str(part.path), own, str(parts[0].path), first
+            check_same_quantity(*pair, Match(names, moves), QUANTITY)
+            check_same_scalars(*pair, only=PLACES)
+        except ValueError as error:
+            raise DataError(f"Samples must be alike to be joined, but {error}") from None
     if fault:
         return placed, fault
     coords = {
@@ -110,7 +127,7 @@ def join(parts: Sequence[Part], labels: Sequence[Labels]) -> tuple[list[Part], L
         coords[sample] = index
     sizes = first.sizes | {sample: sum(part.shape[0] for part in parts)}
     added = tuple(dim for dim in first.added if dim != sample)
-    return placed, Labels(sizes, coords, first.read_as, added)
+    return placed, Labels(sizes, coords, first.read_as, added, first.stated)
 
 
 def _scalar_start(coords: dict[str, Coordinate], stored: Mapping[Any, str]) -> str | None:

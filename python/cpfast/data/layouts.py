@@ -23,7 +23,7 @@ from cpfast.data.axes import (
 )
 from cpfast.data.errors import DataError, damaged
 from cpfast.data.sources.base import Source, Variable
-from cpfast.files import open_stored
+from cpfast.storage.files import open_stored
 
 KIND, VERSION = "trajectories", 2
 INTERVALS, INTERVALS_VERSION = "intervals", 2

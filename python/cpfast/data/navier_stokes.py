@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import as_count, as_tensor
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import as_tensor
 
 MIN_RESOLUTION = 4  # The coarsest grid on which the forcing survives dealiasing.
 TYPICAL_SPEED = 0.25  # About the largest |u| + |v| that `random_vorticity` gives.
@@ -52,10 +53,10 @@ def solve(
     stable for an initial |u| + |v| of `speed`, which is measured unless it is given.
     """
     field = _as_vorticity(initial)
-    frames = as_count(frames, "frames", "solve")
+    frames = as_count(frames, "frames")
     if steps_per_frame is not None:
-        steps_per_frame = as_count(steps_per_frame, "steps_per_frame", "solve")
-    flow = _Flow(field, as_viscosity(viscosity, "solve"), forcing)
+        steps_per_frame = as_count(steps_per_frame, "steps_per_frame")
+    flow = _Flow(field, as_viscosity(viscosity), forcing)
     w = torch.fft.rfft2(field) * flow.kept
     if speed is None:
         # Vortices that merge speed the flow up, even without forcing.
@@ -88,17 +89,17 @@ def edge_share(fields: Tensor) -> Tensor:
     return ((power * edge).sum((-2, -1)) / power.sum((-2, -1))).sqrt()
 
 
-def as_viscosity(value: object, where: str) -> float:
+def as_viscosity(value: object) -> float:
     """Return `value` as a finite float that is not negative."""
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{where}: viscosity is {value!r}. It must be a number, such as 1e-5.")
+        raise TypeError(f"viscosity is {value!r}. It must be a number, such as 1e-5.")
     if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{where}: viscosity is {value}. It must be finite and at least 0.")
+        raise ValueError(f"viscosity is {value}. It must be finite and at least 0.")
     return float(value)
 
 
 def _as_vorticity(initial: object) -> Tensor:
-    field = as_tensor(initial, "initial", "solve")
+    field = as_tensor(initial, "initial")
     if field.ndim != 3 or len(field) == 0 or min(field.shape[1:]) < MIN_RESOLUTION:
         raise ValueError(
             f"solve: initial has shape {tuple(field.shape)}. It must be [n, x, y], with at least "

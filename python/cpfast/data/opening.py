@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from cpfast.arrays.labels import Labels
 from cpfast.arrays.lazy import LazyArray
 from cpfast.data.choice import Choice, Names, as_names, natural_order, shortened
 from cpfast.data.errors import DataError, reading
@@ -17,9 +16,12 @@ from cpfast.data.parts import Part, build_part
 from cpfast.data.sources import OTHER_SUFFIXES, SUFFIXES, is_zarr, open_source
 from cpfast.data.sources.base import LIBRARY_LOCK, is_real
 from cpfast.data.trajectories import OpenFiles, Trajectories
-from cpfast.files import PathLike
+from cpfast.errors import public
+from cpfast.labels.labels import Labels
+from cpfast.storage.files import PathLike
 
 
+@public
 def open_trajectories(
     path: PathLike,
     *,
@@ -49,7 +51,7 @@ def open_trajectories(
         ((5, 20, 2, 32), ('u', 'v'))
     """
     names, given_axes = as_names(variables, "variables"), as_names(axes, "axes")
-    root = _as_path(path, "open_trajectories")
+    root = _as_path(path)
     files = _files(root)
     opened = [_read_structure(file, names, given_axes, len(files) > 1) for file in files]
     parts = [part for file_parts, _, _ in opened for part in file_parts]
@@ -77,7 +79,7 @@ def open_record(
     with ExitStack() as stack:
         parts = [
             stack.enter_context(open_trajectories(file, variables=variables, axes=axes))
-            for file in data_files(path, "open_record")
+            for file in data_files(path)
         ]
         for part in parts:
             part._files = files  # So that only a few are open at once.
@@ -89,7 +91,7 @@ def describe(path: PathLike) -> dict[str, Any]:
 
     A folder is described by its first file; "files" lists them all.
     """
-    root = _as_path(path, "describe")
+    root = _as_path(path)
     files = _files(root)
     with LIBRARY_LOCK, closing(open_source(files[0])) as source, reading(files[0]):
         variables = _numeric(source.arrays())
@@ -115,16 +117,14 @@ def describe(path: PathLike) -> dict[str, Any]:
     }
 
 
-def data_files(path: PathLike, where: str) -> list[Path]:
+def data_files(path: PathLike) -> list[Path]:
     """The file itself, or the data files of a folder in order of name."""
-    return _files(_as_path(path, where))
+    return _files(_as_path(path))
 
 
-def _as_path(path: object, where: str) -> Path:
+def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(
-            f"{where}: path is a {type(path).__name__}. Give a file's or folder's name."
-        )
+        raise TypeError(f"path is a {type(path).__name__}. Give a file's or folder's name.")
     return Path(path).absolute()  # Files are reopened later, perhaps from another directory.
 
 

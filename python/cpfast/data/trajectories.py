@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from cpfast.arrays.labels import Labels, taken
 from cpfast.arrays.lazy import LazyArray, ascending, read_in_slices
 from cpfast.data.errors import DataError, printable, reading
 from cpfast.data.indexing import Runs, parse_index
@@ -27,6 +26,7 @@ from cpfast.data.limits import check_memory
 from cpfast.data.parts import Box, Part, overlap
 from cpfast.data.sources import open_source
 from cpfast.data.sources.base import LIBRARY_LOCK, Source
+from cpfast.labels.labels import Labels, taken
 
 
 class Trajectories(Dataset[Tensor]):

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import as_count, as_tensor
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import as_tensor
 
 Device = torch.device | str
 
@@ -20,25 +21,25 @@ _TIME_NAMES = {"time", "t", "step", "lead", "dim_1"}
 _CHANNEL_NAMES = {"channel", "variable", "component", "level", "dim_2"}
 
 
-def as_frames(array: object, name: str, where: str) -> Tensor:
+def as_frames(array: object, name: str) -> Tensor:
     """Return `array` as a tensor `[n, time, channel, *space]` with no empty axis."""
-    _check_dimensions(array, name, where)
-    frames = as_tensor(without_names(array), name, where)
+    _check_dimensions(array, name)
+    frames = as_tensor(without_names(array), name)
     if frames.ndim < 4 or frames.numel() == 0:
         raise ValueError(
-            f"{where}: {name} has shape {tuple(frames.shape)}. It must be "
+            f"{name} has shape {tuple(frames.shape)}. It must be "
             "[n, time, channel, *space] with no empty axis; "
             f"add a missing channel axis with {name}[:, :, None]."
         )
     return frames
 
 
-def as_inputs(array: object, name: str, where: str) -> Tensor:
+def as_inputs(array: object, name: str) -> Tensor:
     """Return a steady operator's inputs as a tensor `[n, *field]` with no empty axis."""
-    inputs = as_tensor(without_names(array), name, where)
+    inputs = as_tensor(without_names(array), name)
     if inputs.ndim < 2 or inputs.numel() == 0:
         raise ValueError(
-            f"{where}: {name} has shape {tuple(inputs.shape)}. It must be [n, *field], with at "
+            f"{name} has shape {tuple(inputs.shape)}. It must be [n, *field], with at "
             "least one axis after the samples' and no empty axis."
         )
     return inputs
@@ -55,17 +56,17 @@ def without_names(array: object) -> object:
     return np.asarray(array) if dimensions(array) else array
 
 
-def check_same_order(array: object, frames: object, name: str, where: str) -> None:
+def check_same_order(array: object, frames: object, name: str) -> None:
     """Refuse a DataArray whose axes are in another order than the same axes of `frames`."""
     own, other = dimensions(array), dimensions(frames)
     if [axis for axis in own if axis in other] != [axis for axis in other if axis in own]:
         raise ValueError(
-            f"{where}: {name} has dimensions {own}, beside frames with {other}. Axes are read "
+            f"{name} has dimensions {own}, beside frames with {other}. Axes are read "
             "by position, so transpose it to the same order."
         )
 
 
-def _check_dimensions(array: object, name: str, where: str) -> None:
+def _check_dimensions(array: object, name: str) -> None:
     names = [axis.lower() for axis in dimensions(array)]
     if names and not (
         len(names) > 3
@@ -74,28 +75,26 @@ def _check_dimensions(array: object, name: str, where: str) -> None:
         and _SAMPLE_NAMES.isdisjoint(names[3:])
     ):
         raise ValueError(
-            f"{where}: {name} has dimensions {dimensions(array)}, but axes are read by position, "
+            f"{name} has dimensions {dimensions(array)}, but axes are read by position, "
             "as (sample, time, channel, *space). Arrange them with transpose and expand_dims, or "
             f"pass {name}.values if they are in that order already."
         )
 
 
-def as_number(value: object, name: str, where: str, *, below: float = math.inf) -> float:
+def as_number(value: object, name: str, *, below: float = math.inf) -> float:
     """Return `value` as a float in [0, `below`)."""
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{where}: {name} is {value!r}. It must be a number.")
+        raise TypeError(f"{name} is {value!r}. It must be a number.")
     if not 0 <= float(value) < below:
-        raise ValueError(f"{where}: {name} is {value}. It must be at least 0 and below {below}.")
+        raise ValueError(f"{name} is {value}. It must be at least 0 and below {below}.")
     return float(value)
 
 
-def as_size(
-    value: object, name: str, where: str, *, least: int = 1, most: int = MOST_REPEATS
-) -> int:
+def as_size(value: object, name: str, *, least: int = 1, most: int = MOST_REPEATS) -> int:
     """Return `value` as an int from `least` to `most`."""
-    count = as_count(value, name, where, least=least)
+    count = as_count(value, name, least=least)
     if count > most:
-        raise ValueError(f"{where}: {name} is {count:,}, past the limit of {most:,}.")
+        raise ValueError(f"{name} is {count:,}, past the limit of {most:,}.")
     return count
 
 
@@ -114,12 +113,12 @@ def check_fits(what: str, size: int, advice: str, device: torch.device | None = 
         )
 
 
-def as_device(device: Device, where: str) -> torch.device:
+def as_device(device: Device) -> torch.device:
     """Return `device` with its index filled in, so that it compares equal to a tensor's."""
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(
-            f"{where}: device is {device!r}, which torch cannot use here ({error}). "
+            f"device is {device!r}, which torch cannot use here ({error}). "
             "Pass 'cpu', or leave it out."
         ) from error

@@ -1,6 +1,5 @@
 """Monte Carlo dropout."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
@@ -11,7 +10,8 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor, nn
 
-from cpfast.arrays.convert import as_count
+from cpfast.arguments import as_count
+from cpfast.errors import public, warn
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.arguments import as_number, as_size
 from cpfast.forecast.isolation.randomness import draws_of, seeded
@@ -25,6 +25,7 @@ from cpfast.forecast.stepping import Batch, Stepper
 _WEIGHT_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
+@public
 def mc_dropout(
     model: nn.Module,
     history: Inputs,
@@ -57,19 +58,18 @@ def mc_dropout(
         >>> cpfast.mc_dropout(torch.nn.Dropout(0.1), torch.ones(4, 2, 8), samples=20, seed=0)
         Forecast(mean and std of 20 members, shape (4, 2, 8))
     """
-    where = "mc_dropout"
     if not isinstance(model, nn.Module):
         raise TypeError(
-            f"{where}: model is a {type(model).__name__}, which has no layers to switch to dropout "
+            f"model is a {type(model).__name__}, which has no layers to switch to dropout "
             "or to give a rate. Pass the torch module, and the code around it as adapt=."
         )
-    samples = as_size(samples, "samples", where, least=2)
-    seed = None if seed is None else as_count(seed, "seed", where, least=0)
-    if rate is not None and (rate := as_number(rate, "rate", where, below=1)) == 0:
-        raise ValueError(f"{where}: rate is 0, which gives no spread. The paper uses rate=0.05.")
+    samples = as_size(samples, "samples", least=2)
+    seed = None if seed is None else as_count(seed, "seed", least=0)
+    if rate is not None and (rate := as_number(rate, "rate", below=1)) == 0:
+        raise ValueError("rate is 0, which gives no spread. The paper uses rate=0.05.")
 
     entropy = np.random.SeedSequence(seed)
-    with Runner(where, history, Steady.PASS if steps is None else steps, **options) as runner:
+    with Runner(history, Steady.PASS if steps is None else steps, **options) as runner:
         runner.members = samples
         stepper = runner.borrow(model, switch_on=lambda own: _switch_on(own, rate, runner))
         assert stepper.masks is not None
@@ -98,10 +98,7 @@ def mc_dropout(
 
         mean, std = runner.moments(samples, members, together=samples)
     if not std.any():
-        warnings.warn(
-            f"{where}: all {samples} rollouts were equal. Does the forward pass use the dropout?",
-            stacklevel=2,
-        )
+        warn(f"all {samples} rollouts were equal. Does the forward pass use the dropout?")
     return Forecast(mean, std, samples)
 
 

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import Data
+from cpfast.errors import public
 from cpfast.forecast.rollouts import Forecast
 from cpfast.forecast.runner import Options, Runner, as_members
 from cpfast.forecast.stepping import Batch, Model, Stepper
 from cpfast.forecast.transforms import Transform, transformed
 
 
+@public
 def symmetry_average(
     model: Model,
     history: Data,
@@ -42,8 +44,8 @@ def symmetry_average(
         >>> cpfast.symmetry_average(torch.sin, torch.rand(4, 1, 1, 8), steps=3, transforms=both)
         Forecast(mean and std of 2 members, shape (4, 3, 1, 8))
     """
-    transforms = as_members(transforms, "transforms", "symmetry_average")
-    with Runner("symmetry_average", history, steps, **options) as runner:
+    transforms = as_members(transforms, "transforms")
+    with Runner(history, steps, **options) as runner:
         for transform in transforms:
             _check(transform, runner)
         runner.members = len(transforms)
@@ -55,6 +57,7 @@ def symmetry_average(
     return Forecast(mean, std, len(transforms))
 
 
+@public
 def equivariance_error(
     model: Model, history: Data, steps: int, *, transform: Transform, **options: Unpack[Options]
 ) -> float:
@@ -76,7 +79,7 @@ def equivariance_error(
         >>> cpfast.equivariance_error(torch.neg, torch.rand(4, 1, 1, 8, 8), 3, transform=turn)
         0.0
     """
-    with Runner("equivariance_error", history, steps, **options) as runner:
+    with Runner(history, steps, **options) as runner:
         _check(transform, runner)
         stepper = runner.borrow(model)
         error, size = torch.zeros(2, dtype=torch.float64, device="cpu")
@@ -96,12 +99,12 @@ def _check(transform: Transform, runner: Runner) -> None:
     """Refuse a transform that does not fit the history, before any model runs."""
     if not isinstance(transform, Transform):
         raise TypeError(
-            f"{runner.where}: got a {type(transform).__name__} as a transform. "
+            f"got a {type(transform).__name__} as a transform. "
             "Pass a Transform, such as Transform.rotation()."
         )
     if transform.ndim != runner.history.ndim - 3:
         raise ValueError(
-            f"{runner.where}: {transform} has {transform.ndim} space axes, but history of shape "
+            f"{transform} has {transform.ndim} space axes, but history of shape "
             f"{tuple(runner.history.shape)} has {runner.history.ndim - 3}. Build it with that ndim."
         )
     transformed(transform, runner.history[0, 0])

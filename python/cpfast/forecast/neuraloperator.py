@@ -99,11 +99,11 @@ def renew_caches(modules: list[nn.Module], device: torch.device) -> None:
         padding._padding, padding._unpad_indices = {}, {}
 
 
-def check_processor(processor: object, where: str) -> None:
+def check_processor(processor: object) -> None:
     """Refuse what is not a data processor."""
     if not all(callable(getattr(processor, name, None)) for name in ("preprocess", "postprocess")):
         raise TypeError(
-            f"{where}: data_processor is a {type(processor).__name__}. It must have "
+            f"data_processor is a {type(processor).__name__}. It must have "
             "preprocess(sample) and postprocess(out, sample), as neuraloperator's have."
         )
     # Its test of `self.train`, which is a method, is always true.
@@ -111,7 +111,7 @@ def check_processor(processor: object, where: str) -> None:
     stock = origin == "neuralop.datasets.data_transforms" and not hasattr(processor, "patcher")
     if stock and getattr(processor, "out_normalizer", None) is not None:
         raise ValueError(
-            f"{where}: data_processor is from neuraloperator {version()}, which never undoes its "
+            f"data_processor is from neuraloperator {version()}, which never undoes its "
             "out_normalizer. Use wrap(model, encode=in_normalizer.transform, "
             "decode=out_normalizer.inverse_transform), or upgrade neuraloperator."
         )

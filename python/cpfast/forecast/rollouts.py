@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from cpfast.arrays.convert import Array, Data
+from cpfast.errors import public
 from cpfast.forecast.arguments import Device
 from cpfast.forecast.runner import Inputs, Options, Runner, Steady, as_members
 from cpfast.forecast.stepping import Model
@@ -35,6 +36,7 @@ class Forecast:
         return f"Forecast(mean and std of {self.members} members, shape {tuple(self.mean.shape)})"
 
 
+@public
 def rollout(
     model: Model,
     history: Data,
@@ -94,6 +96,7 @@ def rollout(
         return runner.collect(runner.borrow(model))
 
 
+@public
 def predict(model: Model, x: Inputs, **options: Unpack[Options]) -> Array:
     """Run a steady operator once on each sample, in batches, in eval mode and without gradients.
 
@@ -110,10 +113,11 @@ def predict(model: Model, x: Inputs, **options: Unpack[Options]) -> Array:
         >>> cpfast.predict(torch.nn.Conv2d(3, 1, 1), torch.zeros(10, 3, 8, 6)).shape
         torch.Size([10, 1, 8, 6])
     """
-    with Runner("predict", x, Steady.PASS, **options) as runner:
+    with Runner(x, Steady.PASS, **options) as runner:
         return runner.collect(runner.borrow(model))
 
 
+@public
 def ensemble(
     models: Iterable[Model], history: Inputs, steps: int | None = None, **options: Unpack[Options]
 ) -> Forecast:
@@ -134,8 +138,8 @@ def ensemble(
         >>> cpfast.ensemble([torch.sin, torch.cos], torch.zeros(4, 1, 1, 8), steps=3)
         Forecast(mean and std of 2 members, shape (4, 3, 1, 8))
     """
-    models = as_members(models, "models", "ensemble")
-    with Runner("ensemble", history, Steady.PASS if steps is None else steps, **options) as runner:
+    models = as_members(models, "models")
+    with Runner(history, Steady.PASS if steps is None else steps, **options) as runner:
         steppers = runner.borrow_all({f"models[{i}]": model for i, model in enumerate(models)})
         mean, std = runner.moments(
             len(models), lambda _, batch: (s.unroll(batch, runner.steps)[None] for s in steppers)

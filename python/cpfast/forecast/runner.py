@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cpfast.arrays.convert import Array, Data, as_count, as_raw_tensor, as_tensor, like
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import Array, Data, as_raw_tensor, as_tensor, like
 from cpfast.arrays.devices import on_huge_pages
 from cpfast.forecast.arguments import (
     MOST_REPEATS,
@@ -64,44 +65,41 @@ class Options(TypedDict, total=False):
 class Runner(ExitStack):
     """One call's rollouts. Leaving the `with` block hands back every model that it borrowed."""
 
-    def __init__(
-        self, where: str, history: Inputs, steps: int | Steady, **options: Unpack[Options]
-    ) -> None:
+    def __init__(self, history: Inputs, steps: int | Steady, **options: Unpack[Options]) -> None:
         super().__init__()
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             known = ", ".join(Options.__annotations__)
-            raise TypeError(f"{where}: there is no option {unknown[0]!r}. Rollouts take {known}.")
-        self.where = where
+            raise TypeError(f"there is no option {unknown[0]!r}. Rollouts take {known}.")
         self._steady = steps is Steady.PASS
         self._sample: Mapping[str, Data] = {}
         if self._steady and isinstance(history, Mapping):
             if "x" not in history:
                 raise ValueError(
-                    f"{where}: the dict has the keys {list(history)}. The input must be under 'x'."
+                    f"the dict has the keys {list(history)}. The input must be under 'x'."
                 )
             self._sample = {k: v for k, v in history.items() if hasattr(v, "shape")}
             history = history["x"]
         if self._steady:
-            self.history, self.steps = as_inputs(history, "x", where)[:, None], 1
+            self.history, self.steps = as_inputs(history, "x")[:, None], 1
         else:
-            self.history = as_frames(history, "history", where)
-            self.steps = as_size(steps, "steps", where)
+            self.history = as_frames(history, "history")
+            self.steps = as_size(steps, "steps")
         self._original = history
         self._static = self._as_static(options.get("static"))
         self._adapt = options.get("adapt")
         if self._adapt is not None and not callable(self._adapt):
-            raise TypeError(f"{where}: adapt is {self._adapt!r}. Pass a function of (model, x).")
+            raise TypeError(f"adapt is {self._adapt!r}. Pass a function of (model, x).")
         size, memory = options.get("batch_size"), options.get("max_memory")
         if size is not None and memory is not None:
-            raise ValueError(f"{where}: both batch_size and max_memory were given. Choose one.")
-        self._rows = None if size is None else as_count(size, "batch_size", where)
-        self._memory = None if memory is None else as_count(memory, "max_memory", where)
+            raise ValueError("both batch_size and max_memory were given. Choose one.")
+        self._rows = None if size is None else as_count(size, "batch_size")
+        self._memory = None if memory is None else as_count(memory, "max_memory")
         device = options.get("device")
-        self._device = None if device is None else as_device(device, where)
+        self._device = None if device is None else as_device(device)
         self._progress = options.get("progress", False)
         self._fast = options.get("fast", True)
         if not isinstance(self._fast, bool | np.bool_):
-            raise TypeError(f"{where}: fast is {self._fast!r}. It must be True or False.")
+            raise TypeError(f"fast is {self._fast!r}. It must be True or False.")
         self._steppers: list[Stepper] = []
         self._bar: Any = None
         self.members = 1
@@ -122,7 +120,7 @@ class Runner(ExitStack):
         for name, model in models.items():
             if not callable(model):
                 raise TypeError(
-                    f"{self.where}: {name} is a {type(model).__name__}. It must be a torch module "
+                    f"{name} is a {type(model).__name__}. It must be a torch module "
                     "or a function from [batch, time * channel, *space] to the next frame."
                 )
         devices = [self._device or device_of(m) or self.history.device for m in models.values()]
@@ -138,7 +136,7 @@ class Runner(ExitStack):
             dtype = dtype_of(model) or torch.promote_types(self.history.dtype, torch.float32)
             by_name = keywords.call if keywords.leads_with(model, self._static) else None
             adapt = self._adapt or by_name
-            stepper = Stepper(self.where, model, device, dtype, adapt, steady=self._steady)
+            stepper = Stepper(model, device, dtype, adapt, steady=self._steady)
             steppers.append(replace(stepper, masks=switch_on(stepper)) if switch_on else stepper)
         rollouts = len(self.history) * self.members
         job = Job(self.history, self.steps, rollouts, self._rows, bool(self._static), Workspace())
@@ -164,9 +162,7 @@ class Runner(ExitStack):
         """Each batch with its samples, leaving room for `together` of each one's `members`."""
         n, rows = len(self.history), max(1, self.rows() // together)
         if self._progress:
-            self._bar = self.enter_context(
-                progress_bar(total=members * n, desc=self.where, unit="rollout")
-            )
+            self._bar = self.enter_context(progress_bar(total=members * n, unit="rollout"))
         for start in range(0, n, rows):
             samples = slice(start, min(n, start + rows))
             yield samples, self._batch(samples)
@@ -216,14 +212,14 @@ class Runner(ExitStack):
         if len(shapes) > 1:
             first, second = sorted(tuple(shape[1:]) for shape in shapes)
             raise ValueError(
-                f"{self.where}: one output has shape {first} and another {second}. They must be "
+                f"one output has shape {first} and another {second}. They must be "
                 "equal for all samples and members."
             )
 
     def _as_static(self, static: Mapping[str, Data] | None) -> dict[str, Tensor]:
-        fields = _as_static(static, len(self.history), self.where)
+        fields = _as_static(static, len(self.history))
         for name, field in (static or {}).items():
-            check_same_order(field, self._original, f"static[{name!r}]", self.where)
+            check_same_order(field, self._original, f"static[{name!r}]")
         return fields
 
     def _batch(self, samples: slice) -> Batch:
@@ -237,7 +233,7 @@ class Runner(ExitStack):
     def _empty(self, count: int, frame: torch.Size) -> list[Tensor]:
         shape, dtype = (len(self.history), self.steps, *frame), self._dtype()
         check_fits(
-            f"{self.where}: the result, of shape {shape},",
+            f"the result, of shape {shape},",
             count * math.prod(shape) * dtype.itemsize,
             "Lower steps, or pass fewer samples at a time.",
             self.history.device,
@@ -245,34 +241,34 @@ class Runner(ExitStack):
         return [on_huge_pages(self.history.new_empty(shape, dtype=dtype)) for _ in range(count)]
 
 
-def as_members(members: Iterable[T], name: str, where: str) -> list[T]:
+def as_members(members: Iterable[T], name: str) -> list[T]:
     """Return `members` as a list of at least two, which a standard deviation needs."""
     # A Sequential iterates, but over the layers of one model.
     if not isinstance(members, Iterable) or isinstance(members, nn.Sequential | Mapping):
-        raise TypeError(f"{where}: {name} is one {type(members).__name__}. Pass a list of {name}.")
+        raise TypeError(f"{name} is one {type(members).__name__}. Pass a list of {name}.")
     listed = list(islice(members, MOST_REPEATS + 1))
     if len(listed) > MOST_REPEATS:
-        raise ValueError(f"{where}: {name} has more entries than the limit of {MOST_REPEATS:,}.")
+        raise ValueError(f"{name} has more entries than the limit of {MOST_REPEATS:,}.")
     if len(listed) < 2:
-        raise ValueError(f"{where}: {name} has {len(listed)} entries. A std needs at least 2.")
+        raise ValueError(f"{name} has {len(listed)} entries. A std needs at least 2.")
     return listed
 
 
-def _as_static(static: Mapping[str, Data] | None, n: int, where: str) -> dict[str, Tensor]:
+def _as_static(static: Mapping[str, Data] | None, n: int) -> dict[str, Tensor]:
     if static is None:
         return {}
     if not isinstance(static, Mapping) or not all(isinstance(name, str) for name in static):
         raise TypeError(
-            f"{where}: static is a {type(static).__name__}. Pass a dict from the model's keyword "
+            f"static is a {type(static).__name__}. Pass a dict from the model's keyword "
             "names to arrays, such as {'force': force}."
         )
     fields = {}
     for name, array in static.items():
         convert = as_tensor if isinstance(array, np.ma.MaskedArray) else as_raw_tensor
-        value = convert(without_names(array), f"static[{name!r}]", where)
+        value = convert(without_names(array), f"static[{name!r}]")
         if value.ndim == 0 or len(value) not in (1, n):
             raise ValueError(
-                f"{where}: static[{name!r}] has shape {tuple(value.shape)}. Its first axis must "
+                f"static[{name!r}] has shape {tuple(value.shape)}. Its first axis must "
                 f"be {n}, one entry a sample, or 1 to share it; add that axis with [None]."
             )
         fields[name] = value.expand(n, *value.shape[1:])

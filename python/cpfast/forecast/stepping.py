@@ -43,7 +43,6 @@ class Batch:
 class Stepper:
     """A model that is ready to run, with the device and float type of its input."""
 
-    where: str
     model: Model
     device: torch.device
     dtype: torch.dtype
@@ -97,9 +96,9 @@ class Stepper:
     def _describe_input(self, window: Tensor) -> str:
         shape, space = tuple(window.shape), " ".join(space_names(window.ndim - 2))
         if self.steady:
-            return f"{self.where}: the model got shape {shape}, in one pass with no steps."
+            return f"the model got shape {shape}, in one pass with no steps."
         return (
-            f"{self.where}: the model got [batch, time * channel, *space] = {shape}. If it takes "
+            f"the model got [batch, time * channel, *space] = {shape}. If it takes "
             f"another layout, say which, as in wrap(model, input='b {space} (t c)')."
         )
 
@@ -113,7 +112,7 @@ class Stepper:
         if not isinstance(output, Tensor) or output.is_complex():
             found = output.dtype if isinstance(output, Tensor) else type(output).__name__
             raise TypeError(
-                f"{self.where}: the model returned a {found}. It must return one real tensor; "
+                f"the model returned a {found}. It must return one real tensor; "
                 "pick that out with wrap(model, decode=...)."
             )
         if output.shape == frame or (self.steady and output.shape[:1] == frame[:1]):
@@ -122,10 +121,10 @@ class Stepper:
             return output
         returned = f"the model returned shape {tuple(output.shape)} for a batch of {frame[0]}"
         if self.steady:
-            raise ValueError(f"{self.where}: {returned}. Its first axis must be the batch.")
+            raise ValueError(f"{returned}. Its first axis must be the batch.")
         fitting = suggest(output.shape, frame)
         raise ValueError(
-            f"{self.where}: {returned}. It must return the next frame, [batch, channel, *space] = "
+            f"{returned}. It must return the next frame, [batch, channel, *space] = "
             f"{tuple(frame)}, or several as [batch, time, channel, *space]. "
             + (f"Try wrap(model, output={fitting!r})." if fitting else "Reshape it with wrap.")
         )

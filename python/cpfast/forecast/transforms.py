@@ -9,7 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import Array, as_count, as_tensor, like
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import Array, as_tensor, like
+from cpfast.errors import public
 from cpfast.forecast.arguments import as_size
 
 _KINDS = ("scalar", "pseudoscalar", "vector", "pseudovector")
@@ -21,6 +23,7 @@ _MOST_SHIFTS = 2**16
 Offset = TypeVar("Offset", int, Fraction)
 
 
+@public
 @dataclass(frozen=True)
 class Transform:
     """A map of the grid onto itself. Call it on fields `[..., channel, *space]`.
@@ -46,7 +49,7 @@ class Transform:
     @classmethod
     def identity(cls, *, ndim: int = 2) -> "Transform":
         """The transform that changes nothing."""
-        ndim = as_size(ndim, "ndim", "Transform", most=_MOST_AXES)
+        ndim = as_size(ndim, "ndim", most=_MOST_AXES)
         return cls(tuple(range(ndim)), (1,) * ndim, (Fraction(0),) * ndim, (0,) * ndim)
 
     @classmethod
@@ -160,7 +163,7 @@ class Transform:
 
     def __call__(self, field: Array) -> Array:
         """Transform `field`, `[..., channel, *space]`, into a new array of the same kind."""
-        return like(transformed(self, as_tensor(field, "field", "Transform")), field)
+        return like(transformed(self, as_tensor(field, "field")), field)
 
     def __repr__(self) -> str:
         names = "xyz"[: self.ndim] if self.ndim <= 3 else [f"x{i}" for i in range(self.ndim)]
@@ -226,6 +229,7 @@ def transformed(transform: Transform, field: Tensor) -> Tensor:
     return result.mul_(field.new_tensor(signs).view(-1, *[1] * transform.ndim))
 
 
+@public
 def navier_stokes_symmetries(*, shifts: int = 1) -> list[Transform]:
     """List the symmetries of the vorticity that `generate_navier_stokes` makes.
 
@@ -244,7 +248,7 @@ def navier_stokes_symmetries(*, shifts: int = 1) -> list[Transform]:
         >>> len(cpfast.navier_stokes_symmetries(shifts=2))
         8
     """
-    shifts = as_size(shifts, "shifts", "navier_stokes_symmetries", most=_MOST_SHIFTS)
+    shifts = as_size(shifts, "shifts", most=_MOST_SHIFTS)
     half_turn = Transform.shift(1 / 4, 0) @ Transform.rotation(2, about_origin=True)
     mirror = Transform.shift(1 / 2, 0) @ Transform.swap()
     other_mirror = Transform.shift(3 / 4, 0) @ Transform.rotation(2, about_origin=True)
@@ -254,7 +258,7 @@ def navier_stokes_symmetries(*, shifts: int = 1) -> list[Transform]:
 
 
 def _as_integer(value: int, name: str) -> int:
-    return as_count(value, name, "Transform", least=-(2**63))
+    return as_count(value, name, least=-(2**63))
 
 
 def _as_axis(axis: int, ndim: int) -> int:

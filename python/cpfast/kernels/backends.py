@@ -3,7 +3,6 @@
 import functools
 import importlib
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +12,8 @@ from typing import Any
 
 import torch  # First, so that _cpu shares torch's OpenMP runtime.
 
-from cpfast.kernels import _cpu
+import cpfast.kernels._cpu as _cpu
+from cpfast.errors import warn
 from cpfast.kernels.load_errors import explain, foreseen_error
 
 
@@ -92,10 +92,9 @@ def _cuda_is_usable(index: int) -> bool:
     with torch.cuda.device(index):
         cause = why_unusable(index)
     if cause:
-        warnings.warn(
+        warn(
             f"cpfast uses its slower PyTorch code on cuda:{index}, with the same results: {cause}.",
             RuntimeWarning,
-            stacklevel=2,
         )
     return not cause
 

@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cpfast.arrays.fields import Fields, as_matrix, optional_matrix
-
 Operands = Sequence[Tensor | None]
 
 MAX_RANKS = 8
@@ -41,15 +39,6 @@ class Source(NamedTuple):
     scale: Tensor | None = None
     mask: Tensor | None = None
 
-    @classmethod
-    def of(cls, fields: Fields, score: ScoreKind) -> "Source":
-        assert fields.truth is not None
-        above_upper = score == ScoreKind.ABOVE and fields.upper is not None
-        pred = fields.upper if above_upper else fields.pred
-        upper = fields.upper if score == ScoreKind.INTERVAL else None
-        others = (pred, upper, fields.scale, fields.mask)
-        return cls(score, as_matrix(fields.truth), *map(optional_matrix, others))
-
     @property
     def operands(self) -> list[Tensor | None]:
         return [self.truth, self.pred, self.upper, self.scale, self.mask]
@@ -63,14 +52,6 @@ class Intervals(NamedTuple):
     scale: Tensor | None = None
     radius_below: Tensor | None = None
     radius_above: Tensor | None = None
-
-    @classmethod
-    def of(
-        cls, fields: Fields, below: Tensor | None = None, above: Tensor | None = None
-    ) -> "Intervals":
-        assert fields.pred is not None
-        upper, scale = optional_matrix(fields.upper), optional_matrix(fields.scale)
-        return cls(as_matrix(fields.pred), upper, scale, below, above)
 
 
 class Rank(NamedTuple):

@@ -5,24 +5,26 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.arrays.convert import Data, as_count, as_tensor
+from cpfast.arrays.convert import Data
 from cpfast.arrays.devices import to_device
-from cpfast.arrays.fields import Fields, broadcast
-from cpfast.arrays.forms import NamedForm
-from cpfast.arrays.labels import has_names
 from cpfast.conformal.guarantees.groups import check_weights
-from cpfast.conformal.members import Members
+from cpfast.errors import public
 from cpfast.kernels.operations.ensemble_sums import MAX_MEMBERS
 from cpfast.metrics.curve import Floats
+from cpfast.metrics.sums import axis_along
+from cpfast.samples.batch import Batch
+from cpfast.samples.gather import gather
+from cpfast.samples.grids import broadcast
+from cpfast.samples.partitioned import for_each_field
+from cpfast.samples.predictions import Members
 
-_WHERE = "ensemble_metrics"
 _SUMS = 6
 _SHORT_RUN = 16  # Fewer adjacent cells than this would leave most of a vector empty.
 
@@ -80,6 +82,8 @@ def ensemble_metrics(
     along: int | str,
     sample_dim: str | None = None,
 ) -> list[EnsembleMetrics | None]: ...
+@public
+@for_each_field
 def ensemble_metrics(
     members: Members,
     truth: Data,
@@ -112,62 +116,45 @@ def ensemble_metrics(
         >>> metrics.crps, round(metrics.fair_crps, 3), metrics.rank_histogram
         (0.375, 0.167, array([0., 0., 1., 0., 0.]))
     """
-    stack, fields = _check(members, truth, mask, sample_dim)
-    assert fields.truth is not None
-    axis, ndim = fields.form.axes(_WHERE, "along", along), len(fields.shape)
-    if along is not None and as_count(axis, "along", _WHERE, least=-ndim) >= ndim:
-        raise ValueError(f"{_WHERE}: along is {along}, but truth has only {ndim} axes.")
-    operands = [stack, fields.truth, _as_rows(fields.mask), _as_rows(_weights(fields, weights))]
-    blocks = _blocks(operands, None if along is None else axis % ndim)
+    if not isinstance(members, Members):
+        raise TypeError(
+            f"members is a {type(members).__name__}. Say which axis holds them, as in "
+            "cpfast.Members(array, axis=1)."
+        )
+    if members.count > MAX_MEMBERS:
+        raise ValueError(f"there are {members.count} members. The limit is {MAX_MEMBERS}.")
+    samples = gather(
+        members, truth, mask=mask, weights=weights, names={"pred": "a member"}, keep_members=True,
+        sample_dim=sample_dim,
+    )  # fmt: skip
+    batch = samples.whole()
+    shares = _shares(samples.shared.get("weights", batch.weights), batch)
+    stack = cast(Tensor, batch.members).movedim(-1, 0)
+    operands = [stack, batch.truth, _as_rows(batch.mask), _as_rows(shares)]
+    blocks = _blocks(operands, axis_along(samples, along))
     sums = (torch.cat(kernels.ensemble_sums(*block), 1) for block in blocks)
     rows = reduce(Tensor.add_, sums).cpu().numpy()
     if not np.isfinite(rows[:, 2]).all():
         raise ValueError(
-            f"{_WHERE}: a member is NaN or infinite where the truth is observed, or a truth is "
+            "a member is NaN or infinite where the truth is observed, or a truth is "
             "infinite. A failed forecast has no score; to judge only the others, pass a mask that "
             "is true where all the members are finite."
         )
     results = [_measure(row, members.count) for row in rows]
     first = next((result for result in results if result is not None), None)
     if first is None:
-        raise ValueError(f"{_WHERE}: every truth is NaN or masked. At least one must be observed.")
+        raise ValueError("every truth is NaN or masked. At least one must be observed.")
     return first if along is None else results
 
 
-def _check(
-    members: Members, truth: Data, mask: Data | None, sample_dim: str | None
-) -> tuple[Tensor, Fields]:
-    """The members [m, n, *field], and the others in that order and on their device."""
-    if not isinstance(members, Members):
-        raise TypeError(
-            f"{_WHERE}: members is a {type(members).__name__}. Say which axis holds them, as in "
-            "cpfast.Members(array, axis=1)."
-        )
-    if members.count > MAX_MEMBERS:
-        raise ValueError(
-            f"{_WHERE}: there are {members.count} members. The limit is {MAX_MEMBERS}."
-        )
-    stack, one = members._stack(_WHERE), members._one()
-    if has_names(one):
-        one = one.copy(deep=False, data=stack[0].numpy())
-    elif not isinstance(one, Tensor):
-        one = stack[0].numpy() if stack.is_cpu else stack[0]
-    fields = Fields.check(
-        _WHERE, pred=one, truth=truth, mask=mask, names={"pred": "a member"}, sample_dim=sample_dim
-    )
-    if isinstance(fields.form, NamedForm):
-        stack = stack.permute(0, *(1 + one.dims.index(dim) for dim in fields.form.dims))
-    return stack.to(fields.device), fields
-
-
-def _weights(fields: Fields, weights: Data | None) -> Tensor | None:
-    """As shares of the largest."""
+def _shares(weights: Tensor | None, batch: Batch) -> Tensor | None:
+    """Of the largest weight. What is broadcast is not written out."""
     if weights is None:
         return None
-    given = as_tensor(fields.form.place(_WHERE, "weights", weights), "weights", _WHERE)
-    broadcast(_WHERE, "weights", given, fields.shape)
-    sizes = check_weights(_WHERE, given, given.shape)
-    return to_device(sizes / sizes.amax(), fields.device).expand(fields.shape)
+    whole = broadcast("weights", weights, batch.shape)
+    given = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]
+    sizes = check_weights(given, given.shape)
+    return to_device(sizes / sizes.amax(), batch.device).expand(batch.shape)
 
 
 def _as_rows(tensor: Tensor | None) -> Tensor | None:

@@ -7,7 +7,8 @@ from typing import overload
 
 import numpy as np
 
-from cpfast.arrays.convert import Data, as_count
+from cpfast.arrays.convert import Data
+from cpfast.errors import public
 from cpfast.metrics.curve import LEVELS, Floats, half_widths, miscalibration_area
 from cpfast.metrics.recalibration import (
     Recalibration,
@@ -20,8 +21,11 @@ from cpfast.metrics.sums import (
     GaussianSums,
     describe_invalid,
     edges_at,
+    forecasts_along,
+    gather_gaussian,
     sum_forecast,
 )
+from cpfast.samples.partitioned import for_each_field
 
 # The interval score is the mean over the central intervals of these levels.
 SCORE_LEVELS = np.linspace(0.01, 0.99, 99)
@@ -96,6 +100,8 @@ def gaussian_metrics(
     recalibration: Recalibration | None = None,
     sample_dim: str | None = None,
 ) -> list[GaussianMetrics | None]: ...
+@public
+@for_each_field
 def gaussian_metrics(
     mean: Data,
     std: Data,
@@ -131,25 +137,19 @@ def gaussian_metrics(
         >>> round(metrics.rmse, 1), metrics.miscalibration_area < 0.01
         (1.0, True)
     """
-    where = "gaussian_metrics"
-    forecast = GaussianForecast.check(where, mean, std, truth, mask, sample_dim=sample_dim)
-    check_recalibration(where, recalibration)
-    axis = forecast.form.axes(where, "along", along)
-    ndim = forecast.truth.ndim
-    if along is not None and as_count(axis, "along", where, least=-ndim) >= ndim:
-        raise ValueError(f"{where}: along is {along}, but truth has only {ndim} axes.")
-    parts = [forecast] if along is None else forecast.unbind(axis)
-    results = [_measure(part, recalibration) for part in parts]
+    samples = gather_gaussian(mean, std, truth, mask=mask, sample_dim=sample_dim)
+    check_recalibration(recalibration)
+    results = [_measure(part, recalibration) for part in forecasts_along(samples, along)]
     first = next((result for result in results if result is not None), None)
     if first is None:
-        raise ValueError(f"{where}: every truth is NaN or masked. At least one must be observed.")
+        raise ValueError("every truth is NaN or masked. At least one must be observed.")
     return first if along is None else results
 
 
 def _measure(forecast: GaussianForecast, given: Recalibration | None) -> GaussianMetrics | None:
     sums = sum_forecast(forecast, *score_bins())
     if sums.invalid:
-        raise ValueError(f"gaussian_metrics: {describe_invalid(forecast)}")
+        raise ValueError(describe_invalid(forecast))
     return metrics_from(sums, given, lambda maps: _recalibrated_curves(forecast, maps))
 
 

@@ -1,20 +1,24 @@
 """Isotonic recalibration of Gaussian intervals (Kuleshov, Fenner and Ermon 2018)."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from cpfast.arguments import as_share
 from cpfast.arrays.convert import Data, Result
-from cpfast.conformal.ranks import as_share
-from cpfast.files import PathLike, create_stored, open_stored
+from cpfast.errors import public
 from cpfast.metrics.curve import LEVELS, Floats, half_widths
-from cpfast.metrics.sums import GaussianForecast
+from cpfast.metrics.sums import gather_gaussian
+from cpfast.storage.files import PathLike, create_stored, open_stored
 
 FORMAT_VERSION = 2
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Recalibration:
     """A monotone map from the coverage that you want to the Gaussian level that gave it.
@@ -41,7 +45,7 @@ class Recalibration:
             well_formed = knots.ndim == 1 and knots.size and knots.shape == self.levels.shape
             if not (well_formed and np.all(np.diff(knots, prepend=0, append=1) >= 0)):
                 raise ValueError(
-                    "Recalibration: coverages and levels must be equally long, ascending and "
+                    "coverages and levels must be equally long, ascending and "
                     "within [0, 1]. Take a map from gaussian_metrics(...).recalibration."
                 )
 
@@ -57,7 +61,7 @@ class Recalibration:
         Returns:
             The number of stds that takes the place of the Gaussian's Φ⁻¹(1 − α/2).
         """
-        coverage = float(1 - as_share(alpha, "alpha", "Recalibration"))
+        coverage = float(1 - as_share(alpha, "alpha"))
         return float(recalibrated_half_widths(self, np.array([coverage]))[0])
 
     def interval(self, mean: Data, std: Data, alpha: float = 0.05) -> tuple[Result, Result]:
@@ -71,12 +75,18 @@ class Recalibration:
         Returns:
             The lower and the upper bounds, as arrays like `mean`.
         """
-        where = "Recalibration.interval"
-        forecast = GaussianForecast.check(where, mean, std, mean, None)
-        centre = forecast.mean
-        spread = forecast.std.to(torch.promote_types(forecast.std.dtype, torch.float32))
-        radius = torch.where(spread == 0, spread, spread * self.half_width(alpha))
-        return forecast.form.restore(centre - radius), forecast.form.restore(centre + radius)
+        samples, stds = gather_gaussian(mean, std), self.half_width(alpha)
+
+        def bound(sign: int, centre: Tensor, std: Tensor) -> Tensor:
+            spread = std.to(torch.promote_types(std.dtype, torch.float32))
+            return centre + torch.where(spread == 0, spread, spread * (sign * stds))
+
+        batch = samples.whole()
+        lower, upper = (
+            [*map(side, batch.pred, batch.scale)] if batch.meshes else side(batch.pred, batch.scale)
+            for side in (partial(bound, -1), partial(bound, 1))
+        )
+        return samples.form.restore(lower), samples.form.restore(upper)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the map to one HDF5 file.
@@ -111,10 +121,10 @@ class Recalibration:
                 raise OSError("its coverages and levels are no ascending map") from error
 
 
-def check_recalibration(where: str, given: object) -> None:
+def check_recalibration(given: object) -> None:
     if not isinstance(given, Recalibration | None):
         raise TypeError(
-            f"{where}: recalibration is a {type(given).__name__}. It must be a Recalibration: "
+            f"recalibration is a {type(given).__name__}. It must be a Recalibration: "
             "pass gaussian_metrics(...).recalibration, from other samples."
         )
 

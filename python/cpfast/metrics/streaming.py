@@ -1,21 +1,17 @@
 """Gaussian metrics from batches."""
 
 from contextlib import nullcontext
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import Data, as_count
-from cpfast.arrays.labels import Labels
-from cpfast.conformal.streaming.accumulator import (
-    Accumulator,
-    check_alike,
-    fingerprint,
-    labels_fingerprint,
-)
-from cpfast.forks import lock_of
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import Data
+from cpfast.errors import public
+from cpfast.forks import lock_of, locked
+from cpfast.labels.labels import Labels
 from cpfast.metrics.curve import LEVELS, Floats
 from cpfast.metrics.gaussian import GaussianMetrics, metrics_from, score_bins
 from cpfast.metrics.recalibration import (
@@ -28,17 +24,22 @@ from cpfast.metrics.sums import (
     GaussianSums,
     describe_invalid,
     edges_at,
+    forecasts_along,
+    gather_gaussian,
     sum_forecast,
 )
+from cpfast.samples.schema import Schema
+from cpfast.streaming.accumulator import (
+    Accumulator,
+    check_alike,
+    check_same_labels,
+    fingerprint,
+    labels_fingerprint,
+)
+from cpfast.streaming.distributed import Packet
 
 
-class _Field(NamedTuple):
-    """What the first batch shows, and the others must repeat."""
-
-    shape: list[int]
-    labels: Labels | None
-
-
+@public
 class GaussianEvaluator(Accumulator):
     """Takes batches and gives what `gaussian_metrics` would give on them all.
 
@@ -67,15 +68,14 @@ class GaussianEvaluator(Accumulator):
         recalibration: Recalibration | None = None,
         sample_dim: str | None = None,
     ) -> None:
-        where = "GaussianEvaluator"
-        check_recalibration(where, recalibration)
-        self._along = along if isinstance(along, str | None) else as_count(along, "along", where)
+        check_recalibration(recalibration)
+        self._along = along if isinstance(along, str | None) else as_count(along, "along")
         self._given, self._sample_dim = recalibration, sample_dim
         self._passes = [score_bins()]
         if recalibration is not None:
             edges = edges_at(recalibrated_half_widths(recalibration, LEVELS))
             self._passes.append((edges, np.zeros((len(edges) + 1, 2))))
-        self._field: _Field | None = None
+        self._schema: Schema | None = None
         self._sums: dict[str, Tensor] = {}
 
     def update(self, mean: Data, std: Data, truth: Data, *, mask: Data | None = None) -> Self:
@@ -91,33 +91,25 @@ class GaussianEvaluator(Accumulator):
             Self.
         """
         # The first batch settles the field that the others are matched with.
-        with lock_of(self) if self._field is None else nullcontext():
+        with lock_of(self) if self._schema is None else nullcontext():
             self._update(mean, std, truth, mask)
         return self
 
     def _update(self, mean: Data, std: Data, truth: Data, mask: Data | None) -> None:
-        where = "GaussianEvaluator.update"
-        naming = {"owner": self._field} if self._field else {"sample_dim": self._sample_dim}
-        forecast = GaussianForecast.check(where, mean, std, truth, mask, **naming)
-        samples, *field = forecast.truth.shape
-        if self._field is not None:
-            check_alike(where, {"field": self._field.shape}, {"field": field}, "this batch")
-        parts = [forecast]
-        if self._along is not None:
-            axis = as_count(forecast.form.axes(where, "along", self._along), "along", where)
-            if axis > len(field):
-                raise ValueError(f"{where}: along is {axis}, but the field is {tuple(field)}.")
-            parts = forecast.unbind(axis)
+        sample_dim = None if self._schema else self._sample_dim
+        samples = gather_gaussian(
+            mean, std, truth, mask=mask, expect=self._schema, sample_dim=sample_dim
+        )
+        parts = forecasts_along(samples, self._along)
         tensors = {}
         for i, bins in enumerate(self._passes):
             sums = [sum_forecast(part, *bins) for part in parts]
             if any(each.invalid for each in sums):
-                raise ValueError(f"{where}: {describe_invalid(forecast)}")
+                raise ValueError(describe_invalid(GaussianForecast.of(samples.whole())))
             tensors[f"totals.{i}"] = torch.from_numpy(np.stack([each.totals for each in sums]))
             tensors[f"counts.{i}"] = torch.from_numpy(np.stack([each.counts for each in sums]))
-        with lock_of(self):
-            self._field = self._field or _Field(field, forecast.form.labels)
-            self._add({"field": field}, tensors, samples, where)
+        schema = samples.schema
+        self._add(Schema(schema.field, schema.labels, schema.meshes), tensors, samples.count)
 
     def result(self) -> GaussianMetrics | list[GaussianMetrics | None]:
         """Work out the metrics of the samples so far. More batches may follow.
@@ -127,7 +119,7 @@ class GaussianEvaluator(Accumulator):
         """
         sums = self._sums  # An update replaces them all at once.
         if not (sums and sums["counts.0"].any()):
-            raise ValueError("GaussianEvaluator.result: no observed truth has gone in yet.")
+            raise ValueError("no observed truth has gone in yet.")
         results = [self._measure(sums, i) for i in range(len(sums["counts.0"]))]
         return results[0] if self._along is None and results[0] else results
 
@@ -152,30 +144,32 @@ class GaussianEvaluator(Accumulator):
 
         return metrics_from(sums, self._given, lambda maps: [*map(curve, maps)])
 
-    def _settings(self) -> dict[str, Any]:
+    def _packet(self) -> Packet:
         knots = () if self._given is None else (self._given.coverages, self._given.levels)
-        given = fingerprint(*map(torch.tensor, knots))
-        settings = {"along": self._along, "recalibration": given}
-        if self._field is None:
-            return settings
-        shape, labels = self._field
-        return settings | {"field": shape, "the labelling": labels_fingerprint(labels)}
-
-    def _tensors(self) -> dict[str, Tensor]:
-        labels = None if self._field is None else self._field.labels
-        return self._sums | ({} if labels is None else {"labels": labels.pack()})
-
-    def _add(
-        self, settings: dict[str, Any], tensors: dict[str, Tensor], samples: int, where: str
-    ) -> None:
-        if self._field is None:
-            shape, packed = settings["field"], tensors.get("labels")
-            self._field = _Field(shape, None if packed is None else Labels.unpack(packed, shape))
-        self._sums = {
-            name: each.cpu() + self._sums.get(name, 0)
-            for name, each in tensors.items()
-            if name != "labels"
+        settings: dict[str, Any] = {
+            "along": self._along,
+            "recalibration": fingerprint(*map(torch.tensor, knots)),
         }
+        tensors = dict(self._sums)
+        if (schema := self._schema) is not None:
+            settings |= {"field": [*schema.field], "meshes": schema.meshes}
+            settings["the labelling"] = labels_fingerprint(schema.labels)
+            tensors |= {} if schema.labels is None else {"labels": schema.labels.pack()}
+        return Packet({"settings": settings, "samples": self._samples}, tensors)
+
+    def _absorb(self, packet: Packet) -> None:
+        settings, sums = packet.facts["settings"], dict(packet.tensors)
+        check_alike(self._packet().facts["settings"], settings)
+        if sums:
+            field, packed = tuple(settings["field"]), sums.pop("labels", None)
+            check_same_labels(self._schema and self._schema.labels, packed, field)
+            labels = None if packed is None else Labels.unpack(packed, field)
+            self._add(Schema(field, labels, settings["meshes"]), sums, packet.facts["samples"])
+
+    @locked
+    def _add(self, schema: Schema, sums: dict[str, Tensor], samples: int) -> None:
+        self._schema = self._schema or schema
+        self._sums = {name: each.cpu() + self._sums.get(name, 0) for name, each in sums.items()}
         self._samples += samples
 
     def _blank(self) -> Self:

@@ -1,7 +1,7 @@
 """One pass over a Gaussian forecast, giving the sums and counts that every metric comes from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.arrays.fields import Fields
-from cpfast.arrays.forms import Form
+from cpfast.arguments import as_count
+from cpfast.labels.quantities import check_scale_units
 from cpfast.metrics.curve import Floats
+from cpfast.samples.batch import Batch
+from cpfast.samples.forms import LabelledForm
+from cpfast.samples.gather import ABSENT, Samples, gather
 
 # A layout that no matrix can view is copied, this many values at a time.
 COPY_BLOCK = 2**18
@@ -26,20 +29,12 @@ class GaussianForecast:
     std: Tensor
     truth: Tensor
     mask: Tensor | None
-    form: Form = field(default_factory=Form)
 
     @classmethod
-    def check(
-        cls, where: str, mean: object, std: object, truth: object, mask: object, **naming: Any
-    ) -> Self:
-        """`naming` is for named arrays, as `Fields.check` takes it."""
-        names = {"pred": "mean", "scale": "std"}
-        fields = Fields.check(
-            where, pred=mean, truth=truth, scale=std, mask=mask, names=names, **naming
-        )
-        if fields.pred is None or fields.scale is None or fields.truth is None:
-            raise TypeError(f"{where}: std is None. Pass the forecast's standard deviation.")
-        return cls(fields.pred, fields.scale, fields.truth, fields.mask, fields.form)
+    def of(cls, batch: Batch) -> Self:
+        """Meshes are taken point by point."""
+        grid = batch.points() if batch.meshes else batch
+        return cls(grid.pred, grid.scale, grid.truth, grid.mask)
 
     def unbind(self, axis: int) -> list[Self]:
         """The forecast at each index of `axis`."""
@@ -91,6 +86,38 @@ class GaussianSums:
     def share_within(self, half_widths: Floats) -> Floats:
         """The share of truths within each of `half_widths` stds; each is an edge, or infinite."""
         return np.cumsum(self.counts)[np.searchsorted(self.edges, half_widths)] / self.count
+
+
+def gather_gaussian(mean: object, std: object, truth: object = ABSENT, **options: Any) -> Samples:
+    """`options` are those of `gather`."""
+    if std is None:
+        raise TypeError("std is None. Pass the forecast's standard deviation.")
+    samples = gather(mean, truth, scale=std, names={"pred": "mean", "scale": "std"}, **options)
+    if isinstance(samples.form, LabelledForm):
+        check_scale_units("std", "mean", samples.form.given)
+    return samples
+
+
+def forecasts_along(samples: Samples, along: int | str | None) -> list[GaussianForecast]:
+    """The whole forecast, or its part at each position on an axis."""
+    batch, axis = samples.whole(), axis_along(samples, along)
+    if batch.meshes and axis == 0:
+        return [GaussianForecast.of(batch.mesh(i)) for i in range(samples.count)]
+    whole = GaussianForecast.of(batch)
+    return [whole] if axis is None else whole.unbind(axis)
+
+
+def axis_along(samples: Samples, along: int | str | None) -> int | None:
+    if along is None:
+        return None
+    axes = 1 + len(samples.schema.field)
+    if (axis := as_count(samples.form.axes("along", along), "along", least=-axes)) >= axes:
+        raise ValueError(f"along is {along}, but truth has only {axes} axes.")
+    if samples.schema.meshes and axis % axes == 1:
+        raise ValueError(
+            f"along is {along}, which holds the points, and meshes have none in common."
+        )
+    return axis % axes
 
 
 def edges_at(*half_widths: Floats) -> Floats:

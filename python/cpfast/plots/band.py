@@ -12,21 +12,23 @@ from matplotlib.colors import Colormap, ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from cpfast.arrays.convert import Data, as_tensor, is_list_of_arrays
-from cpfast.arrays.fields import Fields
-from cpfast.arrays.forms import Axes as FieldAxes
-from cpfast.arrays.labels import has_names
-from cpfast.arrays.meshes import MeshFields
-from cpfast.arrays.strata import listed
-from cpfast.conformal.band import Band
-from cpfast.conformal.predictions import Prediction, array_of
-from cpfast.conformal.several.bands import FieldBands
-from cpfast.conformal.several.keys import Key, by_field
+from cpfast.arrays.convert import Data, is_list_of_arrays
+from cpfast.conformal.bands.applying import Applied
+from cpfast.conformal.bands.band import Band, FieldBands, core_of
+from cpfast.errors import public
+from cpfast.labels.labels import has_names
 from cpfast.metrics.curve import Floats
-from cpfast.plots.band_view import WHERE, View, title_of, view_of, within
+from cpfast.plots.band_view import View, title_of, view_of, within
 from cpfast.plots.canvas import BLUE, ORANGE, finite_range, show_literally, tidy, value_scale
+from cpfast.samples.batch import Batch
+from cpfast.samples.forms import Axes as FieldAxes
+from cpfast.samples.forms import Form
+from cpfast.samples.partitioned import Key, by_field
+from cpfast.samples.predictions import Prediction
+from cpfast.samples.strata import listed
 
 
+@public
 def plot_band(
     band: Band | FieldBands,
     pred: Prediction | Mapping[Any, Any],
@@ -79,19 +81,25 @@ def plot_band(
         field = next(iter(band)) if field is None else field
         keys = [*band]
         if field not in keys:
-            raise ValueError(f"{WHERE}: field is {field!r}. It must be one of {listed(keys)}.")
-        band, given = band[field], by_field(WHERE, keys, **given)[field]
+            raise ValueError(f"field is {field!r}. It must be one of {listed(keys)}.")
+        band, given = band[field], by_field(keys, **given)[field]
     elif not isinstance(band, Band):
-        raise TypeError(f"{WHERE}: band is a {type(band).__name__}. Pass what calibrate returned.")
+        raise TypeError(f"band is a {type(band).__name__}. Pass what calibrate returned.")
     elif field is not None:
-        raise ValueError(f"{WHERE}: field is {field!r}, but this band is for one. Leave it out.")
-    named = next(filter(has_names, (array_of(given["pred"]), given.get("truth"))), None)
+        raise ValueError(f"field is {field!r}, but this band is for one. Leave it out.")
+    pred = given["pred"]
+    named = next(
+        filter(
+            has_names, (getattr(pred, "array", getattr(pred, "lower", pred)), given.get("truth"))
+        ),
+        None,
+    )
     name = getattr(named, "name", None) or ("value" if field is None else field)
     return draw_band(
         band,
-        _one_sample(band, sample, **given),
+        *_one_sample(band, sample, **given),
         title_of(name, getattr(named, "attrs", {})),
-        space=1 if space is None and band._guarantee.meshes else space,
+        space=1 if space is None and core_of(band).spec.schema.meshes else space,
         points=_points_of(sample, points),
         leads=leads,
         channel=channel,
@@ -99,12 +107,11 @@ def plot_band(
     )
 
 
-def draw_band(band: Band, fields: Fields, quantity: str, **choices: Any) -> Figure:
-    """`fields` is one sample, whose mask hides truths. It and the `choices` go to `view_of`."""
-    if fields.truth is not None:
-        assert fields.mask is not None
-        fields = replace(fields, truth=fields.truth.where(fields.mask, np.nan))
-    view = view_of(fields, **choices)
+def draw_band(band: Band, batch: Batch, form: Form, quantity: str, **choices: Any) -> Figure:
+    """`batch` is one sample, whose mask hides truths. The `choices` go to `view_of`."""
+    if batch.truth is not None:
+        batch = replace(batch, truth=batch.truth.where(batch.mask, np.nan))
+    view = view_of(batch, form, **choices)
     figure = (_draw_lines if len(view.scales) == 1 else _draw_maps)(view, quantity)
     show_literally(figure.suptitle("", fontsize="medium", wrap=True), _title(band, view))
     return figure
@@ -112,7 +119,9 @@ def draw_band(band: Band, fields: Fields, quantity: str, **choices: Any) -> Figu
 
 def _title(band: Band, view: View) -> str:
     kind = f"{100 * (1 - band.alpha):g}% {band.guarantee} band"
-    title = ", ".join([kind if band._guarantee.is_kept else f"{kind} (no guarantee)", *view.chosen])
+    title = ", ".join(
+        [kind if core_of(band).guarantee.is_kept else f"{kind} (no guarantee)", *view.chosen]
+    )
     if view.truth is None:
         return title
     seen = np.count_nonzero(~np.isnan(view.truth))
@@ -125,22 +134,27 @@ def _points_of(sample: int, points: Any) -> Any:
     return points[within("sample", sample, len(points))] if own else points
 
 
-def _one_sample(band: Band, sample: int, pred: Any, truth: Any = None, **options: Any) -> Fields:
+def _one_sample(band: Band, sample: int, **arguments: Any) -> tuple[Batch, Form]:
     """Its bounds as `pred` and `upper`, and its truth, masked where it has no radius."""
-    lower, upper = band.interval(pred, **options)
-    arrays = {"pred": lower, "upper": upper} | ({} if truth is None else {"truth": truth})
-    if not has_names(lower) and getattr(lower, "ndim", None) == len(band.field_shape):
-        arrays = {name: as_tensor(each, name, WHERE)[None] for name, each in arrays.items()}
-    fields = (
-        MeshFields.of(WHERE, arrays)
-        if band._guarantee.meshes
-        else Fields.check(WHERE, **arrays, owner=band._guarantee, single=True)
+    core = core_of(band)
+    core.spec.check_has_bounds()
+    if unknown := sorted(arguments.keys() - {"pred", "truth", "scale", "strata", "history"}):
+        raise TypeError(
+            f"there is no option {unknown[0]!r}. A band takes scale, strata and history."
+        )
+    if core.spec.schema.own_weights:  # A picture needs none.
+        core = replace(
+            core, spec=core.spec.changed(schema=replace(core.spec.schema, own_weights=None))
+        )
+    applied = Applied.of(core, single=True, **arguments)
+    row = within("sample", sample, applied.samples.count)
+    one = replace(applied, samples=applied.samples.rows(slice(row, row + 1))).whole()
+    lower, upper = applied.thresholds.bounds(one)
+    banded, shown = (
+        applied.thresholds.has_radius(one),
+        replace(one, pred=lower, upper=upper, scale=None),
     )
-    row = within("sample", sample, fields.shape[0])
-    one = fields.in_strata(WHERE, options.get("strata")).rows(slice(row, row + 1))
-    banded = band._thresholds.has_radius(one)
-    one = (one.sample(0) if isinstance(one, MeshFields) else one).masked(banded)
-    return replace(one, form=fields.form)
+    return (shown.mesh(0) if shown.meshes else shown).masked(banded), applied.samples.form
 
 
 def _draw_lines(view: View, quantity: str) -> Figure:

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cpfast.arrays.convert import as_count, as_tensor
-from cpfast.arrays.dimensions import SPACE, TIME, meanings, usual_name, usual_names
-from cpfast.arrays.fields import Fields
-from cpfast.arrays.forms import Axes
-from cpfast.arrays.labels import Labels
-from cpfast.conformal.scales.space import Space
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import as_tensor
+from cpfast.fits.space import Space
+from cpfast.labels.dimensions import SPACE, TIME, meanings, usual_name, usual_names
+from cpfast.labels.labels import Labels
 from cpfast.metrics.curve import Floats
 from cpfast.plots.canvas import choose_leads, to_floats
+from cpfast.samples.batch import Batch
+from cpfast.samples.forms import Axes, Form
 
-WHERE = "plot_band"
 _MAP_ORDER = {"lon": 0, "nlon": 0, "rlon": 0, "x": 0, "lat": 1, "nlat": 1, "rlat": 1, "y": 1}
 
 
@@ -46,7 +46,8 @@ class View(NamedTuple):
 
 
 def view_of(
-    fields: Fields,
+    batch: Batch,
+    form: Form,
     *,
     space: Axes | None = None,
     points: Any = None,
@@ -54,13 +55,13 @@ def view_of(
     channel: int = 0,
     cut: int | None = None,
 ) -> View:
-    """`fields` has one sample, with the bounds as `pred` and `upper`."""
-    field, labels = tuple(fields.field), fields.form.labels
-    lead, drawn, cloud = _roles(fields, space, points)
+    """`batch` has one sample, with the bounds as `pred` and `upper`."""
+    field, labels = tuple(batch.field), form.labels
+    lead, drawn, cloud = _roles(batch, form, space, points)
     if lead is None and leads is not None:
         lead = next((axis for axis in range(len(field)) if axis not in drawn), None)
         if lead is None:
-            raise ValueError(f"{WHERE}: leads is {leads}, but every axis of the field is drawn.")
+            raise ValueError(f"leads is {leads}, but every axis of the field is drawn.")
     index: list[Any] = [slice(None)] * len(field)
     channels = [axis for axis in range(len(field)) if axis != lead and axis not in drawn]
     sizes = [field[axis] for axis in channels]
@@ -70,22 +71,20 @@ def view_of(
         depth = field[last := drawn.pop()]
         fixed[last] = depth // 2 if cut is None else within("cut", cut, depth)
     elif cut is not None:
-        raise ValueError(f"{WHERE}: cut is {cut}, but only a field with three space axes is cut.")
-    shown = [0] if lead is None else [each - 1 for each in choose_leads(WHERE, leads, field[lead])]
+        raise ValueError(f"cut is {cut}, but only a field with three space axes is cut.")
+    shown = [0] if lead is None else [each - 1 for each in choose_leads(leads, field[lead])]
     for axis, position in fixed.items():
         index[axis] = slice(position, position + 1)
     order = [*fixed, *([] if lead is None else [lead]), *drawn]
 
     def panels(values: torch.Tensor) -> Floats:
-        array = to_floats(values[0][tuple(index)], "pred", WHERE).transpose(order)
+        array = to_floats(values[0][tuple(index)], "pred").transpose(order)
         return array.reshape(-1, *(field[axis] for axis in drawn))[shown]
 
-    assert fields.pred is not None
-    assert fields.upper is not None
     return View(
-        panels(fields.pred),
-        panels(fields.upper),
-        None if fields.truth is None else panels(fields.truth),
+        panels(batch.pred),
+        panels(batch.upper),
+        None if batch.truth is None else panels(batch.truth),
         [""] if lead is None else [place_of(labels, lead, i, f"lead {i + 1}") for i in shown],
         cloud or [_scale(labels, axis, field[axis]) for axis in drawn],
         [
@@ -102,22 +101,22 @@ def title_of(name: object, attrs: dict[str, Any]) -> str:
 
 
 def _roles(
-    fields: Fields, space: Axes | None, points: Any
+    batch: Batch, form: Form, space: Axes | None, points: Any
 ) -> tuple[int | None, list[int], list[Scale]]:
     """The field's axis of leads and those that a panel spans, from 0, and any points' places."""
-    field, labels = fields.field, fields.form.labels
+    field, labels = batch.field, form.labels
     if not field:
-        raise ValueError(f"{WHERE}: the band's field is a single number, which makes no picture.")
+        raise ValueError("the band's field is a single number, which makes no picture.")
     times = (
         []
         if labels is None
         else [i for i, role in enumerate(meanings(labels).values()) if role == TIME]
     )
     if points is not None:
-        axis, cloud = _given_points(fields, points, space)
+        axis, cloud = _given_points(batch, form, points, space)
         drawn = [axis]
     else:
-        drawn = [a - 1 for a in Space.check(WHERE, field, space, False, False, fields.form).axes]
+        drawn = [a - 1 for a in Space.check(field, space, False, False, form).axes]
         if space is None and labels is not None:
             usual = [*usual_names(labels).values()]
             spatial = [i for i, name in enumerate(usual) if name in SPACE]
@@ -126,27 +125,25 @@ def _roles(
             drawn.sort(key=lambda axis: _MAP_ORDER.get(usual[axis], 2))
         cloud = _named_points(labels, drawn[0]) if labels and len(drawn) == 1 else []
     if len(drawn) > 3:
-        raise ValueError(
-            f"{WHERE}: the field has {len(drawn)} space axes. Name up to 3 with space=."
-        )
+        raise ValueError(f"the field has {len(drawn)} space axes. Name up to 3 with space=.")
     lead = next((axis for axis in times or [0] * (labels is None) if axis not in drawn), None)
     if not drawn:
         return None, [lead or 0], []
     return lead if lead is not None and field[lead] > 1 else None, drawn, cloud
 
 
-def _given_points(fields: Fields, points: Any, space: Axes | None) -> tuple[int, list[Scale]]:
-    places = as_tensor(points, "points", WHERE).cpu().double().numpy()
-    axes = [*range(len(fields.field))]
+def _given_points(
+    batch: Batch, form: Form, points: Any, space: Axes | None
+) -> tuple[int, list[Scale]]:
+    places = as_tensor(points, "points").cpu().double().numpy()
+    axes = [*range(len(batch.field))]
     if space is not None:
-        axes = [
-            a - 1 for a in Space.check(WHERE, fields.field, space, False, True, fields.form).axes
-        ]
-    fitting = [axis for axis in axes if (fields.field[axis],) == places.shape[:1]]
+        axes = [a - 1 for a in Space.check(batch.field, space, False, True, form).axes]
+    fitting = [axis for axis in axes if (batch.field[axis],) == places.shape[:1]]
     if not fitting or places.shape[1:] not in ((2,), (3,)) or not np.isfinite(places).all():
         raise ValueError(
-            f"{WHERE}: points has shape {places.shape}. It must be finite, and [points, 2] or "
-            f"[points, 3] for one axis of the field {tuple(fields.field)}."
+            f"points has shape {places.shape}. It must be finite, and [points, 2] or "
+            f"[points, 3] for one axis of the field {tuple(batch.field)}."
         )
     widest = sorted(np.ptp(places, axis=0).argsort()[-2:])
     return fitting[-1], [Scale("xyz"[i], places[:, i]) for i in widest]
@@ -190,6 +187,6 @@ def place_of(labels: Labels | None, axis: int, position: int, unnamed: str) -> s
 
 
 def within(name: str, value: object, size: int) -> int:
-    if (position := as_count(value, name, WHERE, least=0)) >= size:
-        raise ValueError(f"{WHERE}: {name} is {position}. It must be below {size}.")
+    if (position := as_count(value, name, least=0)) >= size:
+        raise ValueError(f"{name} is {position}. It must be below {size}.")
     return position

@@ -10,11 +10,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cpfast.arrays.convert import Array, as_count
-from cpfast.conformal.ranks import as_share
+from cpfast.arguments import as_count, as_share
+from cpfast.arrays.convert import Array
+from cpfast.errors import public
 from cpfast.metrics import GaussianMetrics
 from cpfast.metrics.curve import half_widths
-from cpfast.metrics.sums import GaussianForecast
+from cpfast.metrics.sums import GaussianForecast, gather_gaussian
 from cpfast.plots.canvas import (
     BLUE,
     GREEN,
@@ -28,6 +29,7 @@ from cpfast.plots.canvas import (
 )
 
 
+@public
 def plot_calibration(metrics: GaussianMetrics, *, ax: Axes | None = None) -> Figure:
     """Draw the calibration curve before and after recalibration.
 
@@ -69,6 +71,7 @@ def plot_calibration(metrics: GaussianMetrics, *, ax: Axes | None = None) -> Fig
     return figure
 
 
+@public
 def plot_intervals(
     mean: Array,
     std: Array,
@@ -100,12 +103,11 @@ def plot_intervals(
         >>> figure.axes[0].get_legend_handles_labels()[1]
         ['truth', '95% interval covers (2)', '95% interval misses (1)']
     """
-    where = "plot_intervals"
-    alpha = float(as_share(alpha, "alpha", where))
-    forecast = GaussianForecast.check(where, mean, std, truth, None)
-    picked = _pick_observed(forecast.truth, as_count(points, "points", where), seed)
+    alpha = float(as_share(alpha, "alpha"))
+    forecast = GaussianForecast.of(gather_gaussian(mean, std, truth).whole())
+    picked = _pick_observed(forecast.truth, as_count(points, "points"), seed)
     centre, spread, actual = (
-        to_floats(values[picked], "values", where)
+        to_floats(values[picked], "values")
         for values in (forecast.mean, forecast.std, forecast.truth)
     )
     radius = spread * half_widths(np.array([1 - alpha]))
@@ -133,6 +135,7 @@ def _pick_observed(truth: Tensor, points: int, seed: int) -> tuple[Tensor, ...]:
     return tuple(axis[order] for axis in index)
 
 
+@public
 def plot_coverage(
     coverage: Mapping[str, ArrayLike | Tensor],
     width: Mapping[str, ArrayLike | Tensor],
@@ -157,10 +160,9 @@ def plot_coverage(
         >>> coverage, width = found.coverage_along(1), found.width_along(1)
         >>> plots.plot_coverage({"band": coverage}, {"band": width}).savefig("coverage.png")
     """
-    where = "plot_coverage"
     if not coverage or coverage.keys() != width.keys():
         raise ValueError(
-            f"{where}: coverage names {list(coverage)} but width names {list(width)}. They must "
+            f"coverage names {list(coverage)} but width names {list(width)}. They must "
             "name the same methods, at least one."
         )
     figure = Figure(figsize=(10, 3.6), layout="constrained")
@@ -168,7 +170,7 @@ def plot_coverage(
     colours = (BLUE, ORANGE, GREEN, PINK)
     for ax, series, label in ((left, coverage, "coverage"), (right, width, "mean width")):
         for i, name in enumerate(coverage):
-            values = to_floats(series[name], label, where)
+            values = to_floats(series[name], label)
             colour = colours[i] if i < len(colours) else None
             ax.plot(np.arange(len(values)) + 1, values, "o-", color=colour, ms=4, label=name)
         ax.set(xlabel="lead", ylabel=label)

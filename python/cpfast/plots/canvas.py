@@ -11,7 +11,8 @@ from matplotlib.text import Text
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cpfast.arrays.convert import as_count, as_tensor
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import as_tensor
 from cpfast.metrics.curve import Floats
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -19,16 +20,16 @@ BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#
 _MOST_COLUMNS = 5
 
 
-def to_floats(array: ArrayLike | Tensor, name: str, where: str) -> Floats:
-    return as_tensor(array, name, where).cpu().double().numpy()
+def to_floats(array: ArrayLike | Tensor, name: str) -> Floats:
+    return as_tensor(array, name).cpu().double().numpy()
 
 
-def choose_leads(where: str, leads: Sequence[int] | None, steps: int) -> list[int]:
+def choose_leads(leads: Sequence[int] | None, steps: int) -> list[int]:
     if leads is None:
         return np.linspace(1, steps, min(steps, _MOST_COLUMNS)).round().astype(int).tolist()
-    chosen = [as_count(lead, "a lead", where) for lead in leads]
+    chosen = [as_count(lead, "a lead") for lead in leads]
     if not chosen or max(chosen) > steps:
-        raise ValueError(f"{where}: leads is {chosen}. Name some from 1 to {steps}.")
+        raise ValueError(f"leads is {chosen}. Name some from 1 to {steps}.")
     return chosen
 
 

@@ -5,12 +5,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from cpfast.errors import public
 from cpfast.metrics import EnsembleMetrics
 from cpfast.plots.canvas import BLUE, figure_and_axes
 
 _MOST_GAPS = 30  # With more bars than this, gaps between them would show as stripes.
 
 
+@public
 def plot_rank_histogram(metrics: EnsembleMetrics, *, ax: Axes | None = None) -> Figure:
     """Draw how often the truth has 0, 1, ..., m members below it.
 

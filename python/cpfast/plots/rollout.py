@@ -7,7 +7,9 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from cpfast.arrays.convert import Array, as_count
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import Array
+from cpfast.errors import public
 from cpfast.metrics.curve import Floats
 from cpfast.plots.canvas import (
     BLUE,
@@ -21,6 +23,7 @@ from cpfast.plots.canvas import (
 )
 
 
+@public
 def plot_rollout(
     mean: Array,
     std: Array,
@@ -53,8 +56,7 @@ def plot_rollout(
         >>> plots.plot_rollout(0 * truth, np.ones_like(truth), truth).savefig("rollout.png")
     """
     fields = [
-        to_floats(array, name, "plot_rollout")
-        for name, array in (("truth", truth), ("mean", mean), ("std", std))
+        to_floats(array, name) for name, array in (("truth", truth), ("mean", mean), ("std", std))
     ]
     shape = fields[0].shape
     if any(field.shape != shape for field in fields) or not 3 <= len(shape) <= 5 or 0 in shape:
@@ -62,9 +64,9 @@ def plot_rollout(
             f"plot_rollout: truth, mean and std have shapes {[f.shape for f in fields]}. They "
             "must be one sample each, as [steps, channel, *space]; take one with mean[0]."
         )
-    if as_count(channel, "channel", "plot_rollout", least=0) >= shape[1]:
+    if as_count(channel, "channel", least=0) >= shape[1]:
         raise ValueError(f"plot_rollout: channel is {channel}. It must be below {shape[1]}.")
-    leads = choose_leads("plot_rollout", leads, shape[0])
+    leads = choose_leads(leads, shape[0])
     actual, centre, spread = (field[np.array(leads) - 1, channel] for field in fields)
     missing = np.isnan(actual)
     centre, spread = np.where(missing, np.nan, centre), np.where(missing, np.nan, spread)

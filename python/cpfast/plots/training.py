@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from cpfast.errors import public
 from cpfast.plots.canvas import BLUE, GREEN, GREY, ORANGE, tidy
 
 if TYPE_CHECKING:
     from cpfast.forecast import Epoch
 
 
+@public
 def plot_training(epochs: Sequence["Epoch"]) -> Figure:
     """Draw the losses and the learning rate of a training run, with its snapshots marked.
 

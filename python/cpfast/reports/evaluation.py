@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from cpfast import plots
-from cpfast.conformal import Band, Evaluation
+from cpfast.conformal.bands.band import Band, core_of
+from cpfast.conformal.bands.evaluation import Evaluation, tally_of
 from cpfast.plots.band import draw_band
 from cpfast.plots.band_view import place_of, title_of
 from cpfast.plots.canvas import BLUE, GREY, figure_and_axes
@@ -78,10 +79,10 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
         if len(seen) > 1:
             first, last = (f"{x.mean_width:.3g} at lead {x.lead}" for x in (seen[0], seen[-1]))
             growth = f"It is {first} and {last}."
-        what = "width" if band._guarantee.has_bounds else "diameter"
+        what = "width" if core_of(band).guarantee.has_bounds else "diameter"
         yield Finding(f"The band's mean {what} is {width:.3g}{units}.", growth)
-    elif math.isinf(width) and band._guarantee.tails in ("lower", "upper"):
-        side = "an upper" if band._guarantee.tails == "upper" else "a lower"
+    elif math.isinf(width) and core_of(band).guarantee.tails in ("lower", "upper"):
+        side = "an upper" if core_of(band).guarantee.tails == "upper" else "a lower"
         yield Finding(f"The band has {side} bound alone.", "Its width is therefore infinite.")
     elif math.isinf(width):
         yield Finding(
@@ -92,7 +93,7 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
 
 
 def _verdict(band: Band, result: Evaluation) -> tuple[Verdict, float]:
-    counts = band._samples[band._samples > 0]
+    counts = core_of(band).samples[core_of(band).samples > 0]
     typical = int(counts.median()) * max(1, len(band.strata))
     shortfall = chance_shortfall(band.alpha, result.standard_error, result.samples, typical)
     return judge(result.coverage, band.alpha, shortfall), shortfall
@@ -111,11 +112,11 @@ def _coverage(band: Band, result: Evaluation) -> Finding:
             "differ from those of the calibration."
         )
     claim = _CLAIMS[verdict].format(f"{100 * (1 - band.alpha):.4g}%")
-    return Finding(claim, f"{evidence} What it promises: {band._in_words()}.")
+    return Finding(claim, f"{evidence} What it promises: {core_of(band).in_words()}.")
 
 
 def _by_lead_means(band: Band) -> str:
-    if band._guarantee.covers_cells:
+    if core_of(band).guarantee.covers_cells:
         return ""
     return " At a lead within what the promise spans, it is the share of single values covered."
 
@@ -127,7 +128,7 @@ def _examples(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
         pictures = []
         for channel, name in enumerate(channels):
             quantity = title_of(name, {"units": evaluated.units})
-            figure = draw_band(band, example.fields, quantity, channel=channel)
+            figure = draw_band(band, example.batch, example.form, quantity, channel=channel)
             which = f", channel {channel + 1} of {len(evaluated.channels)}" * (len(channels) > 1)
             caption = (
                 f"The band and the truth at {place}{which}. Misses are orange. A gap or hatching "
@@ -152,7 +153,7 @@ def _coverage_gallery(band: Band, evaluated: Evaluated) -> Gallery:
 
 
 def _draw_samples(result: Evaluation, alpha: float) -> Figure:
-    counts = result._tally.samples.double().numpy()
+    counts = tally_of(result).samples.double().numpy()
     run = math.ceil(counts.shape[1] / MOST_POINTS)
     starts = np.arange(0, counts.shape[1], run)
     held, seen = np.add.reduceat(counts, starts, axis=1)

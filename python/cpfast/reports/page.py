@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 
-from cpfast.files import atomic_write
+from cpfast.storage.files import atomic_write
 
 DPI = 100
 

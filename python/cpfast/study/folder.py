@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpfast.files import atomic_write, create_stored, open_stored
+from cpfast.storage.files import atomic_write, create_stored, open_stored
 from cpfast.study.settings import FIRST_PRESETS, PRESETS, Settings
 
 SETTINGS_FILE = "settings.json"

@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 from cpfast import plots
-from cpfast.conformal import Band
+from cpfast.conformal.bands.band import Band
 from cpfast.reports.page import Finding, Gallery, Page, Picture, to_png
 from cpfast.study.scoring import Trial
 from cpfast.study.tables import METHODS, PROTOCOLS, Table, summarise

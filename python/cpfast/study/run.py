@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cpfast import kernels, plots
 from cpfast.data import Trajectories
-from cpfast.files import atomic_write
 from cpfast.reports.page import Finding, Gallery, Picture, to_png
+from cpfast.storage.files import atomic_write
 from cpfast.study import report, scoring
 from cpfast.study.experiment import Experiment
 from cpfast.study.findings import findings_of

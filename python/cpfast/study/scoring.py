@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpfast.arrays.fields import Fields
-from cpfast.conformal import Band, calibrate
-from cpfast.conformal.evaluation import Evaluation
+from cpfast.conformal.bands.band import Band
+from cpfast.conformal.bands.evaluation import Evaluation
+from cpfast.conformal.calibration.calibrate import calibrate
 from cpfast.conformal.guarantees import Cell
 from cpfast.conformal.tally import count_within
-from cpfast.kernels import Intervals
 from cpfast.metrics import GaussianMetrics, gaussian_metrics
+from cpfast.samples.gather import gather
 from cpfast.study.experiment import Experiment
 from cpfast.study.splits import Splits
 from cpfast.study.symmetry import PROTOCOL_TRANSFORMS, flagged_share
@@ -176,10 +176,10 @@ def _score_protocol(experiment: Experiment, cells: Tensor, calibration: str, tes
 
 def _evaluate_bounds(lower: Tensor, upper: Tensor, truth: Tensor, *, mask: Tensor) -> Evaluation:
     """Count as `Band.evaluate` does, so that every method is judged by the same code."""
-    fields = Fields.check("study", pred=lower, upper=upper, truth=truth, mask=mask)
-    by_cell = Cell(tuple(fields.field))
-    counts = count_within(fields, Intervals.of(fields), by_cell.counted_together)
-    return Evaluation(by_cell, by_cell.tally_counts(counts), truth)
+    samples = gather(lower, truth, upper=upper, mask=mask)
+    batch, by_cell = samples.whole(), Cell(samples.schema)
+    counts = count_within(batch, batch.intervals(), by_cell.counted_together)
+    return Evaluation(by_cell, by_cell.tally_counts(counts), truth, labelled=False)
 
 
 def _floored(mean: Tensor, std: Tensor, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]:

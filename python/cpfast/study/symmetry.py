@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cpfast.conformal.trust.monitor import LEAST_FOR_5_PERCENT, Monitor
 from cpfast.forecast import Transform, navier_stokes_symmetries
+from cpfast.monitoring.monitor import LEAST_FOR_5_PERCENT, Monitor
 from cpfast.study.splits import Splits
 
 # Each protocol's transform of the calibration split and of the test split.

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cpfast.conformal import calibrate
-from cpfast.conformal.ranks import Share
-from cpfast.conformal.scales.calls import fit_scale
-from cpfast.conformal.scales.fitted import FittedScale, ScaleMethod
+from cpfast.arguments import Share
+from cpfast.conformal.calibration.calibrate import calibrate
+from cpfast.fits.calls import fit_scale
+from cpfast.fits.fitted import FittedScale, ScaleMethod, apply_fit, schema_of
+from cpfast.samples.gather import gather
 
 GUARANTEES: dict[str, dict[str, Any]] = {
     "cell": {},
@@ -94,10 +95,11 @@ def draw_divisions(samples: int, calibration: int, count: int) -> list[Sequence[
 
 def centre_and_scale(fitted: FittedScale, mean: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
     """Once for all divisions, where a band would work them out for each."""
-    fields = fitted._apply_to("compare_widths", mean, inputs.get("scale"), inputs.get("history"))
-    assert fields.pred is not None
-    assert fields.scale is not None
-    return fields.pred, fields.scale
+    samples = gather(
+        mean, expect=schema_of(fitted), scale=inputs.get("scale"), history=inputs.get("history")
+    )
+    batch = apply_fit(fitted, samples.whole())
+    return batch.pred, batch.scale
 
 
 def measure(

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from cpfast.arrays.dimensions import same_dims
-from cpfast.arrays.labels import Labels
 from cpfast.arrays.lazy import LazyArray
 from cpfast.data import Trajectories
 from cpfast.data.choice import shortened
@@ -16,6 +14,8 @@ from cpfast.data.errors import reading
 from cpfast.data.layouts import Variables
 from cpfast.data.limits import check_memory
 from cpfast.data.sources import open_source
+from cpfast.labels.dimensions import same_dims
+from cpfast.labels.labels import Labels
 from cpfast.workflows.paths import split_argument
 
 

@@ -4,7 +4,6 @@ from contextlib import closing
 from pathlib import Path
 
 from cpfast.arrays.lazy import LazyArray
-from cpfast.conformal.members.moments import lazy_centre_and_scale
 from cpfast.data import Trajectories
 from cpfast.data.axes import from_dimensions
 from cpfast.data.errors import reading
@@ -32,10 +31,10 @@ def axes_without_members(axes: str | None, member: str | None) -> str | None:
     return axes and ",".join(name for name in axes.split(",") if name.strip() != member)
 
 
-def reduced(
-    where: str, pred: Trajectories, member: str, *, sort_space: bool
-) -> tuple[dict[str, LazyArray], tuple[str, ...]]:
-    """The members' centre and scale as "pred" and "scale", and the axes of those.
+def as_members(
+    pred: Trajectories, member: str, *, sort_space: bool
+) -> tuple[LazyArray, tuple[str, ...]]:
+    """The forecasts with their members last, and their other axes.
 
     `sort_space` puts x, y and z in that order, as `open_trajectories` does with given axes.
     """
@@ -47,12 +46,10 @@ def reduced(
         )
     if pred.shape[pred.axes.index(member)] < 2:
         raise ValueError(f"--members: {pred.path} has one member. An ensemble needs at least two.")
-    members = LazyArray.of(where, "pred", pred)
+    members = LazyArray.of("pred", pred)
     dims = dict(zip(pred.axes, members.labels.dims, strict=True))
     space = [axis for axis in pred.axes[3:] if axis != member]
     if sort_space and set(space) <= {"x", "y", "z"}:
         space.sort()
     axes = (*pred.axes[:3], *space)
-    members = members.transposed([dims[axis] for axis in (*axes, member)])
-    centre, scale = lazy_centre_and_scale(members, dims[member])
-    return {"pred": centre, "scale": scale}, axes
+    return members.transposed([dims[axis] for axis in (*axes, member)]), axes

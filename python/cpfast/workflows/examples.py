@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from cpfast.arrays.fields import Fields
-from cpfast.arrays.forms import NamedForm
-from cpfast.arrays.labels import Labels
-from cpfast.arrays.lazy_fields import LazyFields
-from cpfast.conformal import Band, Evaluation
-from cpfast.conformal.predictions import joined
+from cpfast.conformal.bands.applying import Applied
+from cpfast.conformal.bands.evaluation import Evaluation, tally_of
+from cpfast.labels.labels import Labels
+from cpfast.samples.batch import Batch
+from cpfast.samples.forms import Form, LabelledForm
 
 
 class Example(NamedTuple):
@@ -19,16 +18,16 @@ class Example(NamedTuple):
     role: str
     row: int
     samples: Labels
-    fields: Fields
+    batch: Batch
+    form: Form
 
 
-def read_examples(
-    where: str, band: Band, result: Evaluation, lazy: LazyFields
-) -> Iterator[Example]:
+def read_examples(applied: Applied, result: Evaluation) -> Iterator[Example]:
     """The median of the well observed samples by coverage and, if one has less, the least."""
-    if not (band._guarantee.has_bounds and band._recipe.has_bounds) or math.prod(lazy.field) == 1:
+    samples, thresholds = applied.samples, applied.thresholds
+    if not applied.core.spec.has_bounds or math.prod(samples.schema.field) == 1:
         return
-    held, seen = result._tally.samples.double()
+    held, seen = tally_of(result).samples.double()
     shares = held / seen
     order = shares.argsort(stable=True)[: result.samples]  # Unobserved ones, NaN, come last.
     full = order[seen[order] >= seen[order].median()]
@@ -36,11 +35,11 @@ def read_examples(
     rows = {"A typical sample": median}
     if shares[least] < shares[median]:
         rows["A sample with the lowest coverage"] = least
-    assert lazy.labels is not None
+    form = cast(LabelledForm, samples.form)
     for role, row in rows.items():
-        given = band._intake.check_arrays(where, **joined(lazy.read(slice(row, row + 1))))
-        lower, upper = band._thresholds.bounds(given)
-        counted = given.masked(band._thresholds.has_radius(given))
-        form = NamedForm.of(where, lazy.labels)
-        fields = replace(counted, pred=lower, upper=upper, scale=None, form=form)
-        yield Example(role, row, lazy.form.samples, fields)
+        given = replace(applied, samples=samples.rows(slice(row, row + 1))).whole()
+        lower, upper = thresholds.bounds(given)
+        shown = replace(
+            given.masked(thresholds.has_radius(given)), pred=lower, upper=upper, scale=None
+        )
+        yield Example(role, row, cast(Labels, form.samples), shown, form)

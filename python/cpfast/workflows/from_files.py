@@ -5,19 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from cpfast.arrays.lazy_fields import LazyFields
-from cpfast.arrays.strata import listed
-from cpfast.conformal import Band, Evaluation, FieldBands
-from cpfast.conformal.members import member_count
-from cpfast.conformal.ranks import as_share
-from cpfast.conformal.specification import Specification
-from cpfast.conformal.streaming.budget import Budget, bounds_dtype, bounds_within, tally_within
-from cpfast.conformal.streaming.tiles import Calibration, bands_within, matched
+from cpfast.arguments import as_share
+from cpfast.conformal.bands.applying import Applied
+from cpfast.conformal.bands.band import Band, FieldBands, core_of
+from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.bands.evaluation import Evaluation
+from cpfast.conformal.calibration.calibration_set import CalibrationSet
 from cpfast.data.layouts import INTERVALS, INTERVALS_VERSION
-from cpfast.files import create_stored
+from cpfast.labels.labels import units_stated
 from cpfast.progress import progress_bar
+from cpfast.samples.budget import Budget
+from cpfast.samples.forms import LabelledForm
+from cpfast.samples.predictions import Members, Quantiles
+from cpfast.samples.strata import listed
+from cpfast.storage.files import create_stored
 from cpfast.workflows.examples import Example, read_examples
 from cpfast.workflows.inputs import Files, Inputs, open_inputs
 from cpfast.workflows.intervals import BOUNDS, create_bounds
@@ -32,11 +35,12 @@ class Reading:
     quiet: bool
 
     @contextmanager
-    def budget(self, name: str, lazy: LazyFields) -> Iterator[Budget]:
-        """With a bar that counts bytes, and shows only on a terminal."""
-        size = lazy.samples * math.prod(lazy.field) * lazy.entry_bytes
-        hidden = self.quiet or None
-        with progress_bar(total=size, desc=name, unit="B", unit_scale=True, disable=hidden) as bar:
+    def budget(self, name: str, inputs: Inputs) -> Iterator[Budget]:
+        """With a bar that counts the values that are done, and shows only on a terminal."""
+        size, hidden = math.prod(inputs.labels.sizes.values()), self.quiet or None
+        with progress_bar(
+            total=size, desc=name, unit=" values", unit_scale=True, disable=hidden
+        ) as bar:
             yield Budget(self.memory, "--memory", bar.update)
 
 
@@ -65,20 +69,16 @@ def calibrate_files(
     alpha: float,
     over: str | None,
     **options: Any,
-) -> tuple[Calibration, int]:
-    """Save the band, and return it with the number of samples. `options` are `calibrate`'s."""
-    where = "calibrate"
+) -> tuple[Band, CalibrationSet]:
+    """Save the band, and return it with what it was made of. `options` are `calibrate`'s."""
     check_output(out, files.read, overwrite=overwrite)
-    share = as_share(alpha, "--alpha", where)
-    with open_inputs(where, files) as inputs:
+    share = as_share(alpha, "--alpha")
+    with open_inputs(files) as inputs, reading.budget("calibrate", inputs) as budget:
         axes = _axis_numbers(over, inputs)
-        specification = Specification.check(where, over=axes, **inputs.cells, **options)  # type: ignore[arg-type]
-        arrays = inputs.arrays | {"strata": inputs.strata}
-        lazy, specification = matched(where, specification, arrays, **inputs.matching)
-        with reading.budget(where, lazy) as budget:
-            calibration = bands_within(where, specification, lazy, [share], budget)
-    calibration.bands[0].save(out, overwrite=overwrite)
-    return calibration, lazy.samples
+        given = CalibrationSet.of(max_memory=budget, over=axes, **inputs.arguments, **options)
+        band = Band(*given.cores([share]))
+    band.save(out, overwrite=overwrite)
+    return band, given
 
 
 def load_band(path: Path, files: Files) -> Band:
@@ -97,39 +97,44 @@ def load_band(path: Path, files: Files) -> Band:
 
 
 def evaluate_files(band: Band, files: Files, reading: Reading, *, examples: bool) -> Evaluated:
-    where = "evaluate"
-    with open_inputs(where, files, band._guarantee.labels) as inputs:
-        lazy = _on_band(where, band, inputs)
-        with reading.budget(where, lazy) as budget:
-            result = Evaluation(band._guarantee, tally_within(where, band, lazy, budget), None)
-        shown = [*read_examples(where, band, result, lazy)] if examples else []
-        leads, units = _by_lead(band, result, lazy), inputs.units if examples else None
-        return Evaluated(result, leads, shown, inputs.pred.channels, units)
+    core = core_of(band)
+    with (
+        open_inputs(files, core.spec.schema.labels) as inputs,
+        reading.budget("evaluate", inputs) as budget,
+    ):
+        applied = _applied(core, inputs, budget)
+        result = applied.evaluate()
+        shown = [*read_examples(applied, result)] if examples else []
+        units = units_stated(inputs.labels)
+        return Evaluated(result, _by_lead(applied, result), shown, inputs.pred.channels, units)
 
 
 def predict_files(
     band_file: Path, files: Files, reading: Reading, out: Path, *, overwrite: bool
 ) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """Save the bounds in the forecasts' own order, and return their shape and axes."""
-    where = "predict"
     check_output(out, [str(band_file), *files.read], overwrite=overwrite)
-    band = load_band(band_file, files)
-    if not band._guarantee.has_bounds:
+    core = core_of(load_band(band_file, files))
+    if not core.guarantee.has_bounds:
         raise ValueError(
-            f"{band_file} has guarantee {band.guarantee!r}{band._guarantee.aside}, with no bounds "
-            "by cell. Use --guarantee joint."
+            f"{band_file} has guarantee {core.guarantee.name!r}{core.guarantee.aside}, with no "
+            "bounds by cell. Use --guarantee joint."
         )
-    with open_inputs(where, files) as inputs:
-        lazy = _on_band(where, band, inputs)
-        labels, dtype = lazy.form.given, f"f{bounds_dtype(band, lazy).itemsize}"
+    with open_inputs(files) as inputs, reading.budget("predict", inputs) as budget:
+        applied = _applied(core, inputs, budget)
+        labels, dtype = (
+            cast(LabelledForm, applied.samples.form).given,
+            f"f{applied.bounds_dtype.itemsize}",
+        )
         with (
-            reading.budget(where, lazy) as budget,
-            bounds_within(where, band, lazy, budget) as batches,
+            applied.bounds_in_batches() as batches,
             create_stored(
                 out, INTERVALS, INTERVALS_VERSION, overwrite=overwrite, lazy=BOUNDS
             ) as file,
         ):
-            datasets = create_bounds(file, band, labels, inputs.axes, dtype, inputs.units)
+            datasets = create_bounds(
+                file, applied.core, labels, inputs.axes, dtype, units_stated(inputs.labels)
+            )
             for span, bounds in batches:
                 for dataset in datasets:
                     dataset[span] = bounds.pop(0)
@@ -140,7 +145,7 @@ def predict_files(
 def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:
     if over is None:
         return None
-    axes, own = inputs.axes, inputs.arrays["pred"].labels.dims
+    axes, own = inputs.axes, inputs.labels.dims
     numbers = {"lead": 1} | {name: i for dims in (own, axes) for i, name in enumerate(dims) if i}
     names = [name.strip() for name in over.split(",")]
     if not set(names) <= numbers.keys():
@@ -148,28 +153,32 @@ def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:
     return [numbers[name] for name in names]
 
 
-def _on_band(where: str, band: Band, inputs: Inputs) -> LazyFields:
-    recipe = band._recipe
-    given = {*inputs.arrays, *["members"] * bool(member_count(inputs.arrays["pred"]))}
-    needs = {"members": bool(recipe.members), "scale": recipe.scaled, "upper": recipe.quantiles}
-    given |= set() if inputs.strata is None else {"strata"}
-    for option, needed in (needs | {"strata": bool(recipe.strata)}).items():
-        if needed != (option in given):
+def _applied(core: BandCore, inputs: Inputs, budget: Budget) -> Applied:
+    schema, arguments = core.spec.schema, inputs.arguments
+    members = isinstance(arguments["pred"], Members)
+    for option, needed, given in (
+        ("members", bool(schema.members), members),
+        ("scale", schema.scaled, members or "scale" in arguments),
+        ("upper", schema.quantiles, isinstance(arguments["pred"], Quantiles)),
+        ("strata", schema.strata, "strata" in arguments),
+    ):
+        if needed != given:
             raise ValueError(
                 f"the band was calibrated {'with' if needed else 'without'} --{option}, so "
                 f"{'give it here too' if needed else 'leave it out'}."
             )
-    arrays = inputs.arrays | inputs.cells | {"strata": inputs.strata}
-    return band._intake.check_lazy(where, arrays, **inputs.matching)
+    return Applied.of(core, max_memory=budget, **arguments)
 
 
-def _by_lead(band: Band, result: Evaluation, lazy: LazyFields) -> list[Lead]:
+def _by_lead(applied: Applied, result: Evaluation) -> list[Lead]:
     """In the band's order."""
-    form = lazy.form
+    form, guarantee = cast(LabelledForm, applied.samples.form), applied.core.guarantee
     frames = form.given.dims[1]
-    if form.given.sizes[frames] == 1 or not (axis := form.dims.index(form.found.names[frames])):
+    if form.given.sizes[frames] == 1 or not (
+        axis := form.target.dims.index(form.found.names[frames])
+    ):
         return []
-    if not band._guarantee.has_bounds and axis in band._guarantee.over:
+    if not guarantee.has_bounds and axis in guarantee.over:
         return []
     pairs = zip(
         result.coverage_along(axis).tolist(), result.width_along(axis).tolist(), strict=True

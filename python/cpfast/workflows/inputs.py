@@ -1,21 +1,20 @@
 """The files of a command, opened as lazy arrays under the names of `calibrate`'s arguments."""
 
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cpfast.arrays.labels import CLIMATOLOGY, Labels
 from cpfast.arrays.lazy import LazyArray
-from cpfast.arrays.strata import Strata
 from cpfast.data import Trajectories, open_trajectories
-from cpfast.data.errors import reading
 from cpfast.data.opening import open_record
 from cpfast.data.pairing.records import Pairing
-from cpfast.data.sources import open_source
+from cpfast.errors import warn
+from cpfast.labels.labels import Labels
+from cpfast.samples.aligning import aligned
+from cpfast.samples.predictions import Members, Quantiles
 from cpfast.workflows.cell_arrays import read_cell_array
-from cpfast.workflows.ensembles import axes_with_members, axes_without_members, reduced
+from cpfast.workflows.ensembles import as_members, axes_with_members, axes_without_members
 from cpfast.workflows.paths import split_argument
 from cpfast.workflows.strata import read_strata
 
@@ -58,24 +57,14 @@ class Inputs(NamedTuple):
     pred: Trajectories
     axes: tuple[str, ...]
     """Those of the arrays: the file's, less any of members."""
-    arrays: dict[str, LazyArray]
-    cells: dict[str, LazyArray]
-    """The mask and the weights."""
-    matching: dict[str, Any]
-    """The options for `LazyFields.check`."""
-    strata: Strata | None
-
-    @property
-    def units(self) -> object:
-        """Those that all the forecasts' variables state, or None."""
-        part = self.pred._parts[0]
-        with closing(open_source(part.path)) as source, reading(part.path):
-            first, *others = (source.attributes(block.name).get("units") for block in part.blocks)
-        return first if all(each == first for each in others) else None
+    labels: Labels
+    """The forecasts', on those axes."""
+    arguments: dict[str, Any]
+    """By their names in `calibrate`."""
 
 
 @contextmanager
-def open_inputs(where: str, files: Files, band: Labels | None = None) -> Iterator[Inputs]:
+def open_inputs(files: Files, band: Labels | None = None) -> Iterator[Inputs]:
     """`band` has the labels of a band that they are for, whose climatology a record then loses."""
     with ExitStack() as stack:
 
@@ -91,59 +80,83 @@ def open_inputs(where: str, files: Files, band: Labels | None = None) -> Iterato
 
         names = ["pred", "upper", "scale", *["truth"] * (not files.valid_time)]
         data = {name: opened(name) for name in names if name in files.arguments}
-        arrays = {name: LazyArray.of(where, name, each) for name, each in data.items()}
-        axes = data["pred"].axes
+        arrays = {name: LazyArray.of(name, each) for name, each in data.items()}
+        axes, strata = data["pred"].axes, None
         if files.members is not None:
-            own, axes = reduced(where, data["pred"], files.members, sort_space=bool(files.axes))
-            arrays, data = arrays | own, data | {"scale": data["pred"]}
-        strata = None
+            arrays["pred"], axes = as_members(
+                data["pred"], files.members, sort_space=bool(files.axes)
+            )
+        dims = arrays["pred"].labels.dims[: len(axes)]
         if files.strata is not None:
-            strata = read_strata(where, files.strata, arrays["pred"].labels)
-            strata = strata.rows(files.samples or slice(None)).present()
-        chosen = _select(files, data, arrays)
-        labels = arrays["pred"].labels
+            strata = read_strata(files.strata, arrays["pred"].labels)
+            strata = strata[files.samples or slice(None)].present()
+        _select(files, data, arrays, dims)
+        labels = arrays["pred"].labels.only(dims)
         if files.valid_time:
-            arrays["truth"] = _truth(where, files, labels, opened("truth", open_record), band)
-        cells = {
-            name: read_cell_array(argument, f"--{name}", data["pred"], axes, labels)
-            for name, argument in files.arguments.items()
-            if name in ("mask", "weights")
-        }
-        matching = {"may_differ": labels.dims[:2], "chosen": chosen}
-        yield Inputs(data["pred"], axes, arrays, cells, matching, strata)
+            arrays["truth"] = _truth(files, labels, opened("truth", open_record), band)
+        for name in files.arguments.keys() & {"mask", "weights"}:
+            arrays[name] = read_cell_array(
+                files.arguments[name], f"--{name}", data["pred"], axes, labels
+            )
+        arguments: dict[str, Any] = arrays | ({} if strata is None else {"strata": strata})
+        if files.members is not None:
+            arguments["pred"] = Members(arguments["pred"], -1)
+        elif "upper" in arguments:
+            arguments["pred"] = Quantiles(arguments["pred"], arguments.pop("upper"))
+        yield Inputs(data["pred"], axes, labels, arguments)
 
 
 def _select(
-    files: Files, data: dict[str, Trajectories], arrays: dict[str, LazyArray]
-) -> dict[str, slice]:
-    """Cut `arrays` to the samples and frames asked for, and return what to cut after matching.
+    files: Files, data: dict[str, Trajectories], arrays: dict[str, LazyArray], dims: tuple[str, ...]
+) -> None:
+    """Cut `arrays` to the samples and frames asked for. `dims` are pred's, less any of members.
 
-    Files that hold as many are matched whole, so that a slice is of the same dates in each.
+    Files that hold as many are matched whole, so that a slice is of the same dates in each. A
+    truth with a range of its own goes by position along that axis.
     """
-    shape, chosen = data["pred"].shape, {}
+    shape, after_matching = data["pred"].shape, {}
     spans = ((files.samples, files.truth_samples), (files.frames, files.truth_frames))
     # Without leads beside them, one file's start times may be read as another's frames.
     swapped = shape[1::-1] if 1 in shape[:2] else None
     for axis, (span, truth_span) in enumerate(spans):
         alike = all(x.shape[axis] == shape[axis] or x.shape[:2] == swapped for x in data.values())
         late = alike and truth_span is None and not files.valid_time
-        chosen[arrays["pred"].labels.dims[axis]] = (late and span) or slice(None)
+        if late and span:
+            after_matching[dims[axis]] = span
         for name, array in arrays.items():
-            own = (name == "truth" and truth_span) or span or slice(None)
+            dim, own = (
+                array.labels.dims[axis],
+                (name == "truth" and truth_span) or span or slice(None),
+            )
             if (name == "pred" or not late) and not range(array.shape[axis])[own]:
-                samples, frames = data[name].shape[:2]
-                advice = " Use --valid-time if the truth is one long record."
-                raise ValueError(
-                    f"{data[name].path} has {samples} sample{'s' * (samples != 1)} of {frames} "
-                    f"frame{'s' * (frames != 1)}, and the chosen ranges leave none."
-                    + advice
-                    * (name == "truth" and samples == 1 < shape[0])
+                _refuse_empty(
+                    data[name], record=name == "truth" and len(data[name]) == 1 < shape[0]
                 )
             if not late and own != slice(None):
-                arrays[name] = array.select({array.labels.dims[axis]: own})
+                array = array.select({dim: own})
+            if name == "truth" and truth_span:
+                coords = {k: x for k, x in array.labels.coords.items() if dim not in x.dims}
+                array = replace(array, labels=replace(array.labels, coords=coords))
+            arrays[name] = array
+    pred = arrays["pred"]
     for name, array in arrays.items():
-        _check_shape(name, data, array.shape, arrays["pred"].shape)
-    return chosen
+        if name != "pred":
+            _check_shape(name, data, array.shape, pred.shape[: len(dims)])
+            array = (
+                aligned(name, array, pred.labels.only(dims), pred.is_plain)
+                if after_matching
+                else array
+            )
+        arrays[name] = array.select(after_matching)
+
+
+def _refuse_empty(data: Trajectories, *, record: bool) -> None:
+    samples, frames = data.shape[:2]
+    advice = " Use --valid-time if the truth is one long record." if record else ""
+    raise ValueError(
+        f"{data.path} has {samples} sample{'' if samples == 1 else 's'} of {frames} "
+        f"frame{'' if frames == 1 else 's'}, and the chosen ranges leave none.{advice}"
+    )
 
 
 def _check_shape(
@@ -164,19 +177,15 @@ def _check_shape(
     )
 
 
-def _truth(
-    where: str, files: Files, pred: Labels, record: list[LazyArray], band: Labels | None
-) -> LazyArray:
+def _truth(files: Files, pred: Labels, record: list[LazyArray], band: Labels | None) -> LazyArray:
     pairing = Pairing.of(
-        where, pred, record, lead_offset=files.lead_offset, name=str(files.truth), by_position=True
+        pred, record, lead_offset=files.lead_offset, name=str(files.truth), by_position=True
     )
     if missing := pairing.missing():
-        warnings.warn(missing, stacklevel=1)
+        warn(missing)
     if files.climatology:
         return pairing.truth(pairing.climatology(*files.climatology, "--climatology"))
-    if band is None or CLIMATOLOGY not in band.coords:
+    if band is None or (found := band.climatology()) is None:
         return pairing.truth()
-    coords = dict(band.coords)
-    mean = coords.pop(CLIMATOLOGY)
-    stored = LazyArray.from_values(replace(band, coords=coords).only(mean.dims), mean.values)
+    stored = LazyArray.from_values(found[0], found[1].values)
     return pairing.truth(pairing.on_frame(stored, by_position=True))

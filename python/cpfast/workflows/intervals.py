@@ -6,16 +6,21 @@ from typing import Any
 import h5py
 import numpy as np
 
-from cpfast.arrays.labels import CLIMATOLOGY, Coordinate, Labels
-from cpfast.conformal import Band
-from cpfast.conformal.band.datasets import band_attributes, bound_attributes
+from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.bands.datasets import band_attributes, bound_attributes
+from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels
 
 BOUNDS = ("lower", "upper")
 _NO_COORDINATE = "This is a netCDF dimension but not a netCDF variable."
 
 
 def create_bounds(
-    file: h5py.File, band: Band, labels: Labels, axes: Sequence[str], dtype: str, units: object
+    file: h5py.File,
+    band: BandCore,
+    labels: Labels,
+    axes: Sequence[str],
+    dtype: str,
+    units: str | None,
 ) -> list[h5py.Dataset]:
     """Empty arrays on `labels`. `axes` are what cpfast reads their dimensions as."""
     file.attrs.update(band_attributes(band))

@@ -27,10 +27,9 @@ class OwnArrays:
     """The options `mask` and `weights` where they name a batch's key or list all samples."""
 
     def __init__(
-        self, where: str, options: Mapping[str, Any], first: object, sampler: object, shared: bool
+        self, options: Mapping[str, Any], first: object, sampler: object, shared: bool
     ) -> None:
         """`first` is the first batch, and `shared` says that several ranks share the samples."""
-        self._where = where
         steady = isinstance(first, Mapping)
         self.given = {
             name: value
@@ -39,12 +38,12 @@ class OwnArrays:
         }
         for name, value in self.given.items():
             if not steady:
-                raise ValueError(f"{where}: {name} is {value!r}, but the batches are not dicts.")
+                raise ValueError(f"{name} is {value!r}, but the batches are not dicts.")
             if not isinstance(value, str) and (
                 shared or not isinstance(sampler, SequentialSampler | None)
             ):
                 raise ValueError(
-                    f"{where}: {name} is a list, but the samples may come in another order. Put "
+                    f"{name} is a list, but the samples may come in another order. Put "
                     f"each one's in its batch, and give that key, as in {name}='area'."
                 )
 
@@ -53,9 +52,7 @@ class OwnArrays:
         found = {}
         for name, value in self.given.items():
             if isinstance(value, str) and value not in batch:
-                raise ValueError(
-                    f"{self._where}: {name} is {value!r}, but a batch has the keys {list(batch)}."
-                )
+                raise ValueError(f"{name} is {value!r}, but a batch has the keys {list(batch)}.")
             found[name] = [*(batch[value] if isinstance(value, str) else value[start:])[:count]]
         return found
 
@@ -63,6 +60,6 @@ class OwnArrays:
         for name, value in self.given.items():
             if not isinstance(value, str) and len(value) != samples:
                 raise ValueError(
-                    f"{self._where}: data has {samples} samples but {name} has {len(value)}. Give "
+                    f"data has {samples} samples but {name} has {len(value)}. Give "
                     "one array for each."
                 )

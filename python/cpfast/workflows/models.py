@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from cpfast.arrays.convert import Array, as_count, as_tensor
-from cpfast.arrays.strata import StrataOption
-from cpfast.conformal import Band, Calibrator, shard
-from cpfast.conformal.ranks import Share
-from cpfast.conformal.streaming.distributed import Group, check_ranks_alike
+from cpfast.arguments import Share, as_count
+from cpfast.arrays.convert import Array, as_tensor
+from cpfast.conformal.bands.band import Band
+from cpfast.conformal.calibration.calibrator import Calibrator
 from cpfast.data.opening import open_trajectories
 from cpfast.data.trajectories import Trajectories
-from cpfast.files import PathLike
+from cpfast.errors import public
 from cpfast.forecast import predict, rollout, wrap
 from cpfast.forecast.arguments import as_frames, as_inputs, without_names
 from cpfast.forecast.isolation.loans import lend
@@ -26,12 +25,14 @@ from cpfast.forecast.neuraloperator import check_processor
 from cpfast.forecast.runner import Options
 from cpfast.forecast.stepping import Model
 from cpfast.progress import progress_bar
+from cpfast.samples.strata import StrataOption
+from cpfast.storage.files import PathLike
+from cpfast.streaming.distributed import Group, check_ranks_alike, shard
 from cpfast.workflows.mesh_batches import OwnArrays, of_one_size
 from cpfast.workflows.strata import BatchStrata
 
 Data = PathLike | Trajectories | Iterable[Any]
 
-_WHERE = "calibrate_model"
 _BATCH_BYTES = 128 * 2**20
 
 
@@ -41,6 +42,7 @@ def calibrate_model(model: Model, data: Data, alpha: Share = ..., **options: Any
 def calibrate_model(
     model: Model, data: Data, alpha: Sequence[Share], **options: Any
 ) -> list[Band]: ...
+@public
 def calibrate_model(
     model: Model,
     data: Data,
@@ -96,18 +98,18 @@ def calibrate_model(
         torch.Size([1, 8])
     """
     if data_processor is not None:
-        check_processor(data_processor, _WHERE)
+        check_processor(data_processor)
     sampler = _sampler(data)
     if distributed is None:
         distributed = isinstance(sampler, DistributedSampler) or group is not None
     if distributed and isinstance(sampler, DistributedSampler):
         # Ranks that shuffle differently would have samples in common.
         order = sampler.seed + sampler.epoch if sampler.shuffle else "no shuffle"
-        check_ranks_alike(_WHERE, "the DistributedSampler's seed + epoch", order, group)
+        check_ranks_alike("the DistributedSampler's seed + epoch", order, group)
     own: int | None
     in_order = not distributed and isinstance(sampler, SequentialSampler | None)
     is_file = isinstance(data, str | os.PathLike | Trajectories)
-    labels = BatchStrata(_WHERE, strata, in_order=in_order or is_file)
+    labels = BatchStrata(strata, in_order=in_order or is_file)
     with ExitStack() as stack:
         if isinstance(data, str | os.PathLike):
             data = stack.enter_context(open_trajectories(data))
@@ -120,7 +122,7 @@ def calibrate_model(
             _check_loader(data, batch_size)
             batches, (total, own) = iter(data), _sizes(data, max_samples, distributed)
         first = [*islice(batches, 1)]
-        arrays = OwnArrays(_WHERE, options, first and first[0], sampler, distributed)
+        arrays = OwnArrays(options, first and first[0], sampler, distributed)
         options = {name: value for name, value in options.items() if name not in arrays.given}
         batches = chain(iter(first), batches)
         del first
@@ -128,7 +130,7 @@ def calibrate_model(
             alpha, max_samples=total if max_samples is None else max_samples, **options
         )
         bar = stack.enter_context(
-            progress_bar(total=own, desc=_WHERE, unit="sample", disable=not progress)
+            progress_bar(total=own, desc="calibrate_model", unit="sample", disable=not progress)
         )
         for whole in batches:
             labels.begin(whole)
@@ -156,14 +158,14 @@ def calibrate_model(
 def _check_loader(data: object, batch_size: int | None) -> None:
     if not isinstance(data, Iterable) or hasattr(data, "shape"):
         raise TypeError(
-            f"{_WHERE}: data is a {type(data).__name__}. Pass a file's name, Trajectories or a "
+            f"data is a {type(data).__name__}. Pass a file's name, Trajectories or a "
             "DataLoader; for an array, DataLoader(array, batch_size=32)."
         )
     if batch_size is not None:
-        raise ValueError(f"{_WHERE}: batch_size is for files, and data makes its own batches.")
+        raise ValueError("batch_size is for files, and data makes its own batches.")
     if getattr(_sampler(data), "replacement", False):
         raise ValueError(
-            f"{_WHERE}: the loader draws with replacement, and repeated samples break the "
+            "the loader draws with replacement, and repeated samples break the "
             "guarantee. Use one that gives each sample once."
         )
 
@@ -181,7 +183,7 @@ def _sizes(data: Any, max_samples: int | None, distributed: bool) -> tuple[int, 
             data, "in_order", True
         ):
             raise ValueError(
-                f"{_WHERE}: this loader's order hides which samples its DistributedSampler "
+                "this loader's order hides which samples its DistributedSampler "
                 "repeats. Use sampler=cpfast.shard(len(dataset)), with max_samples."
             )
         total = len(sampler.dataset)  # type: ignore[arg-type]
@@ -190,7 +192,7 @@ def _sizes(data: Any, max_samples: int | None, distributed: bool) -> tuple[int, 
         return max_samples, None
     if distributed or not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         raise ValueError(
-            f"{_WHERE}: data does not tell how many different samples there are"
+            f"data does not tell how many different samples there are"
             f"{' over all ranks' * distributed}. Pass that number as max_samples."
         )
     return len(data.dataset), None  # type: ignore[arg-type]
@@ -199,7 +201,7 @@ def _sizes(data: Any, max_samples: int | None, distributed: bool) -> tuple[int, 
 def _read(data: Trajectories, samples: range, frames: int, size: int | None) -> Iterator[Tensor]:
     if size is None:
         size = max(1, _BATCH_BYTES // data[0, :frames].nbytes)
-    for start in samples[:: as_count(size, "batch_size", _WHERE)]:
+    for start in samples[:: as_count(size, "batch_size")]:
         yield data[start : min(start + size, samples.stop), :frames]
 
 
@@ -207,14 +209,14 @@ def _frames(history: int | None, steps: int | None, available: int) -> int:
     """How many frames of a trajectory are used."""
     if history is None:
         raise ValueError(
-            f"{_WHERE}: data holds trajectories of {available} frames. Say how many the model "
+            f"data holds trajectories of {available} frames. Say how many the model "
             "sees, as in history=1."
         )
-    needed = as_count(history, "history", _WHERE)
-    needed += 1 if steps is None else as_count(steps, "steps", _WHERE)
+    needed = as_count(history, "history")
+    needed += 1 if steps is None else as_count(steps, "steps")
     if needed > available:
         raise ValueError(
-            f"{_WHERE}: history is {history} and steps is {steps}, which takes {needed} frames, "
+            f"history is {history} and steps is {steps}, which takes {needed} frames, "
             f"but the trajectories have {available}."
         )
     return available if steps is None else needed
@@ -223,7 +225,7 @@ def _frames(history: int | None, steps: int | None, available: int) -> int:
 def _check_steady(history: int | None, steps: int | None) -> None:
     if history is not None or steps is not None:
         raise ValueError(
-            f"{_WHERE}: dict batches are a steady operator's, so leave out history and steps. For "
+            "dict batches are a steady operator's, so leave out history and steps. For "
             "rollouts, pass (history, truth) pairs."
         )
 
@@ -241,18 +243,18 @@ def _steady(
             sample = processor.preprocess(sample)
         if not {"x", "y"} <= sample.keys():
             raise ValueError(
-                f"{_WHERE}: a batch has the keys {list(sample)}. It needs 'x' and 'y'; rename "
+                f"a batch has the keys {list(sample)}. It needs 'x' and 'y'; rename "
                 "others with a generator, such as ({'x': b['a'], 'y': b['u']} for b in loader)."
             )
-        x = as_inputs(sample["x"], "x", _WHERE)
+        x = as_inputs(sample["x"], "x")
         device = device_of(model) or x.device
         pred: Any = predict(model, sample | {"x": x.to(device)}, **options)
         if processor is not None:
             pred, sample = processor.postprocess(pred.to(x.device), sample)
-    truth = as_tensor(without_names(sample["y"]), "y", _WHERE)
+    truth = as_tensor(without_names(sample["y"]), "y")
     if len(truth) != len(pred) or truth[0].squeeze().shape != pred[0].squeeze().shape:
         raise ValueError(
-            f"{_WHERE}: the model returned shape {tuple(pred.shape)} but y has "
+            f"the model returned shape {tuple(pred.shape)} but y has "
             f"{tuple(truth.shape)}. They may differ only in axes of length 1; describe another "
             "layout with wrap."
         )
@@ -280,18 +282,18 @@ def _split(
     items = batch if isinstance(batch, tuple | list) else [batch]
     if not 1 <= len(items) <= 3:
         raise TypeError(
-            f"{_WHERE}: a batch is a {type(batch).__name__} of {len(batch)}. It must be "
+            f"a batch is a {type(batch).__name__} of {len(batch)}. It must be "
             "trajectories, (history, truth), (history, truth, static) or a dict of 'x' and 'y'; "
             "convert others with a generator."
         )
     if len(items) == 1:
-        frames = as_frames(items[0], "batch", _WHERE)
+        frames = as_frames(items[0], "batch")
         end = _frames(history, steps, frames.shape[1])
         return frames[:, :history], frames[:, history:end], {}
-    seen, truth = as_frames(items[0], "history", _WHERE), as_frames(items[1], "truth", _WHERE)
+    seen, truth = as_frames(items[0], "history"), as_frames(items[1], "truth")
     if history not in (None, seen.shape[1]):
         raise ValueError(
-            f"{_WHERE}: history is {history}, but the pairs' histories have {seen.shape[1]} "
+            f"history is {history}, but the pairs' histories have {seen.shape[1]} "
             "frames. Leave it out."
         )
     end = _frames(seen.shape[1], steps, seen.shape[1] + truth.shape[1]) - seen.shape[1]

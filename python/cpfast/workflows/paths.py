@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from cpfast.files import check_writable
+from cpfast.storage.files import check_writable
 
 
 def split_argument(argument: str) -> tuple[Path, str | None]:

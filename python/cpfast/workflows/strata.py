@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from cpfast.arrays.labels import Labels
-from cpfast.arrays.strata import Label, Strata, StrataOption, count_of, labels_named
+from cpfast.labels.labels import Labels
+from cpfast.samples.strata import Label, Strata, StrataOption, count_of, labels_named
 
 
-def read_strata(where: str, argument: str, pred: Labels) -> Strata:
+def read_strata(argument: str, pred: Labels) -> Strata:
     """What `--strata` names, for all the samples of the forecasts' file."""
     dim, path = pred.dims[0], Path(argument)
-    values = labels_named(where, argument, pred.only([dim]))
+    values = labels_named(argument, pred.only([dim]))
     if values is None:
         if not path.is_file():
             coords = [name for name, each in pred.coords.items() if each.dims == (dim,)]
@@ -23,22 +23,22 @@ def read_strata(where: str, argument: str, pred: Labels) -> Strata:
                 f"file, or one of {', '.join(['season', 'month', *coords])}."
             )
         values = _read_labels(path)
-    return Strata.check(where, values, pred.sizes[dim])
+    return Strata.check(values, pred.sizes[dim])
 
 
 class BatchStrata:
     """The option `strata` of `calibrate_model`, handed out as the samples come."""
 
-    def __init__(self, where: str, strata: StrataOption, *, in_order: bool) -> None:
+    def __init__(self, strata: StrataOption, *, in_order: bool) -> None:
         """`in_order` says that the samples come as a list of all their labels would have them."""
-        self._where, self._given = where, strata
+        self._given = strata
         self._by_batch = callable(strata) or isinstance(strata, str)
         self._left: Strata | None = None
         if strata is None or self._by_batch:
             return
         if not in_order:
             raise ValueError(
-                f"{where}: strata lists the labels, but the samples may come in another order. "
+                "strata lists the labels, but the samples may come in another order. "
                 "Give the key of a dict batch that holds its labels, or a function of the batch."
             )
         self._left = self._checked(strata)
@@ -46,8 +46,8 @@ class BatchStrata:
     def keep(self, samples: range, total: int) -> None:
         """Of the `total` samples, only these will come."""
         if self._left is not None:
-            Strata.check(self._where, self._given, total)
-            self._left = self._left.rows(slice(samples.start, samples.stop))
+            Strata.check(self._given, total)
+            self._left = self._left[slice(samples.start, samples.stop)]
 
     def begin(self, batch: Any) -> None:
         if not self._by_batch:
@@ -55,7 +55,7 @@ class BatchStrata:
         self.check_used()
         key = self._given
         if isinstance(key, str) and not (isinstance(batch, Mapping) and key in batch):
-            raise ValueError(f"{self._where}: strata is {key!r}, but a batch has no such key.")
+            raise ValueError(f"strata is {key!r}, but a batch has no such key.")
         self._left = self._checked(batch[key] if isinstance(key, str) else key(batch))
 
     def take(self, count: int, real: int) -> Strata | None:
@@ -63,16 +63,16 @@ class BatchStrata:
         if (left := self._left) is None:
             return None
         if len(left.codes) < count:
-            raise ValueError(f"{self._where}: strata has fewer labels than there are samples.")
-        self._left = left.rows(slice(count, None))
-        return left.rows(slice(real))
+            raise ValueError("strata has fewer labels than there are samples.")
+        self._left = left[slice(count, None)]
+        return left[slice(real)]
 
     def check_used(self) -> None:
         if self._left is not None and len(self._left.codes):
-            raise ValueError(f"{self._where}: strata has more labels than there are samples.")
+            raise ValueError("strata has more labels than there are samples.")
 
     def _checked(self, labels: Any) -> Strata:
-        return Strata.check(self._where, labels, count_of(labels))
+        return Strata.check(labels, count_of(labels))
 
 
 def _read_labels(path: Path) -> Any:

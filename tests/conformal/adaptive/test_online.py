@@ -230,7 +230,7 @@ def test_threads_lose_no_frame():
 
     with ThreadPoolExecutor(4) as pool:
         [*pool.map(turn, range(400))]
-    judged = int(online._state["counts"][1, 0, 0])
+    judged = int(online._counts()[1, 0, 0])
     assert (online.time, online.band.radius[0]) == (400, 1 + 0.75 * judged)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import cpfast
 from cpfast import Members
-from cpfast.conformal.members import moments
+from cpfast.samples import moments
 from stored_files import edited
 
 

@@ -10,13 +10,13 @@ import torch
 import xarray as xr
 
 import cpfast
-from cpfast.conformal.scales import network, space
-from cpfast.conformal.scales.corrected import training
-from cpfast.conformal.scales.corrected.frames import count_inputs
-from cpfast.conformal.scales.corrected.layout import Layout
-from cpfast.conformal.scales.corrected.spectral import filters_for, spectral_features
-from cpfast.conformal.scales.corrected.unet import UNet
-from cpfast.conformal.scales.fitting import parameter_shapes
+from cpfast.fits import network, space
+from cpfast.fits.corrected import training
+from cpfast.fits.corrected.frames import count_inputs
+from cpfast.fits.corrected.layout import Layout
+from cpfast.fits.corrected.spectral import filters_for, spectral_features
+from cpfast.fits.corrected.unet import UNet
+from cpfast.fits.fitting import parameter_shapes
 from cpfast.forecast import Transform
 from stored_files import edited
 

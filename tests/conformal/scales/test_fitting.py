@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpfast
-from cpfast.conformal.scales import network, space
+from cpfast.fits import network, space
 
 
 @pytest.fixture(autouse=True)

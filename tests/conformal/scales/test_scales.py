@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cpfast
-from cpfast.conformal.scales import network, space
+from cpfast.fits import network, space
 from stored_files import edited
 
 METHODS = ("lead", "profile", "std", "learned")

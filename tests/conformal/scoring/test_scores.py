@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cpfast
-from cpfast.conformal.scoring import scorer
+from cpfast.scoring import scorer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 PRED, TRUTH, SCALE = np.random.default_rng(0).lognormal(size=(3, 60, 3, 4))

@@ -231,7 +231,6 @@ def test_together_on_a_gpu():
         ({"together": "each", "guarantee": "joint"}, "True or False"),
         ({"pred": PRED["u"], "truth": TRUTH["u"], **JOINT}, "together is for several fields"),
         ({"fit_scale": "lead", **JOINT}, "together.*fit_scale"),
-        ({"max_memory": "1GB", **JOINT}, "together does not go with max_memory"),
         ({"over": 1, **JOINT}, "same groups"),
         (
             {"pred": PRED | {"p": PRED["p"][1:]}, "truth": TRUTH | {"p": TRUTH["p"][1:]}, **JOINT},
@@ -247,11 +246,16 @@ def test_refusals(changes, message):
 def test_later_calls_need_the_same_fields_and_name_the_wrong_one():
     bands = cpfast.calibrate(PRED, TRUTH)
     for use, message in [
-        (lambda: bands.interval({"u": PRED["u"]}), "pred lacks 'p'"),
-        (lambda: bands.interval(PRED["u"]), "several fields"),
-        (lambda: bands.interval(PRED | {"p": PRED["u"]}), "field 'p'.*the band's field is"),
+        (lambda: bands.interval(PRED | {"t": PRED["u"]}), "pred has 't'"),
+        (lambda: bands.interval(PRED["u"]), "there are the fields"),
+        (lambda: bands.interval(PRED | {"p": PRED["u"]}), "field 'p'.*calibrated with the field"),
         (lambda: bands["u"].interval(PRED), "several fields"),
-        (lambda: cpfast.Calibrator(max_samples=40).update(PRED, TRUTH), "several fields"),
+        (
+            lambda: (
+                cpfast.Calibrator(max_samples=99).update(PRED, TRUTH).update(PRED["u"], TRUTH["u"])
+            ),
+            "one field",
+        ),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             use()

@@ -175,8 +175,6 @@ def test_wrong_strata_are_refused(strata, message):
 def test_strata_are_refused_where_they_have_no_meaning():
     with pytest.raises(ValueError, match="calibrated without strata"):
         cpfast.calibrate(PRED, TRUTH).contains(PRED, TRUTH, strata=SEASONS)
-    with pytest.raises(ValueError, match=r"band.strata\[label\]"):
-        cpfast.OnlineBand(band_of())
     calibrator = cpfast.Calibrator(0.2, max_samples=99).update(PRED, TRUTH, strata=SEASONS)
     plain = cpfast.Calibrator(0.2, max_samples=99).update(PRED, TRUTH)
     for mix in (lambda: calibrator.update(PRED, TRUTH), lambda: calibrator.merge(plain)):

@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 from scipy import stats
 
-from cpfast.conformal.trust.alarm import EXPONENTS, Alarm
+from cpfast.monitoring.alarm import EXPONENTS, Alarm
 
 
 def alarm_on(reference, seed=0, false_alarm=Fraction(1, 100)):

@@ -1,26 +1,27 @@
 """Weighted conformal calibration for covariate shift (Tibshirani et al. 2019)."""
 
-import math
-from collections.abc import Iterator
-from fractions import Fraction
+from typing import Any
 
-import torch
-from torch import Tensor
+from cpfast.arguments import Share, as_share
+from cpfast.arrays.convert import Data, Result
+from cpfast.conformal.adaptive.shifted_radii import ThinnedRadii, WeightedRadii
+from cpfast.conformal.bands.applying import Applied
+from cpfast.conformal.bands.band import Band
+from cpfast.conformal.bands.evaluation import Evaluation
+from cpfast.conformal.bands.thresholds import SplitThresholds
+from cpfast.conformal.calibration.calibration_set import CalibrationSet
+from cpfast.conformal.tails import Tails
+from cpfast.errors import public
+from cpfast.fits.fitted import FittedScale
+from cpfast.samples.by_sample import as_ratios
+from cpfast.samples.forms import Axes, Form
+from cpfast.samples.partitioned import for_each_field
+from cpfast.samples.predictions import Prediction
+from cpfast.samples.strata import Strata, StrataOption
+from cpfast.scoring import ScoreOption
 
-from cpfast.arrays.convert import Data, Result, as_tensor
-from cpfast.arrays.fields import Fields
-from cpfast.arrays.forms import Axes
-from cpfast.conformal.adaptive.weighted import TOO_HEAVY, TOTAL_BITS, WeightedScores
-from cpfast.conformal.band import Band
-from cpfast.conformal.evaluation import Evaluation
-from cpfast.conformal.predictions import Prediction, Tails, array_of
-from cpfast.conformal.ranks import Share, as_share, check_counts, rank_rule
-from cpfast.conformal.scales.fitted import FittedScale
-from cpfast.conformal.scoring import ScoreOption
-from cpfast.conformal.specification import Specification
-from cpfast.conformal.tally import Tally
 
-
+@public
 class ShiftedBand:
     """A band whose radius depends on each new sample's likelihood ratio.
 
@@ -34,8 +35,8 @@ class ShiftedBand:
         array([ 8.,  9., inf])
     """
 
-    def __init__(self, template: Band, sides: list[WeightedScores], exponent: int) -> None:
-        self._template, self._sides, self._exponent = template, sides, exponent
+    def __init__(self, radii: WeightedRadii | ThinnedRadii) -> None:
+        self._radii = radii
 
     def at(self, ratio: float) -> Band:
         """Fix the ratio, to get a band that can be saved and needs no ratios.
@@ -47,33 +48,33 @@ class ShiftedBand:
             A plain band, which keeps the guarantee if no ratio can be larger. The guarantee is over
             all new samples, and does not hold for those of small ratio alone.
         """
-        return next(self._bands(_check_ratio("ShiftedBand.at", [ratio], 1)))
+        return Band(self._radii.at(float(as_ratios([ratio], 1, Form()))))
 
     def interval(
-        self, pred: Prediction, *, ratio: Data, scale: Data | None = None
+        self,
+        pred: Prediction,
+        *,
+        ratio: Data,
+        scale: Data | None = None,
+        strata: StrataOption = None,
+        history: Data | None = None,
     ) -> tuple[Result, Result]:
         """Give bounds for new predictions.
 
         Args:
-            pred: Predictions, [n, *field].
+            pred: Predictions, [n, *field], or one field.
             ratio: Each sample's likelihood ratio, [n], with the same common factor as before.
             scale: Their scale, if the band was calibrated with one.
+            strata: As for `Band.interval`.
+            history: As for `Band.interval`.
 
         Returns:
             The lower and the upper bounds. They are infinite for a sample whose ratio is more than
             α of the total, which counts the calibration samples' ratios and its own.
         """
-        where = "ShiftedBand.interval"
-        self._template._intake.check_has_bounds(where)
-        fields = self._template._intake.check(where, pred, scale)
-        sides: list[Tensor] = []
-        for row, (band, one) in enumerate(self._each(where, fields, ratio)):
-            bounds = band._thresholds.bounds(one)
-            sides = sides or [each.new_empty(fields.shape) for each in bounds]
-            for side, bound in zip(sides, bounds, strict=True):
-                side[row] = bound[0]
-        lower, upper = map(fields.form.restore, sides)
-        return lower, upper
+        return self._applied(
+            pred, ratio=ratio, single=True, scale=scale, strata=strata, history=history
+        ).interval()
 
     def contains(
         self,
@@ -83,6 +84,9 @@ class ShiftedBand:
         ratio: Data,
         scale: Data | None = None,
         mask: Data | None = None,
+        weights: Data | None = None,
+        strata: StrataOption = None,
+        history: Data | None = None,
     ) -> Result:
         """Tell for each new sample whether the guaranteed event held.
 
@@ -92,14 +96,17 @@ class ShiftedBand:
             ratio: Each sample's likelihood ratio, [n].
             scale: Their scale, if the band was calibrated with one.
             mask: True in the cells that count.
+            weights: As for `Band.evaluate`.
+            strata: As for `Band.evaluate`.
+            history: As for `Band.evaluate`.
 
         Returns:
             Booleans, in the shape that `Band.contains` gives.
         """
-        where = "ShiftedBand.contains"
-        fields = self._template._intake.check(where, pred, scale, truth=truth, mask=mask)
-        held = [band._thresholds.contains(one) for band, one in self._each(where, fields, ratio)]
-        return fields.form.restore(torch.cat(held), self._template._guarantee.event_axes)
+        return self._applied(
+            pred, truth, ratio=ratio, scale=scale, mask=mask, weights=weights, strata=strata,
+            history=history,
+        ).contains()  # fmt: skip
 
     def evaluate(
         self,
@@ -109,6 +116,10 @@ class ShiftedBand:
         ratio: Data,
         scale: Data | None = None,
         mask: Data | None = None,
+        weights: Data | None = None,
+        strata: StrataOption = None,
+        history: Data | None = None,
+        max_memory: int | str | None = None,
     ) -> Evaluation:
         """Measure coverage and width on test samples from the shifted distribution.
 
@@ -118,30 +129,35 @@ class ShiftedBand:
             ratio: Each sample's likelihood ratio, [n].
             scale: Their scale, if the band was calibrated with one.
             mask: True in the cells that count.
+            weights: As for `Band.evaluate`.
+            strata: As for `Band.evaluate`.
+            history: As for `Band.evaluate`.
+            max_memory: As for `Band.evaluate`.
 
         Returns:
             The coverage and the width, with each sample judged by its own radius.
         """
-        where = "ShiftedBand.evaluate"
-        fields = self._template._intake.check(where, pred, scale, truth=truth, mask=mask)
-        tallies = (band._thresholds.tally(one) for band, one in self._each(where, fields, ratio))
-        return Evaluation(self._template._guarantee, Tally.total(tallies), array_of(pred))
+        return self._applied(
+            pred, truth, ratio=ratio, scale=scale, mask=mask, weights=weights, strata=strata,
+            history=history, max_memory=max_memory,
+        ).evaluate()  # fmt: skip
 
     def __repr__(self) -> str:
-        return f"Shifted{self._template!r}"
+        return f"Shifted{Band(self._radii.lightest)!r}"
 
-    def _each(self, where: str, fields: Fields, ratio: Data) -> Iterator[tuple[Band, Fields]]:
-        ratios = _ratios_of(where, ratio, fields)
-        for row, band in enumerate(self._bands(ratios)):
-            yield band, fields.rows(slice(row, row + 1))
+    def _applied(self, *arrays: Any, ratio: Data, **arguments: Any) -> Applied:
+        _check_given(ratio)
+        thresholds = SplitThresholds(
+            lambda batch: Strata.check(batch.ratio, batch.shape[0]),
+            lambda own: self._radii.at(own).thresholds,
+        )
+        return Applied.of(
+            self._radii.lightest, *arrays, thresholds=thresholds, ratio=ratio, **arguments
+        )
 
-    def _bands(self, ratios: Tensor) -> Iterator[Band]:
-        unseen = self._template._samples.reshape(-1) == 0
-        for weight in _as_integers(ratios, self._exponent).tolist():
-            radii = [side.radius(weight).masked_fill_(unseen, torch.nan) for side in self._sides]
-            yield self._template._with_radii(radii)
 
-
+@public
+@for_each_field
 def calibrate_shifted(
     pred: Prediction,
     truth: Data,
@@ -150,14 +166,18 @@ def calibrate_shifted(
     ratio: Data,
     scale: Data | None = None,
     mask: Data | None = None,
+    strata: StrataOption = None,
     guarantee: str = "cell",
     over: Axes | None = None,
     fraction: Share | None = None,
     weights: Data | None = None,
     tails: Tails = "symmetric",
+    confidence: Share | None = None,
     score: ScoreOption = None,
     fit_scale: FittedScale | None = None,
+    history: Data | None = None,
     sample_dim: str | None = None,
+    max_memory: int | str | None = None,
 ) -> ShiftedBand:
     """Calibrate a band for inputs that come from another distribution than these did.
 
@@ -172,14 +192,19 @@ def calibrate_shifted(
             under the calibration's, [n]. A factor that is common to all does not matter.
         scale: As for `calibrate`.
         mask: As for `calibrate`.
+        strata: As for `calibrate`.
         guarantee: As for `calibrate`.
         over: As for `calibrate`.
         fraction: As for `calibrate`.
         weights: As for `calibrate`. They weigh cells, where `ratio` weighs samples.
         tails: As for `calibrate`.
+        confidence: As for `calibrate`. Samples are then kept with a chance in proportion to their
+            ratio, and a new sample with a larger ratio than any of these gets infinite bounds.
         score: As for `calibrate`.
         fit_scale: A scale that `fit_scale` has already fitted on other samples.
+        history: As for `calibrate`.
         sample_dim: As for `calibrate`.
+        max_memory: As for `calibrate`.
 
     Returns:
         A band whose methods take each new sample's ratio.
@@ -193,56 +218,20 @@ def calibrate_shifted(
         >>> cpfast.calibrate_shifted(0 * errors, errors, 0.2, ratio=errors[:, 0]).at(100).radius
         array([90.])
     """
-    where = "calibrate_shifted"
-    share = as_share(alpha, "alpha", where)
-    specification = Specification.check(
-        where, guarantee=guarantee, over=over, fraction=fraction, tails=tails, mask=mask,
-        weights=weights, score=score, fit_scale=fit_scale, sample_dim=sample_dim,
+    share = as_share(alpha, "alpha")
+    _check_given(ratio)
+    given = CalibrationSet.of(
+        pred, truth, max_memory, ratio=ratio, scale=scale, mask=mask, strata=strata,
+        guarantee=guarantee, over=over, fraction=fraction, weights=weights, tails=tails,
+        confidence=confidence, score=score, fit_scale=fit_scale, history=history,
+        sample_dim=sample_dim,
     )  # fmt: skip
-    specification.fitted(where)
-    recipe, fields = specification.prepare(where, pred, truth, scale)
-    ratios = _ratios_of(where, ratio, fields)
-    if not bool(ratios.any()):
-        raise ValueError(f"{where}: every ratio is 0, so no sample stands for the new inputs.")
-    exponent = TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
-    integers = _as_integers(ratios, exponent).to(fields.device)
-    # The new sample is counted by its own weight.
-    rule = rank_rule(share / len(recipe.kinds))._replace(extra=0)
-    sides = [
-        WeightedScores.of(*recipe.guarantee.ranked(source), integers, rule)
-        for source in recipe.sources(fields)
-    ]
-    samples = sides[0].samples
-    radii = [side.radius(0) for side in sides]
-    # Light new samples can have finite radii even from few samples, so only none is refused.
-    check_counts(
-        where, samples, Fraction(1, 2), radii=[radius[None] for radius in radii],
-        why_infinite=recipe.scorer.why_infinite if recipe.scorer else None,
-    )  # fmt: skip
-    template = Band(recipe, share, radii, samples)
-    return ShiftedBand(template, sides, exponent)
+    given.options.refuse_unfitted("samples that are weighted cannot be split for fitting")
+    if not bool(given.samples.by_sample("ratio").any()):
+        raise ValueError("every ratio is 0, so no sample stands for the new inputs.")
+    return ShiftedBand((WeightedRadii if confidence is None else ThinnedRadii)(given, share))
 
 
-def _ratios_of(where: str, ratio: object, fields: Fields) -> Tensor:
-    return _check_ratio(where, fields.form.per_sample(where, "ratio", ratio), fields.shape[0])
-
-
-def _check_ratio(where: str, ratio: object, count: int) -> Tensor:
-    ratios = as_tensor(ratio, "ratio", where).cpu().double()
-    if ratios.shape != (count,):
-        raise ValueError(
-            f"{where}: ratio has shape {tuple(ratios.shape)}. It must be ({count},), with one "
-            "likelihood ratio for each sample."
-        )
-    if not bool((ratios.isfinite() & (ratios >= 0)).all()):
-        raise ValueError(
-            f"{where}: ratio ranges from {float(ratios.amin()):g} to {float(ratios.amax()):g}. It "
-            "must be finite and at least 0; take exp of a log-ratio."
-        )
-    return ratios
-
-
-def _as_integers(ratios: Tensor, exponent: int) -> Tensor:
-    """Scaling by a power of two rounds nothing. In two steps, it also overflows nothing."""
-    scaled = ratios * 2.0 ** (exponent // 2) * 2.0 ** (exponent - exponent // 2)
-    return scaled.round().clamp(max=TOO_HEAVY).long()
+def _check_given(ratio: object) -> None:
+    if ratio is None:
+        raise TypeError("ratio is None. Give each sample's likelihood ratio.")

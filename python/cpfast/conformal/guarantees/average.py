@@ -11,10 +11,10 @@ from torch import Tensor
 
 from cpfast import kernels
 from cpfast.conformal.guarantees.base import Guarantee, rounded_up
-from cpfast.conformal.guarantees.kept import Kept
 from cpfast.conformal.guarantees.mesh_pool import MeshPool
 from cpfast.conformal.guarantees.pool import Pool, allowed_misses, common_whole, observed_weights
 from cpfast.conformal.guarantees.shares import common_units, observed_totals
+from cpfast.conformal.guarantees.top_scores import Kept
 from cpfast.kernels import Meshes, Source
 
 _POOLED_BYTES = 200  # A pooled score with its place, while it is sorted.
@@ -61,19 +61,17 @@ class Average(Guarantee):
         ]  # fmt: skip
         return torch.cat(radii), samples
 
-    def ranked(self, source: Source | Meshes) -> tuple[Tensor, Tensor | None]:
+    def ranked(self, source: Source | Meshes) -> Tensor:
         assert isinstance(source, Source)
-        weights = self.integer_weights(source.truth.device)
-        scores = kernels.scores(source).unflatten(1, (-1, self.group))
-        return scores, None if weights is None else weights.view(scores.shape[1:])
+        return kernels.scores(source).unflatten(1, (-1, self.group))
 
     def for_part(self, alpha: Fraction, share: Fraction) -> tuple[Self, Fraction]:
         if alpha >= share or (missed := rounded_up(alpha / share)) == 1:
             return super().for_part(alpha, share)
         return replace(self, caveat="part"), missed
 
-    def new_state(self, alpha: Fraction, max_samples: int, like: Tensor) -> Kept:
-        return (MeshPool if self.meshes else Pool)(self, alpha, max_samples, like)
+    def new_state(self, alpha: Fraction, max_samples: int, like: Tensor, samples: int) -> Kept:
+        return (MeshPool if self.schema.meshes else Pool)(self, alpha, max_samples, like)
 
     def streams_fast(self, alpha: Fraction, max_samples: int) -> bool:
         return True

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.arrays.fields import Fields
 from cpfast.conformal.confidence import ConfidentRank
 from cpfast.conformal.guarantees.groups import Groups
-from cpfast.conformal.guarantees.kept import Kept, Largest, kept_depth
 from cpfast.conformal.guarantees.selecting import select
-from cpfast.conformal.predictions import Tails
+from cpfast.conformal.guarantees.top_scores import Kept, Largest, kept_depth
 from cpfast.conformal.ranks import rank_for
+from cpfast.conformal.tails import Tails
 from cpfast.conformal.tally import Counts, Tally
 from cpfast.kernels import Meshes, Rank, ScoreKind, Source
 from cpfast.kernels.inputs import compute_dtype
+from cpfast.samples.batch import Batch
 
 GUARANTEES: dict[str, type["Guarantee"]] = {}
 CAVEATS = {
@@ -38,13 +38,13 @@ _FAST_DEPTH = 1024  # The time to keep one more score grows with the number kept
 class Evidence(Protocol):
     """What a band's radii say of test samples. A guarantee judges its event from one of these."""
 
-    def counts(self, fields: Fields) -> Counts:
+    def counts(self, batch: Batch) -> Counts:
         """How many truths lie within their bounds."""
 
-    def within(self, fields: Fields) -> Tensor:
+    def within(self, batch: Batch) -> Tensor:
         """[n, *field]: which truths do."""
 
-    def scores(self, fields: Fields) -> tuple[Source | Meshes, Tensor]:
+    def scores(self, batch: Batch) -> tuple[Source | Meshes, Tensor]:
         """The arranged scores, and each group's radius."""
 
 
@@ -97,10 +97,10 @@ class Guarantee(Groups, ABC):
 
     def in_words(self, alpha: Fraction) -> str:
         whole = len(self.over) == len(self.field)
-        labels = self.shown_labels
+        labels = self.schema.shown_labels
         axes = labels and tuple(labels.dims[axis - 1] for axis in self.over)
         group = "the field" if whole else f"each group over axes {axes or self.over}"
-        if self.meshes:
+        if self.schema.meshes:
             group = "a mesh" if whole else f"{group} of a mesh"
         words = self.describe(group, percent(1 - alpha))
         if self.confidence is not None:
@@ -132,9 +132,9 @@ class Guarantee(Groups, ABC):
         """Return the radii [alphas, groups] and each group's number of observed samples."""
         return select(self.reduced(source), [*map(self.rank, alphas)])
 
-    def ranked(self, source: Source | Meshes) -> tuple[Tensor, Tensor | None]:
-        """The scores [n, groups, parts] that a radius is chosen from, and the parts' weights."""
-        return kernels.scores(self.reduced(source))[..., None], None
+    def ranked(self, source: Source | Meshes) -> Tensor:
+        """The scores [n, groups, parts] that a radius is chosen from."""
+        return kernels.scores(self.reduced(source))[..., None]
 
     # Parts and other grids.
 
@@ -142,10 +142,10 @@ class Guarantee(Groups, ABC):
         """What holds, and at which α, for cells that are only this share of each group's weight."""
         return replace(self, caveat="small part"), alpha
 
-    def for_single_cells(self, where: str) -> "Guarantee":
+    def for_single_cells(self) -> "Guarantee":
         """The same for a part that has dropped every axis of `over`."""
         raise ValueError(
-            f"{where}: guarantee {self.name!r} needs an axis to form its groups over, and the "
+            f"guarantee {self.name!r} needs an axis to form its groups over, and the "
             "index drops the last of them. Keep it with a slice, as in 0:1 for 0."
         )
 
@@ -155,9 +155,10 @@ class Guarantee(Groups, ABC):
 
     # Streaming.
 
-    def new_state(self, alpha: Fraction, max_samples: int, like: Tensor) -> Kept:
-        """An empty state for one side, of the dtype and device of `like`."""
-        return Largest(self, self.depth(alpha, max_samples), like)
+    def new_state(self, alpha: Fraction, max_samples: int, like: Tensor, samples: int) -> Kept:
+        """An empty state for one side, like this tensor, with room for `samples` to begin with."""
+        depth = self.depth(alpha, max_samples)
+        return Largest(self, depth, like, min(depth, samples))
 
     def depth(self, alpha: Fraction, max_samples: int) -> int:
         return kept_depth(self.rank(alpha), max_samples)
@@ -195,8 +196,8 @@ class Guarantee(Groups, ABC):
         """The consecutive cells that `Counts.by_group` adds up."""
         return self.group
 
-    def tally(self, evidence: Evidence, fields: Fields) -> Tally:
-        return self.tally_counts(evidence.counts(fields))
+    def tally(self, evidence: Evidence, batch: Batch) -> Tally:
+        return self.tally_counts(evidence.counts(batch))
 
     def tally_counts(self, counts: Counts) -> Tally:
         covered, observed = counts.by_group
@@ -204,17 +205,17 @@ class Guarantee(Groups, ABC):
         events = torch.stack([(self.held(covered, observed) * seen).double(), seen.double()])
         return Tally(counts.cells, counts.widths, events.sum(1), events.sum(2))
 
-    def contains(self, evidence: Evidence, fields: Fields) -> Tensor:
+    def contains(self, evidence: Evidence, batch: Batch) -> Tensor:
         """Whether each event held: [n, *field] less `event_axes`, in any shape of that order."""
         if self.covers_cells:
-            return evidence.within(fields)
-        covered, observed = evidence.counts(fields).by_group
+            return evidence.within(batch)
+        covered, observed = evidence.counts(batch).by_group
         return self.held(covered, observed) & (observed > 0)
 
 
-def guarantee_named(where: str, name: object) -> type[Guarantee]:
+def guarantee_named(name: object) -> type[Guarantee]:
     if not isinstance(name, str) or name not in GUARANTEES:
-        raise ValueError(f"{where}: guarantee is {name!r}. It must be one of {(*GUARANTEES,)}.")
+        raise ValueError(f"guarantee is {name!r}. It must be one of {(*GUARANTEES,)}.")
     return GUARANTEES[name]
 
 

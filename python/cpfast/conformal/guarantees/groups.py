@@ -2,21 +2,24 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import as_tensor
+from cpfast.arrays.device_cache import DeviceCache
 from cpfast.arrays.devices import to_device
-from cpfast.arrays.fields import Fields, broadcast
-from cpfast.arrays.labels import Labels
-from cpfast.arrays.meshes import MeshFields
-from cpfast.conformal.resident import Resident
 from cpfast.kernels import Meshes, ScoreKind
+from cpfast.labels.labels import Labels
+from cpfast.labels.matching import match
+from cpfast.samples.batch import Batch
+from cpfast.samples.grids import broadcast
+from cpfast.samples.meshes import weight_range
+from cpfast.samples.schema import Schema
 
 _WEIGHT_BITS = 20
 _WEIGHT_ERROR = 1e-3
@@ -29,34 +32,25 @@ class Groups:
 
     `over` counts the input's axes, so the field's first axis is 1. If it is empty, the groups are
     single cells. `mask` and `weights` have the field's shape, and `weights` lie on the CPU.
-    `labels` are the field's, if it came from DataArrays or from files.
-
-    With `meshes`, the field's first axis has length 1 and stands for any number of points.
     """
 
-    field: tuple[int, ...]
+    schema: Schema
     over: tuple[int, ...] = ()
     mask: Tensor | None = None
     weights: Tensor | None = None
-    labels: Labels | None = None
-    _: KW_ONLY
-    meshes: bool = False
-    own_weights: bool = False
-    """Whether each mesh comes with weights for its points."""
+
+    @property
+    def field(self) -> tuple[int, ...]:
+        return self.schema.field
 
     @property
     def is_weighted(self) -> bool:
-        return self.own_weights or self.weights is not None
+        return bool(self.schema.own_weights) or self.weights is not None
 
     @property
     def example_field(self) -> tuple[int, ...]:
         """The shape of a sample to try a score on."""
-        return (_EXAMPLE_POINTS, *self.field[1:]) if self.meshes else self.field
-
-    @property
-    def shown_labels(self) -> Labels | None:
-        """Those that results carry. A file's serve for matching only."""
-        return None if self.labels is None or self.labels.of_file else self.labels
+        return (_EXAMPLE_POINTS, *self.field[1:]) if self.schema.meshes else self.field
 
     def with_mask(self, mask: Tensor | None) -> Self:
         """The same with this mask of the field's shape. Cells of no weight never count."""
@@ -78,15 +72,15 @@ class Groups:
         """The cells in a group."""
         return math.prod(self.field[axis - 1] for axis in self.over)
 
-    def arrange(self, fields: Fields) -> Fields:
-        """The fields under this mask, with their axes in `order`."""
+    def arrange(self, batch: Batch) -> Batch:
+        """The batch under this mask, with its axes in `order`."""
         if self.mask is not None:
-            fields = fields.masked(self.mask_on(fields.device))
-        return fields if self._in_order else fields.permuted(self.order)
+            batch = batch.masked(self.mask_on(batch.device))
+        return batch if self._in_order else batch.permuted(self.order)
 
-    def meshes_of(self, fields: MeshFields, score: ScoreKind) -> Meshes:
+    def meshes_of(self, batch: Batch, score: ScoreKind) -> Meshes:
         """The scores of meshes under this mask and these weights."""
-        lists = fields.masked(self.mask_on(fields.device)).weighted(self.weights).given
+        lists = batch.masked(self.mask_on(batch.device)).weighted(self.weights).by_cell
         upper = lists.pop("upper", None)
         if score == ScoreKind.VALUE:
             lists = {name: lists[name] for name in lists.keys() - {"pred", "scale"}}
@@ -126,12 +120,12 @@ class Groups:
     def mask_on(self, device: torch.device) -> Tensor | None:
         if (mask := self.mask) is None:
             return None
-        return self._resident.get("mask", device, lambda: to_device(mask, device))
+        return self._cache.get("mask", device, lambda: to_device(mask, device))
 
     def real_weights(self, device: torch.device) -> Tensor | None:
         if (weights := self.weights) is None:
             return None
-        return self._resident.get(
+        return self._cache.get(
             "real", device, lambda: to_device(self.flatten(weights).contiguous(), device)
         )
 
@@ -139,13 +133,11 @@ class Groups:
         """The weights in millionths or so of the largest, so that shares are compared exactly."""
         if self.weights is None:
             return None
-        return self._resident.get(
-            "integer", device, lambda: to_device(self._rounded_weights, device)
-        )
+        return self._cache.get("integer", device, lambda: to_device(self._rounded_weights, device))
 
     @cached_property
-    def _resident(self) -> Resident:
-        return Resident()
+    def _cache(self) -> DeviceCache:
+        return DeviceCache()
 
     @cached_property
     def _rounded_weights(self) -> Tensor:
@@ -166,33 +158,55 @@ class Groups:
         return rounded.long()
 
 
-def check_axes(where: str, over: int | Iterable[int] | None, ndim: int) -> tuple[int, ...]:
+def check_axes(over: int | Iterable[int] | None, ndim: int) -> tuple[int, ...]:
     if over is None:
         return tuple(range(1, ndim))
     try:
         given = [operator.index(axis) for axis in (over if isinstance(over, Iterable) else [over])]
     except TypeError:
         raise TypeError(
-            f"{where}: over is {over!r}. It must be an axis number or several, such as (2, 3); "
+            f"over is {over!r}. It must be an axis number or several, such as (2, 3); "
             "names need DataArrays."
         ) from None
     axes = {axis % ndim for axis in given if 0 < abs(axis) < ndim}
     if len(axes) != len(given) or not axes:
         raise ValueError(
-            f"{where}: over is {over!r}. It must name one or more different field axes, from 1 to "
+            f"over is {over!r}. It must name one or more different field axes, from 1 to "
             f"{ndim - 1}; axis 0 holds the samples."
         )
     return tuple(sorted(axes))
 
 
-def check_weights(where: str, weights: object, field: Sequence[int]) -> Tensor:
-    sizes = broadcast(where, "weights", as_tensor(weights, "weights", where).cpu(), field).double()
-    sizes = sizes.where(~sizes.isnan(), 0.0)  # Tables of cell areas leave land out this way.
-    least, largest = map(float, sizes.aminmax())
-    # Rounding leaves a zero slightly negative, as it does the float32 cosine of a pole's latitude.
-    if not 0 < largest < math.inf or least < -largest / 2**_WEIGHT_BITS:
-        raise ValueError(
-            f"{where}: weights range from {least:g} to {largest:g}. They must be finite, at least "
-            "0, and not all 0."
-        )
-    return sizes.clamp_(min=0) if least < 0 else sizes
+def check_weights(weights: object, field: Sequence[int]) -> Tensor:
+    sizes = broadcast("weights", as_tensor(weights, "weights").cpu(), (1, *field))[0].double()
+    if not weight_range("weights", sizes)[1] > 0:
+        raise ValueError("weights are all 0. At least one cell must count.")
+    return sizes.where(sizes > 0, 0.0)
+
+
+def check_same_groups(fields: Mapping[Any, Groups]) -> None:
+    """Fields that are judged together must have the same groups, in the same order."""
+    (first, (shape, ours)), *others = ((key, _told_apart(x)) for key, x in fields.items())
+    for key, (own, theirs) in others:
+        same = shape == own
+        if same and ours and theirs:
+            found = match(f"field {key!r}", theirs, f"field {first!r}", ours)
+            same = not found.moves and ours.dims == (*map(found.names.get, theirs.dims),)
+        if not same:
+            raise ValueError(
+                "together needs the same groups in every field, in the same order, but outside of "
+                f"over, {first!r} has {ours.sizes if ours else shape} and {key!r} has "
+                f"{theirs.sizes if theirs else own}. Leave over out, or give a dict with each "
+                "field's own."
+            )
+
+
+def _told_apart(groups: Groups) -> tuple[tuple[int, ...], Labels | None]:
+    """The lengths of the axes that tell groups apart, and their labels."""
+    axes, labels = (
+        [i for i, size in enumerate(groups.radius_shape) if size > 1],
+        groups.schema.labels,
+    )
+    return tuple(groups.field[i] for i in axes), labels and labels.only(
+        [labels.dims[i] for i in axes]
+    )

@@ -31,5 +31,5 @@ class Joint(Guarantee):
     def for_part(self, alpha: Fraction, share: Fraction) -> tuple[Self, Fraction]:
         return self, alpha
 
-    def for_single_cells(self, where: str) -> Guarantee:
+    def for_single_cells(self) -> Guarantee:
         return Cell(**{each.name: getattr(self, each.name) for each in fields(self)})

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.arrays.fields import Fields
 from cpfast.conformal.guarantees.base import Evidence, Guarantee
 from cpfast.conformal.tally import Tally
 from cpfast.kernels import Meshes, Reduction, Source
+from cpfast.samples.batch import Batch
 
 
 class Ball(Guarantee):
@@ -45,8 +45,8 @@ class Ball(Guarantee):
     def radius_growth(self, finer: float) -> float:
         return math.sqrt(finer)
 
-    def tally(self, evidence: Evidence, fields: Fields) -> Tally:
-        norms, radius = self._norms(evidence, fields)
+    def tally(self, evidence: Evidence, batch: Batch) -> Tally:
+        norms, radius = self._norms(evidence, batch)
         observed = ~(norms.isnan() | radius.isnan())
         failed = norms > radius.clamp(min=torch.finfo(norms.dtype).max)
         flags = torch.stack([norms <= radius, observed, failed])
@@ -54,10 +54,10 @@ class Ball(Guarantee):
         widths = (2 * radius.double() * (cells[1] - cells[2])).where(cells[1] > cells[2], 0.0)
         return Tally(cells, widths, cells[:2].double(), flags[:2].sum(2, dtype=torch.float64))
 
-    def contains(self, evidence: Evidence, fields: Fields) -> Tensor:
-        norms, radius = self._norms(evidence, fields)
+    def contains(self, evidence: Evidence, batch: Batch) -> Tensor:
+        norms, radius = self._norms(evidence, batch)
         return norms <= radius
 
-    def _norms(self, evidence: Evidence, fields: Fields) -> tuple[Tensor, Tensor]:
-        source, radius = evidence.scores(fields)
+    def _norms(self, evidence: Evidence, batch: Batch) -> tuple[Tensor, Tensor]:
+        source, radius = evidence.scores(batch)
         return self.reduced(source).truth, radius

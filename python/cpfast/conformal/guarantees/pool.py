@@ -10,7 +10,7 @@ from torch import Tensor
 from cpfast import kernels
 from cpfast.conformal.guarantees.base import Guarantee
 from cpfast.conformal.guarantees.groups import Groups
-from cpfast.conformal.guarantees.kept import same_layout
+from cpfast.conformal.guarantees.top_scores import same_layout
 from cpfast.kernels import Meshes, Rank, Reduction, ScoreKind, Source
 from cpfast.kernels.inputs import MAX_WEIGHT
 

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cpfast.arrays.labels import CLIMATOLOGY, Coordinate, is_data_array, labels_of
 from cpfast.arrays.lazy import LazyArray
-from cpfast.arrays.matching import match
 from cpfast.data.choice import shortened
 from cpfast.data.errors import reading
 from cpfast.data.opening import data_files
@@ -17,10 +15,12 @@ from cpfast.data.pairing.records import Pairing, period_attributes
 from cpfast.data.pairing.valid_times import init_and_lead
 from cpfast.data.sources import open_source
 from cpfast.data.sources.labelled import NetCdf
+from cpfast.errors import public
+from cpfast.labels.labels import CLIMATOLOGY, Coordinate, is_data_array, labels_of
+from cpfast.labels.matching import match
 
-_WHERE = "pair"
 
-
+@public
 def pair(
     forecast: Any, record: Any, *, climatology: Any = None, lead_offset: Any = None
 ) -> tuple[Any, Any]:
@@ -55,9 +55,9 @@ def pair(
     """
     pred = _joined(_arrays("forecast", forecast, None))
     records = _arrays("record", record, pred.name)
-    parts = [LazyArray.of(_WHERE, "record", each) for each in records]
-    labels = labels_of(_WHERE, "forecast", pred)
-    pairing = Pairing.of(_WHERE, labels, parts, lead_offset=lead_offset)
+    parts = [LazyArray.of("record", each) for each in records]
+    labels = labels_of("forecast", pred)
+    pairing = Pairing.of(labels, parts, lead_offset=lead_offset)
     chunked = any(each.chunks is not None for each in records)
     frames = _chunked_frames(pairing, records) if chunked else None
     mean = _climatology(pairing, frames, climatology)
@@ -77,12 +77,12 @@ def _arrays(name: str, given: Any, variable: object) -> list[Any]:
     if isinstance(given, list | tuple) and given:
         return [array for each in given for array in _arrays(name, each, variable)]
     if isinstance(given, str | os.PathLike):
-        return [_one_variable(str(f), _dataset(f), variable) for f in data_files(given, _WHERE)]
+        return [_one_variable(str(f), _dataset(f), variable) for f in data_files(given)]
     if hasattr(given, "data_vars"):
         return [_one_variable(name, given, variable)]
     if not is_data_array(given):
         raise TypeError(
-            f"{_WHERE}: {name} is a {type(given).__name__} with no coordinates. "
+            f"{name} is a {type(given).__name__} with no coordinates. "
             "Its times are needed, so pass a DataArray, a netCDF or zarr file, or a list of them."
         )
     return [given]
@@ -93,7 +93,7 @@ def _dataset(path: Any) -> Any:
         if isinstance(source, NetCdf):
             return source.dataset()
     raise ValueError(
-        f"{_WHERE}: {path} is {source.format} data, which has no coordinates. Give a netCDF or "
+        f"{path} is {source.format} data, which has no coordinates. Give a netCDF or "
         "zarr file, or make a DataArray of it."
     )
 
@@ -106,7 +106,7 @@ def _one_variable(name: str, dataset: Any, wanted: object) -> Any:
     named = named or [key for key in fields if str(key).lower() == str(wanted).lower()]
     if len(chosen := named or fields) != 1:
         raise ValueError(
-            f"{_WHERE}: {name} holds {shortened(map(repr, fields)) or 'no variable'}. Pass one "
+            f"{name} holds {shortened(map(repr, fields)) or 'no variable'}. Pass one "
             "variable as a DataArray, as in xarray.open_dataset(path)['sst']."
         )
     return dataset[chosen[0]]
@@ -121,15 +121,15 @@ def _joined(forecasts: Sequence[Any]) -> Any:
     pieces: list[Any] = []
     for i, array in enumerate(forecasts):
         name = f"part {i + 1} of forecast"
-        init, _ = init_and_lead(_WHERE, name, labels_of(_WHERE, name, array))
+        init, _ = init_and_lead(name, labels_of(name, array))
         if not array[init].dims:
             array = array.expand_dims(init)
         (dim,) = array[init].dims
-        own = labels_of(_WHERE, name, array)
+        own = labels_of(name, array)
         own = own.only([each for each in own.dims if each != dim])
         if not pieces:
             along, field = dim, own
-        names, moves = match(_WHERE, name, own, "part 1", field)
+        names, moves = match(name, own, "part 1", field)
         names = {old: new for old, new in (names | {dim: along}).items() if old != new}
         pieces.append(array.isel(moves).rename(names))
     # The coordinates of the field were matched. Others are kept if they lie along the start times.
@@ -146,12 +146,12 @@ def _climatology(pairing: Pairing, frames: Any, given: Any) -> Coordinate | None
     if given is None:
         return None
     if is_data_array(given):
-        mean = pairing.on_frame(LazyArray.of(_WHERE, CLIMATOLOGY, given))
+        mean = pairing.on_frame(LazyArray.of(CLIMATOLOGY, given))
         return mean._replace(attrs=dict(given.attrs))
     period = (given.start, given.stop) if isinstance(given, slice) else given
     if not isinstance(period, list | tuple) or len(period) != 2:
         raise TypeError(
-            f"{_WHERE}: climatology is {given!r}. Give its first and last time, as in "
+            f"climatology is {given!r}. Give its first and last time, as in "
             "('1991', '2020'), or the mean itself as a DataArray."
         )
     if frames is None:

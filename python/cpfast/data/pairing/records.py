@@ -1,7 +1,6 @@
 """One long record, shown at the times that forecasts are valid for."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cpfast.arrays.dimensions import CHANNEL, SAMPLE, SPACE, TIME, meanings, same_dims
-from cpfast.arrays.labels import CLIMATOLOGY, Coordinate, Labels, taken
 from cpfast.arrays.lazy import LazyArray, Positions, as_key
-from cpfast.arrays.matching import Match, match
 from cpfast.data.choice import shortened
 from cpfast.data.pairing.valid_times import (
     RecordTimes,
@@ -21,6 +17,10 @@ from cpfast.data.pairing.valid_times import (
     time_of,
     valid_times,
 )
+from cpfast.errors import warn
+from cpfast.labels.dimensions import CHANNEL, SAMPLE, SPACE, TIME, meanings, same_dims
+from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels, taken
+from cpfast.labels.matching import Match, match
 
 _MEAN_BYTES = 2**22
 """How much of a record is read at a time for its mean."""
@@ -39,13 +39,11 @@ class Pairing:
     parts: Sequence[LazyArray]
     """The record as [time, *frame], with each frame in the forecast's order."""
     times: RecordTimes
-    where: str
     name: str
 
     @classmethod
     def of(
         cls,
-        where: str,
         forecast: Labels,
         record: Sequence[LazyArray],
         *,
@@ -54,21 +52,21 @@ class Pairing:
         by_position: bool = False,
     ) -> "Pairing":
         """`record` may be in several parts, in any order. `by_position` is as for `match`."""
-        keys = [time_of(where, name, part.labels) for part in record]
+        keys = [time_of(name, part.labels) for part in record]
         stamps = [part.labels.coords[key] for part, key in zip(record, keys, strict=True)]
-        times = RecordTimes.of(where, name, stamps)
-        init_key, lead_key = init_and_lead(where, "forecast", forecast)
+        times = RecordTimes.of(name, stamps)
+        init_key, lead_key = init_and_lead("forecast", forecast)
         init, lead = forecast.coords[init_key], forecast.coords[lead_key]
-        starts = Timeline.of(where, f"{init_key!r} of forecast", init)
+        starts = Timeline.of(f"{init_key!r} of forecast", init)
         if not starts.fits(times.line):
             raise ValueError(
-                f"{where}: {init_key!r} of forecast holds {starts.description}, but {keys[0]!r} of "
+                f"{init_key!r} of forecast holds {starts.description}, but {keys[0]!r} of "
                 f"{name} holds {times.line.description}. Bring them to one kind; for calendars, "
                 "see .convert_calendar."
             )
-        valid = valid_times(where, starts, lead, lead_offset, times.line)
+        valid = valid_times(starts, lead, lead_offset, times.line)
         places = times.find(valid)
-        _check_found(where, name, f"{init_key} + {lead_key}", lead, valid, places, times)
+        _check_found(name, f"{init_key} + {lead_key}", lead, valid, places, times)
         dims = tuple(dict.fromkeys((*init.dims, *lead.dims)))
         if init.dims and init.dims == lead.dims:  # They are stacked into one dimension.
             places = places.diagonal()
@@ -80,12 +78,12 @@ class Pairing:
         members = _member_dims(frame, frames[0], by_position)
         frame = frame.only([dim for dim in frame.dims if dim not in members])
         parts = [
-            _as_frames(where, name, part, stamp.dims, frame, by_position)
+            _as_frames(name, part, stamp.dims, frame, by_position)
             for part, stamp in zip(record, stamps, strict=True)
         ]
         labels = forecast.only([dim for dim in forecast.dims if dim not in members])
         places = places.reshape([forecast.sizes[dim] for dim in dims])
-        return cls(labels, dims, places, parts, times, where, name)
+        return cls(labels, dims, places, parts, times, name)
 
     @property
     def frame(self) -> Labels:
@@ -110,19 +108,18 @@ class Pairing:
             base = self.times.between(first, last)
         except (TypeError, KeyError, ValueError) as error:
             raise ValueError(
-                f"{self.where}: {option} is from {first!r} to {last!r}, which are not times like "
+                f"{option} is from {first!r} to {last!r}, which are not times like "
                 f"those of {self.name}. It runs {self.times.span}."
             ) from error
         if not len(base):
             raise ValueError(
-                f"{self.where}: no time of {option} is among the times of {self.name}, which runs "
+                f"no time of {option} is among the times of {self.name}, which runs "
                 f"{self.times.span}."
             )
         if np.isin(self.places, base).any():
-            warnings.warn(
+            warn(
                 f"{option} overlaps the forecasts' times, so it is fitted on the samples "
-                "themselves, and the guarantee is only approximate.",
-                stacklevel=3,
+                "themselves, and the guarantee is only approximate."
             )
         return base
 
@@ -144,9 +141,10 @@ class Pairing:
     def on_frame(self, mean: LazyArray, *, by_position: bool = False) -> Coordinate:
         """A climatology that was worked out earlier, such as a band's, in the forecast's order."""
         frame = self.frame
-        placed = mean.aligned(
-            self.where, CLIMATOLOGY, "forecast", frame, broadcast=True, by_position=by_position
+        found = match(
+            CLIMATOLOGY, mean.labels, "forecast", frame, broadcast=True, by_position=by_position
         )
+        placed = mean.placed(found, frame)
         real = [dim for dim in frame.dims if dim not in frame.added]
         values = np.broadcast_to(placed.read(), [*frame.sizes.values()]).astype(float)
         return Coordinate(tuple(real), values.reshape([frame.sizes[dim] for dim in real]), {})
@@ -205,7 +203,6 @@ def _member_dims(frame: Labels, record: Labels, by_position: bool) -> list[str]:
 
 
 def _as_frames(
-    where: str,
     name: str,
     part: LazyArray,
     time: tuple[str, ...],
@@ -215,18 +212,15 @@ def _as_frames(
     own = part.labels.only([dim for dim in part.labels.dims if dim not in time])
     samples = [dim for dim, role in own.read_as.items() if role in (SAMPLE, TIME)]
     if (count := math.prod(own.sizes[dim] for dim in samples)) > 1:
-        raise ValueError(
-            f"{where}: {name} must be one record [time, *space], but it has {count} samples."
-        )
+        raise ValueError(f"{name} must be one record [time, *space], but it has {count} samples.")
     own = own.only([dim for dim in own.dims if dim not in samples])
-    found = match(where, name, own, "forecast", frame, by_position=by_position)
+    found = match(name, own, "forecast", frame, by_position=by_position)
     target = replace(frame, sizes={"time in the record": 1} | frame.sizes)
     names = dict.fromkeys(time, target.dims[0]) | found.names
     return part.placed(Match(names, found.moves), target)
 
 
 def _check_found(
-    where: str,
     name: str,
     what: str,
     lead: Coordinate,
@@ -247,10 +241,9 @@ def _check_found(
         )
     among = f"among the times of {name}, which runs {times.span}.{advice}"
     if empty.all():
-        raise ValueError(f"{where}: no {what} is {among}")
+        raise ValueError(f"no {what} is {among}")
     leads = dict.fromkeys(map(str, np.asarray(lead.values).reshape(-1)[empty]))
-    warnings.warn(
-        f"{where}: every truth is missing at lead {shortened(leads, 4)}, so a band has no radius "
-        f"there. No such {what} is {among}",
-        stacklevel=4,
+    warn(
+        f"every truth is missing at lead {shortened(leads, 4)}, so a band has no radius "
+        f"there. No such {what} is {among}"
     )

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cpfast.arrays.dimensions import INITS, LEADS, SAMPLE, TIME, meanings, usual_name
-from cpfast.arrays.labels import Coordinate, Labels
-from cpfast.arrays.times import months_in, seconds_in, units_of, with_dates
+from cpfast.labels.dimensions import INITS, LEADS, SAMPLE, TIME, meanings, usual_name
+from cpfast.labels.labels import Coordinate, Labels
+from cpfast.labels.times import months_in, seconds_in, units_of, with_dates
 
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _DAY = 86400e6
@@ -30,7 +30,7 @@ class Timeline:
     """Of plain numbers, if they state one, as in "years since 1950"."""
 
     @classmethod
-    def of(cls, where: str, name: str, coordinate: Coordinate) -> "Timeline":
+    def of(cls, name: str, coordinate: Coordinate) -> "Timeline":
         coordinate = with_dates(coordinate)
         values, unit = np.asarray(coordinate.values), units_of(coordinate)
         if values.dtype.kind in "iuf":
@@ -47,7 +47,7 @@ class Timeline:
         )
         if not present.any():
             raise ValueError(
-                f"{where}: {name} holds values such as {values.flat[0]!r}. They must be dates, "
+                f"{name} holds values such as {values.flat[0]!r}. They must be dates, "
                 "durations or numbers; convert text with pandas.to_datetime."
             )
         import cftime
@@ -78,11 +78,11 @@ class RecordTimes:
     places: NDArray[np.intp]
 
     @classmethod
-    def of(cls, where: str, name: str, coordinates: Sequence[Coordinate]) -> "RecordTimes":
-        first, *_ = lines = [Timeline.of(where, f"the time of {name}", c) for c in coordinates]
+    def of(cls, name: str, coordinates: Sequence[Coordinate]) -> "RecordTimes":
+        first, *_ = lines = [Timeline.of(f"the time of {name}", c) for c in coordinates]
         if odd := next((line for line in lines if not line.fits(first)), None):
             raise ValueError(
-                f"{where}: the times of {name} are {first.description} in one part and "
+                f"the times of {name} are {first.description} in one part and "
                 f"{odd.description} in another. They must be of one kind."
             )
         numbers = np.concatenate([line.numbers.reshape(-1) for line in lines])
@@ -92,10 +92,10 @@ class RecordTimes:
         )
         places = numbers.argsort(kind="stable")[: np.count_nonzero(~np.isnan(numbers))]
         if not len(places):
-            raise ValueError(f"{where}: every time of {name} is missing, so it holds no truths.")
+            raise ValueError(f"every time of {name} is missing, so it holds no truths.")
         if len(twice := np.flatnonzero(np.diff(numbers[places]) == 0)):
             raise ValueError(
-                f"{where}: {name} has the time {_shown(values[places[twice[0]]])} twice. Keep one, "
+                f"{name} has the time {_shown(values[places[twice[0]]])} twice. Keep one, "
                 "as .drop_duplicates does."
             )
         return cls(Timeline(first.kind, values[places], numbers[places], first.unit), places)
@@ -129,7 +129,7 @@ class RecordTimes:
         return self.places[_as_index(self.line.values).slice_indexer(label(first), label(last))]
 
 
-def init_and_lead(where: str, name: str, labels: Labels) -> tuple[str, str]:
+def init_and_lead(name: str, labels: Labels) -> tuple[str, str]:
     """The names of a forecast's two coordinates. Either may be a scalar."""
     coords = {key: each for key, each in labels.coords.items() if len(each.dims) <= 1}
     usual = {key: usual_name(key, each.attrs) for key, each in coords.items()}
@@ -156,13 +156,13 @@ def init_and_lead(where: str, name: str, labels: Labels) -> tuple[str, str]:
             else ("leads", "lead", "forecast_period")
         )
         raise ValueError(
-            f"{where}: {name} has coordinates {tuple(labels.coords)}, and none is known to hold "
+            f"{name} has coordinates {tuple(labels.coords)}, and none is known to hold "
             f"its {what}. Call that one {example!r}, or give it the standard_name {standard!r}."
         )
     return inits[0], leads[0]
 
 
-def time_of(where: str, name: str, labels: Labels) -> str:
+def time_of(name: str, labels: Labels) -> str:
     """The name of a record's time coordinate. It is a scalar in a file of one time."""
     coords = {key: each for key, each in labels.coords.items() if len(each.dims) <= 1}
     meant, indexes = meanings(labels), [dim for dim in labels.dims if dim in coords]
@@ -173,7 +173,7 @@ def time_of(where: str, name: str, labels: Labels) -> str:
     ]
     if not found:
         raise ValueError(
-            f"{where}: {name} must be one record [time, *space] with a coordinate along its time, "
+            f"{name} must be one record [time, *space] with a coordinate along its time, "
             f"and it has dimensions {labels.dims} and coordinates {tuple(labels.coords)}. Call "
             "that one 'time', or give it the attribute axis='T'."
         )
@@ -181,42 +181,42 @@ def time_of(where: str, name: str, labels: Labels) -> str:
 
 
 def valid_times(
-    where: str, init: Timeline, lead: Coordinate, offset: Any, record: Timeline
+    init: Timeline, lead: Coordinate, offset: Any, record: Timeline
 ) -> NDArray[np.float64]:
     """init + lead + offset on the record's timeline, as [init, lead]."""
     leads, unit = np.asarray(lead.values).reshape(-1), units_of(lead)
     starts = init.numbers.reshape(-1, 1)
     if leads.dtype.kind not in "iufm":
         raise ValueError(
-            f"{where}: the leads are values such as {_shown(leads[0])}. They must be durations, "
+            f"the leads are values such as {_shown(leads[0])}. They must be durations, "
             "or numbers with units."
         )
     if init.kind == "numbers":
         if offset is not None or leads.dtype.kind == "m":
             raise ValueError(
-                f"{where}: the start times are plain numbers, such as {init.values.flat[0]}, so "
+                f"the start times are plain numbers, such as {init.values.flat[0]}, so "
                 "no duration can be added to them. Make them dates, or give the leads as numbers "
                 "in their unit and no lead_offset."
             )
-        return starts + _as_written(leads) * _unit_ratio(where, unit, init.unit or record.unit)
-    shift = _microseconds(where, offset)
+        return starts + _as_written(leads) * _unit_ratio(unit, init.unit or record.unit)
+    shift = _microseconds(offset)
     if leads.dtype.kind == "m":
-        return starts + Timeline.of(where, "lead", lead).numbers.reshape(-1) + shift
+        return starts + Timeline.of("lead", lead).numbers.reshape(-1) + shift
     if not (months := months_in(unit)):
-        return starts + _as_written(leads) * _microseconds_in(where, unit) + shift
+        return starts + _as_written(leads) * _microseconds_in(unit) + shift
     counts = _as_written(leads) * months
     if init.kind == "360_day dates":
         return starts + counts * 30 * _DAY + shift
     if init.kind == "durations" or not np.allclose(counts, counts.round(), rtol=0, atol=1e-3):
         raise ValueError(
-            f"{where}: the leads are {leads[:3]} {unit}, and months differ in length. Give whole "
+            f"the leads are {leads[:3]} {unit}, and months differ in length. Give whole "
             "months after a date, or leads in days."
         )
     ends = init.at_month_ends() and record.at_month_ends()
-    return np.stack([_months_later(where, init, round(n), ends) for n in counts], 1) + shift
+    return np.stack([_months_later(init, round(n), ends) for n in counts], 1) + shift
 
 
-def _months_later(where: str, init: Timeline, months: int, ends: bool) -> NDArray[np.float64]:
+def _months_later(init: Timeline, months: int, ends: bool) -> NDArray[np.float64]:
     """The same day of the month, or its last if there is none or if `ends`."""
     import pandas  # type: ignore[import-untyped, unused-ignore]
 
@@ -232,11 +232,11 @@ def _months_later(where: str, init: Timeline, months: int, ends: bool) -> NDArra
             for first, date in zip(firsts, index, strict=True)
         ]
     numbers = np.full(present.shape, np.nan)
-    numbers[present] = Timeline.of(where, "init", Coordinate((), np.asarray(later), {})).numbers
+    numbers[present] = Timeline.of("init", Coordinate((), np.asarray(later), {})).numbers
     return numbers
 
 
-def _microseconds(where: str, offset: Any) -> float:
+def _microseconds(offset: Any) -> float:
     import pandas
 
     try:
@@ -245,13 +245,13 @@ def _microseconds(where: str, offset: Any) -> float:
         length = np.nan
     if np.isnan(length):
         raise ValueError(
-            f"{where}: lead_offset is {offset!r}. It must be a duration that pandas.Timedelta "
+            f"lead_offset is {offset!r}. It must be a duration that pandas.Timedelta "
             "takes, such as '-12h'."
         )
     return float(length)
 
 
-def _microseconds_in(where: str, unit: str) -> float:
+def _microseconds_in(unit: str) -> float:
     import pandas
 
     if seconds := seconds_in(unit):
@@ -261,12 +261,12 @@ def _microseconds_in(where: str, unit: str) -> float:
     except ValueError:
         stated = f"have the units {unit!r}, which are not of time" if unit else "have no units"
         raise ValueError(
-            f"{where}: the leads {stated}, so they cannot be added to the start times. Set the "
+            f"the leads {stated}, so they cannot be added to the start times. Set the "
             "lead's attribute 'units' to 'hours', 'days' or 'months', for example."
         ) from None
 
 
-def _unit_ratio(where: str, lead_unit: str, time_unit: str) -> float:
+def _unit_ratio(lead_unit: str, time_unit: str) -> float:
     """Numbers that state no unit are taken to be in the others'."""
     time_unit = time_unit.partition(" since ")[0]
     if not (lead_unit and time_unit) or lead_unit == time_unit:
@@ -275,7 +275,7 @@ def _unit_ratio(where: str, lead_unit: str, time_unit: str) -> float:
         if (ours := length(lead_unit)) and (theirs := length(time_unit)):
             return ours / theirs
     raise ValueError(
-        f"{where}: the leads are in {lead_unit!r} and the times in {time_unit!r}, which have no "
+        f"the leads are in {lead_unit!r} and the times in {time_unit!r}, which have no "
         "fixed ratio. Give both in one unit, or make the times dates."
     )
 

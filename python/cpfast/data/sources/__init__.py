@@ -14,7 +14,7 @@ from cpfast.data.sources.npy import Npy, Npz
 from cpfast.data.sources.pytorch import PyTorch, Safetensors
 from cpfast.data.sources.zarr import Zarr, root_in_zip
 from cpfast.data.sources.zarr import is_zarr as is_zarr
-from cpfast.digests import read_digests
+from cpfast.storage.digests import read_digests
 
 # Which files of a folder are data.
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".mat", ".nc", ".nc4", ".cdf", ".npy", ".npz", ".pt", ".pth")

@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cpfast.arrays.dimensions import usual_name
-from cpfast.arrays.labels import Coordinate
+from cpfast.labels.dimensions import usual_name
+from cpfast.labels.labels import Coordinate
 
 Selection = tuple[slice, ...]
 

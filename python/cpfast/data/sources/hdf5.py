@@ -13,8 +13,6 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from cpfast.arrays.labels import Coordinate
-from cpfast.arrays.times import with_dates
 from cpfast.data.errors import DataError
 from cpfast.data.sources.base import (
     Selection,
@@ -27,7 +25,9 @@ from cpfast.data.sources.base import (
     stored_dtype,
 )
 from cpfast.data.sources.matlab import CLASSES
-from cpfast.digests import Digests, Span
+from cpfast.labels.labels import Coordinate
+from cpfast.labels.times import with_dates
+from cpfast.storage.digests import Digests, Span
 
 ENCODINGS = {"_FillValue", "missing_value", "scale_factor", "add_offset"} | {
     "valid_range", "valid_min", "valid_max",

@@ -7,8 +7,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
-from cpfast.arrays.labels import Coordinate, coordinate_of
-from cpfast.arrays.times import with_dates, with_durations
 from cpfast.data.errors import damaged
 from cpfast.data.limits import check_memory
 from cpfast.data.sources.base import (
@@ -20,6 +18,8 @@ from cpfast.data.sources.base import (
     require_extra,
     stored_dtype,
 )
+from cpfast.labels.labels import Coordinate, coordinate_of
+from cpfast.labels.times import with_dates, with_durations
 
 UNNAMED = "unnamed axis "  # With a number, for xarray, which needs a name for each.
 # Each by its name, because `open_groups` passes over `decode_cf=False`. Indexes would load every

@@ -9,6 +9,7 @@ import torch
 from einops import EinopsError
 from torch import Tensor, nn
 
+from cpfast.errors import public
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.conventions import keywords
 from cpfast.forecast.conventions.patterns import Pattern, space_names, suggest
@@ -19,6 +20,7 @@ _ONE_FRAME = Pattern("b c ...", ("b", "c", "..."), ("...",))
 _window: ContextVar[tuple[int, int] | None] = ContextVar("cpfast_window", default=None)
 
 
+@public
 def wrap(
     model: Callable[..., Any],
     *,
@@ -64,7 +66,7 @@ def wrap(
     if not isinstance(residual, bool):
         raise TypeError(f"wrap: residual is {residual!r}. It must be True or False.")
     if data_processor is not None:
-        neuraloperator.check_processor(data_processor, "wrap")
+        neuraloperator.check_processor(data_processor)
     before = None if input is None else Pattern.parse(input, "input")
     after = None if output is None else Pattern.parse(output, "output")
     if before and after:

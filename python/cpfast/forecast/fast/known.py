@@ -112,7 +112,7 @@ def _is_patched(kind: type[nn.Module]) -> bool:
     """Whether `forward` was written outside the packages of the class and its bases."""
     # functools.wraps copies a function's __module__, but not its globals.
     source = getattr(kind.forward, "__globals__", {}).get("__name__", "")
-    return all(base.__module__.split(".")[0] != source.split(".")[0] for base in kind.__mro__)
+    return all(base.__module__.split()[0] != source.split()[0] for base in kind.__mro__)
 
 
 def _refuse_types(modules: list[nn.Module], device: torch.device) -> None:

@@ -104,7 +104,7 @@ def choose_path(stepper: Stepper, job: Job, fast: bool) -> Stepper:
         stepper = _by_family(stepper, replace(job, report=entry.report), entry)
     # A compiled model would be compiled again under the watch.
     if stepper.device.type == "cuda" and stepper.plan is None and not compiled:
-        return replace(stepper, adapt=InverseWatch(stepper.where, stepper.adapt))
+        return replace(stepper, adapt=InverseWatch(stepper.adapt))
     return stepper
 
 

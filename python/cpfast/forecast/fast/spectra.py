@@ -1,6 +1,5 @@
 """A warning for models whose answer on a GPU is not the one that they give on a CPU."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cpfast.errors import warn
 from cpfast.kernels.fourier import real_inverse
 
 _TOLERANCE = 1e-3
@@ -19,9 +19,9 @@ class InverseWatch(TorchFunctionMode):
     cuFFT picks its algorithm by the batch's size, so the first call of each size is watched.
     """
 
-    def __init__(self, where: str, adapt: Callable[..., Tensor] | None) -> None:
+    def __init__(self, adapt: Callable[..., Tensor] | None) -> None:
         super().__init__()
-        self._where, self._adapt = where, adapt
+        self._adapt = adapt
         self._sizes: set[int] = set()
         self._errors: list[Tensor] = []
         self._warned = False
@@ -36,13 +36,12 @@ class InverseWatch(TorchFunctionMode):
             frame = call(*arguments, **static)
         if self._errors and (error := float(torch.stack(self._errors).amax())) > _TOLERANCE:
             self._warned = True
-            warnings.warn(
-                f"{self._where}: the model inverts a spectrum that is not Hermitian, and this "
+            warn(
+                f"the model inverts a spectrum that is not Hermitian, and this "
                 f"GPU's answer differs from a CPU's by {error:.1%}. A band holds only on the "
                 "device and at the batch size that it was calibrated with. To cure the model, "
                 "invert its other axes first, zero the imaginary parts at frequency 0 and "
-                "Nyquist's, and then call irfft.",
-                stacklevel=2,
+                "Nyquist's, and then call irfft."
             )
         return frame
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cpfast.files import PathLike, check_writable, create_stored, open_stored
 from cpfast.forecast.dropout import dropout_rates
 from cpfast.forecast.model_state import weights
+from cpfast.storage.files import PathLike, check_writable, create_stored, open_stored
 
 _VERSION = 2
 

@@ -56,7 +56,7 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), weight_decay=settings.weight_decay
         )
-        self._stepper = Stepper("train_snapshots", self.model, device, dtype)
+        self._stepper = Stepper(self.model, device, dtype)
         self._draws = self._find_draws()
 
     def snapshot(self) -> nn.Module:

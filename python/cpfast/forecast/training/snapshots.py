@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, field
 
 from torch import Tensor, nn
 
-from cpfast.arrays.convert import Data, as_count
-from cpfast.files import PathLike
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import Data
+from cpfast.errors import public
 from cpfast.forecast.arguments import (
     Device,
     as_device,
@@ -24,8 +25,7 @@ from cpfast.forecast.normalised import chunks
 from cpfast.forecast.training.checkpoint import Checkpoint, describe_model, digest
 from cpfast.forecast.training.epochs import Settings, Trainer
 from cpfast.progress import progress_bar
-
-_WHERE = "train_snapshots"
+from cpfast.storage.files import PathLike
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Training:
         return f"Training({len(self.snapshots)} snapshots from {len(self.epochs)} epochs)"
 
 
+@public
 def train_snapshots(
     model: nn.Module,
     trajectories: Data,
@@ -144,37 +145,35 @@ def train_snapshots(
     """
     if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
         raise TypeError(
-            f"{_WHERE}: model is a {type(model).__name__} with no parameters to train. "
+            f"model is a {type(model).__name__} with no parameters to train. "
             "Pass a torch module, such as one from build_operator."
         )
     if callback is not None and not callable(callback):
-        raise TypeError(f"{_WHERE}: callback is {callback!r}. Pass a function of an Epoch.")
-    data = as_frames(trajectories, "trajectories", _WHERE)
-    held_out = None if validation is None else as_frames(validation, "validation", _WHERE)
-    check_same_order(validation, trajectories, "validation", _WHERE)
-    history = as_count(history, "history", _WHERE)
+        raise TypeError(f"callback is {callback!r}. Pass a function of an Epoch.")
+    data = as_frames(trajectories, "trajectories")
+    held_out = None if validation is None else as_frames(validation, "validation")
+    check_same_order(validation, trajectories, "validation")
+    history = as_count(history, "history")
     settings = Settings(
         history=history,
-        steps=as_count(
-            max(1, data.shape[1] - history) if steps is None else steps, "steps", _WHERE
-        ),
-        windows=as_size(windows, "windows", _WHERE),
-        cycles=as_size(cycles, "cycles", _WHERE),
-        epochs_per_cycle=as_size(epochs_per_cycle, "epochs_per_cycle", _WHERE),
-        batch_size=as_size(batch_size, "batch_size", _WHERE, most=sys.maxsize),
-        max_learning_rate=as_number(max_learning_rate, "max_learning_rate", _WHERE),
-        min_learning_rate=as_number(min_learning_rate, "min_learning_rate", _WHERE),
-        weight_decay=as_number(weight_decay, "weight_decay", _WHERE),
+        steps=as_count(max(1, data.shape[1] - history) if steps is None else steps, "steps"),
+        windows=as_size(windows, "windows"),
+        cycles=as_size(cycles, "cycles"),
+        epochs_per_cycle=as_size(epochs_per_cycle, "epochs_per_cycle"),
+        batch_size=as_size(batch_size, "batch_size", most=sys.maxsize),
+        max_learning_rate=as_number(max_learning_rate, "max_learning_rate"),
+        min_learning_rate=as_number(min_learning_rate, "min_learning_rate"),
+        weight_decay=as_number(weight_decay, "weight_decay"),
         normalise=bool(normalise),
-        seed=as_count(seed, "seed", _WHERE, least=0),
+        seed=as_count(seed, "seed", least=0),
     )
     _check_run(settings, data, held_out)
-    target = as_device(device or device_of(model) or "cpu", _WHERE)
+    target = as_device(device or device_of(model) or "cpu")
     # An epoch's order takes four int64 numbers for each window.
-    check_fits(f"{_WHERE}: an epoch's windows", 32 * len(data) * settings.windows, "Lower windows.")
+    check_fits("an epoch's windows", 32 * len(data) * settings.windows, "Lower windows.")
     with Turn(modules_of(model)):
         size = settings.cycles * sum(each.nbytes for each in weights(model).values())
-        check_fits(f"{_WHERE}: {settings.cycles:,} snapshots", size, "Lower cycles.", target)
+        check_fits(f"{settings.cycles:,} snapshots", size, "Lower cycles.", target)
         model = copy_to(model, target)
     store = None
     if checkpoint is not None:
@@ -232,14 +231,14 @@ def _resume(
 def _check_run(settings: Settings, data: Tensor, validation: Tensor | None) -> None:
     if settings.min_learning_rate > settings.max_learning_rate:
         raise ValueError(
-            f"{_WHERE}: min_learning_rate is {settings.min_learning_rate}. It must be at most "
+            f"min_learning_rate is {settings.min_learning_rate}. It must be at most "
             f"max_learning_rate, {settings.max_learning_rate}."
         )
     _check_trajectories(data, "trajectories", settings)
     if validation is not None:
         if validation.ndim != data.ndim or validation.shape[2] != data.shape[2]:
             raise ValueError(
-                f"{_WHERE}: validation has shape {tuple(validation.shape)} but trajectories has "
+                f"validation has shape {tuple(validation.shape)} but trajectories has "
                 f"{tuple(data.shape)}. Their channels and numbers of space axes must be equal."
             )
         _check_trajectories(validation, "validation", settings)
@@ -248,12 +247,12 @@ def _check_run(settings: Settings, data: Tensor, validation: Tensor | None) -> N
 def _check_trajectories(data: Tensor, name: str, settings: Settings) -> None:
     if data.shape[1] < settings.history + settings.steps:
         raise ValueError(
-            f"{_WHERE}: {name} has {data.shape[1]} frames, but history={settings.history} and "
+            f"{name} has {data.shape[1]} frames, but history={settings.history} and "
             f"steps={settings.steps} need {settings.history + settings.steps}. Lower one of them."
         )
     if not all(chunk.isfinite().all() for chunk in chunks(data)):
         raise ValueError(
-            f"{_WHERE}: {name} has NaN, infinite or masked values, which a model cannot take as "
+            f"{name} has NaN, infinite or masked values, which a model cannot take as "
             "input. Fill them, or drop those trajectories."
         )
 

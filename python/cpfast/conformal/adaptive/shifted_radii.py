@@ -1,0 +1,113 @@
+"""The band that a new sample gets, given its likelihood ratio."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cpfast.conformal.adaptive.weighted import TOO_HEAVY, TOTAL_BITS, WeightedScores
+from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.calibration.calibration_set import CalibrationSet, join_tiles
+from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
+from cpfast.conformal.ranks import check_counts, rank_rule
+from cpfast.samples.batch import Rows
+from cpfast.samples.strata import Strata
+
+
+class WeightedRadii:
+    """Each sample weighs as much as its ratio, and the new one's weight lies at +inf."""
+
+    def __init__(self, given: CalibrationSet, alpha: Fraction) -> None:
+        self._spec = spec = given.spec
+        guarantee, samples = spec.guarantee, given.samples
+        if guarantee.covers_cells and spec.schema.meshes:
+            raise ValueError(
+                f"guarantee {guarantee.name!r} pools the points of all meshes, and such a pool "
+                "takes no ratios. Choose 'fraction', which gives each mesh one score."
+            )
+        ratios, strata = samples.by_sample("ratio"), samples.by_sample("strata")
+        self._exponent = TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
+        weights = self._as_integers(ratios)
+        rows = {None: slice(None)} if strata is None else dict(strata.split(weights.device))
+        # The new sample is counted by its own weight.
+        rule = rank_rule(alpha / len(spec.kinds))._replace(extra=0)
+
+        def weighed(sides: list[Tensor], own: Rows) -> list[WeightedScores]:
+            like = sides[0]
+            sizes = guarantee.integer_weights(like.device) if guarantee.covers_cells else None
+            sizes = None if sizes is None else sizes.view(like.shape[1:])
+            return [WeightedScores.of(x, sizes, weights[own].to(like.device), rule) for x in sides]
+
+        self._tiles = [
+            (tile, state.all_scores().map(weighed, rows))
+            for tile, state in given.states([alpha], keep_all=True)
+        ]
+        # Light new samples can have finite radii even from few samples, so only none is refused.
+        why = spec.scorer and spec.scorer.why_infinite
+        check = partial(check_counts, alpha=Fraction(1, 2), why_infinite=why, checks=given.checks)
+        (self.lightest,) = cores_of(spec, [alpha], self._radii(0), given.checks, check)
+
+    def at(self, ratio: float) -> BandCore:
+        weight = int(self._as_integers(torch.tensor(ratio, dtype=torch.float64, device="cpu")))
+        # Where nothing was observed, the lightest band says whether that is NaN or +inf.
+        lightest, sides = self.lightest, self._radii(weight).sides
+        pairs = zip(sides, lightest.radii, strict=True)
+        return replace(
+            lightest, radii=[x.view(y.shape).where(lightest.samples > 0, y) for x, y in pairs]
+        )
+
+    def _radii(self, weight: int) -> Radii:
+        def of_stratum(sides: list[WeightedScores]) -> Radii:
+            radii = [x.radius(weight).masked_fill_(x.samples == 0, torch.nan)[None] for x in sides]
+            return Radii(radii, sides[0].samples)
+
+        strata = self._spec.strata
+        tiles = [(tile, side_by_side(strata, own.map(of_stratum))) for tile, own in self._tiles]
+        return tiles[0][1] if len(tiles) == 1 else join_tiles(self._spec, tiles)
+
+    def _as_integers(self, ratios: Tensor) -> Tensor:
+        """Scaling by a power of two rounds nothing. In two steps, it also overflows nothing."""
+        half = self._exponent // 2
+        return (
+            (ratios * 2.0**half * 2.0 ** (self._exponent - half))
+            .round()
+            .clamp(max=TOO_HEAVY)
+            .long()
+        )
+
+
+class ThinnedRadii:
+    """For a confidence, by rejection sampling (Park et al. 2022).
+
+    Given the largest ratio, the other samples are drawn from the inputs whose ratio is at most
+    that. Keeping each with a chance of its ratio over the largest leaves samples of the new
+    distribution on those inputs, which are calibrated on as usual. Other inputs get no bounds.
+    """
+
+    def __init__(self, given: CalibrationSet, alpha: Fraction) -> None:
+        ratios = given.samples.by_sample("ratio")
+        self._largest = float(ratios.amax())
+        # The draws go by the samples' contents, so that their order does not matter.
+        order = given.contents().order(Strata.check(ratios, len(ratios)))
+        generator, chances = torch.Generator().manual_seed(0), ratios[order] / self._largest
+        draws = torch.rand(len(order), generator=generator, dtype=torch.float64, device="cpu")
+        kept = draws < chances
+        if float(chances.amin()) < 1:
+            kept[chances.argmax()] = False
+        if not bool(kept.any()):
+            raise ValueError(
+                "a confidence keeps each sample with a chance of its ratio over the largest, and "
+                "that left none. Add samples, or leave confidence out."
+            )
+        thinned = replace(given, samples=given.samples.rows(order[kept].sort().values))
+        (self.lightest,) = thinned.cores([alpha])
+
+    def at(self, ratio: float) -> BandCore:
+        if ratio <= self._largest:
+            return self.lightest
+        return replace(
+            self.lightest, radii=[x.where(x.isnan(), math.inf) for x in self.lightest.radii]
+        )

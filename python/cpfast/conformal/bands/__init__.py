@@ -1,0 +1,1 @@
+"""Calibrated bands: what they hold, and how they are applied, changed and stored."""

@@ -1,0 +1,155 @@
+"""A band together with the samples of one call: the one loop behind bounds and evaluations."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from cpfast.arrays.convert import Result
+from cpfast.arrays.devices import ValueChecks
+from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.bands.evaluation import Evaluation
+from cpfast.conformal.bands.part import part_of
+from cpfast.conformal.bands.thresholds import Thresholds
+from cpfast.conformal.tally import Tally
+from cpfast.labels.labels import Part
+from cpfast.samples.batch import Batch
+from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
+from cpfast.samples.fields import in_one_order
+from cpfast.samples.gather import ABSENT, Samples, gather
+from cpfast.samples.partitioned import Partitioned, by_field
+from cpfast.samples.stored import Stored
+from cpfast.samples.strata import listed
+
+_TALLY_BYTES = 100  # For each cell: a batch's counts and widths, and their totals.
+_SAMPLE_BYTES = 48  # For each test sample: its counts, and working out their spread.
+_GROUP_BYTES = 80  # For each group of each sample in a batch, as its event is judged.
+_FREED_BOUNDS = 12  # Those of earlier batches, which malloc may hold on to and not reuse.
+
+
+@dataclass(eq=False)
+class Applied:
+    core: BandCore
+    """The band, or its part for the labels that the samples hold."""
+    samples: Samples
+    thresholds: Thresholds
+    budget: Budget | None = None
+    checks: ValueChecks | None = None
+
+    @classmethod
+    def of(
+        cls,
+        core: BandCore,
+        pred: Any,
+        truth: Any = ABSENT,
+        *,
+        thresholds: Thresholds | None = None,
+        max_memory: int | str | Budget | None = None,
+        **arguments: Any,
+    ) -> "Applied":
+        """`arguments` are those of `gather`. Other `thresholds` than the band's serve no part."""
+        budget = Budget.of(max_memory)
+        arguments.setdefault("parts", thresholds is None)
+        samples = gather(
+            pred, truth, expect=core.spec.schema, stored=budget is not None, **arguments
+        )
+        if samples.part:
+            core = part_held(core, samples.part)
+        if core.spec.strata is not None:
+            core.check_strata(samples.by_sample("strata"))
+        return cls(core, samples, thresholds or core.thresholds, budget, arguments.get("checks"))
+
+    def whole(self) -> Batch:
+        """With the band's own centre and scale."""
+        return self.core.spec.scaled(self.samples.whole())
+
+    def interval(self) -> tuple[Result, Result]:
+        self.core.spec.check_has_bounds()
+        lower, upper = map(self.samples.form.restore, self.thresholds.bounds(self.whole()))
+        return lower, upper
+
+    def contains(self) -> Result:
+        held = self.thresholds.contains(self.whole())
+        return self.samples.form.restore(held, self.core.guarantee.event_axes)
+
+    def evaluate(self) -> Evaluation:
+        return self.evaluation(self.tally())
+
+    def evaluation(self, tally: Tally) -> Evaluation:
+        form = self.samples.form
+        return Evaluation(self.core.guarantee, tally, form.example, form.is_labelled, self.checks)
+
+    def tally(self, *, events: bool = False) -> Tally:
+        """With `events`, it says in which samples and groups the event held."""
+        count = self._with_events if events else self.thresholds.tally
+        if self.budget is None:
+            return count(self.whole())
+        cells, strata = math.prod(self.samples.schema.field), len(self.core.strata)
+        fixed = cells * _TALLY_BYTES * (1 + strata) + self.samples.count * _SAMPLE_BYTES
+        more = _GROUP_BYTES / self.core.guarantee.counted_together
+        with self._batches(fixed, 0, more) as batches:
+            return Tally.total(count(batch) for _, batch in batches)
+
+    @property
+    def bounds_dtype(self) -> torch.dtype:
+        """A float64 band's bounds would round inward as float32."""
+        return torch.promote_types(self.samples.source.dtype, self.core.radii[0].dtype)
+
+    @contextmanager
+    def bounds_in_batches(self) -> Iterator[Iterator[tuple[slice, list[Any]]]]:
+        """Some samples at a time, and their lower and upper bounds in the order of pred."""
+        size, restore = self.bounds_dtype.itemsize, self.samples.form.restore
+        fixed = math.prod(self.samples.schema.field) * (8 + 4 * size)
+        with self._batches(fixed, 4 * size, _FREED_BOUNDS * size) as batches:
+            yield ((rows, [*map(restore, self.thresholds.bounds(x))]) for rows, x in batches)
+
+    def _with_events(self, batch: Batch) -> Tally:
+        endless = [side.where(side.isnan(), math.inf) for side in self.core.radii]
+        observed = replace(self.core, radii=endless).thresholds.contains(batch)
+        events = torch.stack([self.thresholds.contains(batch), observed]).view(2, len(observed), -1)
+        return replace(self.thresholds.tally(batch), events=events)
+
+    @contextmanager
+    def _batches(
+        self, fixed: int, entry: int, more: float
+    ) -> Iterator[Iterator[tuple[slice, Batch]]]:
+        """Whole samples. The work takes `fixed` bytes, and `entry` and `more` for each entry.
+
+        Only `fixed` and `entry` must fit, since one sample is always let through.
+        """
+        samples, spec, budget, rows = self.samples, self.core.spec, self.budget, self.samples.count
+        if budget is not None and isinstance(source := samples.source, Stored):
+            cells = math.prod(samples.schema.field)
+            row = cells * (batch_bytes(source) + entry)
+            budget.check(fixed + row, "the band with one sample")
+            fitting = int((budget.size - fixed) / (row + cells * (more + spec.copy_bytes(source))))
+            rows = max(1, min(rows, fitting, max(8, 3 * BATCH_BYTES // row)))
+        with samples.batches(rows, progress=budget and budget.progress) as batches:
+            yield ((span, spec.scaled(batch)) for _, span, batch in batches)
+
+
+def part_held(core: BandCore, part: Part) -> BandCore:
+    """The band for forecasts that hold only some of its labels, if that promises the same."""
+    found = part_of(core, part)
+    if (found.alpha, found.guarantee.caveat) != (core.alpha, core.guarantee.caveat):
+        raise ValueError(
+            f"pred holds only some of the band's labels along {listed([*part])}, which splits its "
+            f"groups. What holds for that part is: {found.in_words()}. To accept that, take the "
+            "part yourself, with band[...]."
+        )
+    return found
+
+
+def apply_by_field(cores: Partitioned[BandCore], **arguments: Any) -> Partitioned[Applied]:
+    """The arguments are those of `Applied.of`, with `pred` first."""
+    fields = by_field([*cores], **arguments) if cores.is_split else Partitioned({None: arguments})
+    return fields.map(lambda own, core: Applied.of(core, **own), cores)
+
+
+def tallies_together(applied: Partitioned[Applied]) -> Partitioned[Tally]:
+    """With their events, and with all fields' samples in the first one's order."""
+    ordered = in_one_order(applied.map(lambda field: field.samples))
+    return applied.map(lambda field, own: replace(field, samples=own).tally(events=True), ordered)

@@ -1,0 +1,221 @@
+"""How a band did on test samples."""
+
+import math
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from cpfast.arguments import as_count
+from cpfast.arrays.convert import Result, like
+from cpfast.arrays.devices import ValueChecks
+from cpfast.conformal.guarantees import Guarantee
+from cpfast.conformal.tally import Tally
+from cpfast.errors import public
+from cpfast.samples.forms import form_of
+from cpfast.samples.partitioned import Key, Partitioned
+from cpfast.samples.strata import Label, in_order
+
+
+@public
+class Evaluation:
+    """Coverage and width, from `Band.evaluate`. Missing truths count in none of the figures.
+
+    Attributes:
+        coverage: How often the event that the band guarantees held.
+
+    Examples:
+        >>> band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)))  # a radius of 1
+        >>> result = band.evaluate(np.zeros((2, 2)), np.array([[0.5, 0.5], [0.5, 3.0]]))
+        >>> result.coverage, result.coverage_by_cell
+        (0.75, array([1. , 0.5]))
+    """
+
+    def __init__(
+        self,
+        guarantee: Guarantee,
+        tally: Tally,
+        example: object,
+        labelled: bool,
+        checks: ValueChecks | None = None,
+    ) -> None:
+        self._guarantee, self._tally = guarantee, tally
+        self._example = example.new_empty(0) if isinstance(example, Tensor) else None
+        self._labels = guarantee.schema.labels if labelled else None
+        totals = tally.samples
+        if tally.groups is None and tally.cells.shape[1] < totals.shape[1]:
+            totals = tally.cells[:2]  # The same sums, from fewer counts.
+        held, self._seen = (checks or ValueChecks()).read(totals.sum(1))
+        if self._seen == 0:
+            raise ValueError(
+                "there is no observation: every truth is NaN or masked, or lies where "
+                "the band has no radius."
+            )
+        self.coverage: float = held / self._seen
+
+    @cached_property
+    def samples(self) -> int:
+        """The test samples with any observation."""
+        return int(self._tally.samples[1].count_nonzero())
+
+    @cached_property
+    def standard_error(self) -> float:
+        """The standard error of `coverage`, from its spread over the test samples.
+
+        It is NaN for a single sample, and it leaves out the luck of the calibration set.
+        """
+        if self.samples == 1:
+            return math.nan
+        held, seen = self._tally.samples.cpu().double()
+        # Samples are the independent units, and may differ in how much of them is observed.
+        spread = (held - self.coverage * seen).square().sum() * self.samples / (self.samples - 1)
+        return float(spread.sqrt() / self._seen)
+
+    @cached_property
+    def failed(self) -> int:
+        """How many observed truths had a failed forecast. Each counts as a miss."""
+        return int(self._tally.cells[2].sum())
+
+    @cached_property
+    def mean_width(self) -> float:
+        """The mean of upper − lower, or for "l2" the ball's diameter.
+
+        An empty interval has width 0, and failed forecasts have none. It is NaN for a score
+        without bounds.
+        """
+        return float(self._tally.widths.sum() / (int(self._tally.cells[1].sum()) - self.failed))
+
+    @cached_property
+    def by_stratum(self) -> dict[Label, "Evaluation"]:
+        """An evaluation for each stratum with an observed test sample. Empty without strata."""
+        tallies, named = self._tally.strata, self._labels is not None
+        return {
+            label: Evaluation(self._guarantee, tallies[label], self._example, named)
+            for label in in_order(tallies)
+            if tallies[label].samples[1].any()
+        }
+
+    @property
+    def coverage_by_cell(self) -> Result:
+        """Each cell's covered share of the samples under any guarantee; for "l2", each ball's."""
+        covered, observed, _ = self._tally.cells
+        return self._field(covered.double() / observed)
+
+    @property
+    def width_by_cell(self) -> Result:
+        """Each cell's mean width over the samples; for "l2", each ball's diameter."""
+        _, observed, failed = self._tally.cells
+        return self._field(self._tally.widths / (observed - failed))
+
+    def coverage_along(self, axis: int | str) -> Result:
+        """Break the coverage down along one axis, such as the lead.
+
+        Args:
+            axis: An axis of the input, counted from the samples' 0, or a dimension's name.
+
+        Returns:
+            The coverage at each position on that axis. It is that of the guaranteed event, unless
+            the axis lies within the groups, where it is the share of cells covered.
+        """
+        axis, groups = self._check_axis(axis), self._tally.groups
+        if groups is None or axis in self._guarantee.over:
+            held, seen = self._by_cell(self._tally.cells[:2])
+        else:
+            held, seen = groups.view(2, *self._guarantee.radius_shape)
+        return self._along(held, seen, axis)
+
+    def width_along(self, axis: int | str) -> Result:
+        """Return the mean width at each position on `axis`, which is as for `coverage_along`."""
+        axis = self._check_axis(axis)
+        _, observed, failed = self._tally.cells
+        widths, counts = self._by_cell(self._tally.widths), self._by_cell(observed - failed)
+        return self._along(widths, counts, axis)
+
+    def __repr__(self) -> str:
+        failures = f", {self.failed} failed forecasts" if self.failed else ""
+        strata = ", ".join(f"{label!r} {x.coverage:.2%}" for label, x in self.by_stratum.items())
+        return (
+            f"Evaluation({self._guarantee.name} coverage {self.coverage:.2%} "
+            f"± {self.standard_error:.2%} on {self.samples} samples, "
+            f"mean width {self.mean_width:.4g}{failures}{strata and f'; by stratum: {strata}'})"
+        )
+
+    def _as_given(self, values: Tensor, without: Collection[int]) -> Result:
+        if self._labels is None:
+            return like(values, self._example)
+        return self._labels.wrap(values, without)
+
+    def _field(self, columns: Tensor) -> Result:
+        balls = () if self._guarantee.has_bounds else self._guarantee.over
+        return self._as_given(self._by_cell(columns), balls)
+
+    def _along(self, parts: Tensor, wholes: Tensor, axis: int) -> Result:
+        others = set(range(1, parts.ndim + 1)) - {axis}
+        return self._as_given(_sum_along(parts, axis) / _sum_along(wholes, axis), others)
+
+    def _by_cell(self, columns: Tensor) -> Tensor:
+        if not self._guarantee.has_bounds:
+            return columns.reshape((*columns.shape[:-1], *self._guarantee.radius_shape))
+        return self._guarantee.unflatten(columns)
+
+    def _check_axis(self, axis: int | str) -> int:
+        last = len(self._guarantee.field)
+        given = form_of(self._guarantee.schema.labels).axes("axis", axis)
+        number = as_count(given, "axis", least=-last)
+        if number == 0 or number > last:
+            raise ValueError(f"axis is {axis}. It must be a field axis, 1 to {last}.")
+        number %= last + 1
+        if not self._guarantee.has_bounds and number in self._guarantee.over:
+            raise ValueError(
+                f"axis {axis} lies within a group of {self._guarantee.name!r}"
+                f"{self._guarantee.aside}, so there are no figures along it. Calibrate with over= "
+                "to leave that axis out."
+            )
+        return number
+
+
+def _sum_along(field: Tensor, axis: int) -> Tensor:
+    return field.movedim(axis - 1, 0).reshape(field.shape[axis - 1], -1).sum(1, dtype=torch.float64)
+
+
+class FieldEvaluations(dict[Key, Evaluation]):
+    """Each field's `Evaluation`, under its key.
+
+    Attributes:
+        coverage: How often the guaranteed event held. That is one number if the guarantee is for
+            all fields together, and otherwise a dict with each field's.
+    """
+
+    def __init__(self, results: Mapping[Key, Evaluation], together: float | None) -> None:
+        super().__init__(results)
+        own = {key: result.coverage for key, result in results.items()}
+        self.coverage: Any = own if together is None else together
+
+    def __repr__(self) -> str:
+        apart = isinstance(self.coverage, dict)
+        head = "each field by itself" if apart else f"all fields held in {self.coverage:.2%}"
+        return listing_of(self, head)
+
+
+def evaluations_of(results: Partitioned[Evaluation], *, together: bool) -> Any:
+    """The one evaluation, or those of several fields."""
+    if not results.is_split:
+        return results[None]
+    if not together:
+        return FieldEvaluations(results, None)
+    # How often no field missed, among the samples and groups in which any was observed.
+    events = [cast(Tensor, tally_of(result).events).cpu() for result in results.values()]
+    held, seen = torch.stack(events, 1)
+    observed = int(seen.any(0).sum())
+    return FieldEvaluations(results, (observed - int((seen & ~held).any(0).sum())) / observed)
+
+
+def tally_of(evaluation: Evaluation) -> Tally:
+    return evaluation._tally
+
+
+def listing_of(results: Mapping[Key, object], head: str) -> str:
+    lines = "".join(f"\n  {key!r}: {result!r}" for key, result in results.items())
+    return f"{type(results).__name__}({head}:{lines})"

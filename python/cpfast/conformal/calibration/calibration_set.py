@@ -1,0 +1,193 @@
+"""One field's calibration samples, bound to their options, in memory or read within a budget."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cpfast.arrays.devices import ValueChecks
+from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
+from cpfast.conformal.calibration.selection import select_radii
+from cpfast.conformal.calibration.state import RadiusState
+from cpfast.conformal.guarantees import Guarantee
+from cpfast.conformal.spec import BandOptions, BandSpec
+from cpfast.fits.calls import fit_on_a_third
+from cpfast.fits.fitted import FittedScale, schema_of
+from cpfast.fits.order import Contents
+from cpfast.samples.batch import Batch
+from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
+from cpfast.samples.gather import Samples, gather
+from cpfast.samples.stored import Stored, Tile
+from cpfast.samples.strata import refuse_one_label
+
+PER_SAMPLE = ("scale", "strata", "history", "ratio")
+"""The arguments of a calibration that come with the samples, beside `pred` and `truth`."""
+
+
+@dataclass(eq=False)
+class CalibrationSet:
+    options: BandOptions
+    spec: BandSpec
+    """Without a scale that is still to be fitted."""
+    samples: Samples
+    budget: Budget | None
+    checks: ValueChecks | None
+    state_bytes: list[int] = field(default_factory=list)
+    """The size of each tile's state, once it has been read."""
+
+    @classmethod
+    def of(
+        cls, pred: Any, truth: Any, max_memory: int | str | Budget | None = None, **arguments: Any
+    ) -> "CalibrationSet":
+        """The arguments are those of `calibrate`."""
+        given = {name: arguments.pop(name, None) for name in PER_SAMPLE}
+        options, budget = BandOptions.check(**arguments), Budget.of(max_memory)
+        if budget is not None:
+            options.refuse_unfitted(f"that needs its samples in memory, unlike {budget.option}")
+        # Bad values could make a fit or a score fail with another message.
+        checks = ValueChecks() if options.fit_scale is None and options.scorer is None else None
+        samples = gather(
+            pred, truth, mask=options.mask, weights=options.weights, sample_dim=options.sample_dim,
+            expect=options.fitted and schema_of(options.fitted), stored=budget is not None,
+            checks=checks, **given,
+        )  # fmt: skip
+        spec = options.bind(samples.schema, samples.form, samples.shared)
+        if (strata := samples.by_sample("strata")) is not None:
+            refuse_one_label(given["strata"], strata)
+            spec = replace(spec, strata=strata.labels)
+        return cls(
+            options, spec, samples, budget if isinstance(samples.source, Stored) else None, checks
+        )
+
+    def cores(self, alphas: Sequence[Fraction]) -> list[BandCore]:
+        """A band for each α. It is the same bit for bit, whatever the budget."""
+        if self.budget is None:
+            spec, batch = self.whole()
+            return cores_of(spec, alphas, select_radii(spec, batch, alphas), self.checks)
+        tiles = (
+            (tile, side_by_side(self.spec.strata, state.radii(alphas)))
+            for tile, state in self.states(alphas)
+        )
+        return cores_of(self.spec, alphas, join_tiles(self.spec, tiles))
+
+    def whole(self) -> tuple[BandSpec, Batch]:
+        """With any scale fitted, and the samples that are left to set the radii."""
+        spec, batch, method = self.spec, self.samples.whole(), self.options.fit_scale
+        if method is None or isinstance(method, FittedScale):
+            return spec, spec.scaled_to_calibrate(batch, self.checks)
+        fitted, rest = fit_on_a_third(self.samples, batch, method, spec.scorer, spec.guarantee.name)
+        spec = replace(spec, fitted=fitted)
+        return spec, spec.scaled(rest)
+
+    def contents(self) -> Contents:
+        """What each sample holds, for an order of them that does not depend on the given one."""
+        samples, rows = self.samples, self.samples.count
+        if self.budget is not None and isinstance(samples.source, Stored):
+            rows = max(
+                1,
+                self.budget.size
+                // (4 * math.prod(samples.schema.field) * batch_bytes(samples.source)),
+            )
+        with samples.batches(min(rows, samples.count)) as batches:
+            grids = (
+                grid
+                for _, _, batch in batches
+                for grid in (map(batch.mesh, range(batch.shape[0])) if batch.meshes else [batch])
+            )
+            parts = [Contents.of(grid, None) for grid in grids]
+        return Contents(*(np.concatenate(part, 1) for part in zip(*parts, strict=True)))
+
+    def states(
+        self, alphas: Sequence[Fraction], *, keep_all: bool = False, tiled: bool = True
+    ) -> Iterator[tuple[Tile, RadiusState]]:
+        """Each tile's state in turn. The last one is dropped before the next is begun."""
+        samples, count = self.samples, self.samples.count
+        tiles, rows = self._plan(alphas, keep_all, tiled)
+        with samples.batches(rows, tiles, self.budget and self.budget.progress) as batches:
+            for tile, span, batch in batches:
+                if span.start == 0:
+                    spec = _on_tile(self.spec, tile)
+                    state = RadiusState(
+                        spec, max(alphas), count, batch.dtype, batch.device, keep_all=keep_all
+                    )
+                state.add(spec.scaled_to_calibrate(batch, self.checks))
+                if span.stop == count:
+                    self.state_bytes.append(state.nbytes)
+                    yield tile, state
+                    state.strata.clear()
+
+    def _plan(
+        self, alphas: Sequence[Fraction], keep_all: bool, tiled: bool
+    ) -> tuple[list[Tile], int]:
+        """The tiles, and the samples in a batch."""
+        spec, source, budget, count = (
+            self.spec,
+            self.samples.source,
+            self.budget,
+            self.samples.count,
+        )
+        if budget is None or not isinstance(source, Stored):
+            return [], count
+        guarantee, sides, itemsize = spec.guarantee, len(spec.kinds), source.dtype.itemsize
+        alpha = max(alphas) / sides
+        state = sides * guarantee.state_bytes(alpha, count, itemsize) * len(spec.strata or [None])
+        if keep_all:  # As they come, and joined.
+            state = (
+                2 * sides * count * itemsize / (1 if guarantee.covers_cells else guarantee.group)
+            )
+        fixed = math.prod(spec.radius_shape) * (len(alphas) * sides * itemsize + 8)
+        fixed += sum(3 * x.nbytes for x in (guarantee.mask, guarantee.weights) if x is not None)
+        # A fitted scale and a user's score may read any cell of a sample.
+        apart = tiled and spec.fitted is None and (spec.scorer is None or spec.scorer.cellwise)
+        smallest = guarantee.smallest_tile if apart else math.prod(guarantee.field)
+        least = math.ceil(smallest * (state + batch_bytes(source)))
+        budget.check(fixed + least, f"the band of guarantee {guarantee.name!r} with its state")
+        entry = batch_bytes(source) + spec.copy_bytes(source) + guarantee.entry_bytes(itemsize)
+        # Each batch passes over the whole state, so it should be as deep as that. But tiles make a
+        # disk skip about, which costs more than batches of a quarter of that depth.
+        wanted = min(count, guarantee.batch_rows(alpha, count))
+        shallowest, room = math.ceil(wanted / 4), budget.size - fixed
+        tiles = [*_tiles_of(guarantee, max(smallest, int(room / (state + shallowest * entry))))]
+        size = math.prod(cut.stop - cut.start for cut in tiles[0])
+        fitting = int((room / size - state) / entry)
+        useful = max(2 * wanted, BATCH_BYTES // (size * source.entry_bytes))
+        return tiles, max(1, min(count, fitting, useful))
+
+
+def join_tiles(spec: BandSpec, tiles: Iterable[tuple[Tile, Radii]]) -> Radii:
+    whole: list[Tensor] = []
+    for tile, (sides, samples) in tiles:
+        parts, box = [*sides, samples[None]], (..., *tile)
+        whole = whole or [part.new_empty((len(part), *spec.radius_shape)) for part in parts]
+        for joined, part in zip(whole, parts, strict=True):
+            joined[box] = part.view(joined[box].shape)
+    *sides, samples = (joined.reshape(len(joined), -1) for joined in whole)
+    return Radii(sides, samples[0])
+
+
+def _tiles_of(guarantee: Guarantee, cells: int) -> Iterator[Tile]:
+    """Cover the field with boxes of whole groups and up to `cells` cells, last axes first."""
+    room, cuts = cells // guarantee.group, []
+    for axis, size in reversed(list(enumerate(guarantee.field, 1))):
+        if axis in guarantee.over:
+            cuts.append([slice(0, size)])
+            continue
+        step = math.ceil(size / math.ceil(size / room))
+        cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
+        room = max(1, room // size)
+    return itertools.product(*reversed(cuts))
+
+
+def _on_tile(spec: BandSpec, tile: Tile) -> BandSpec:
+    """A guarantee with weights has no smaller tile than its field."""
+    field, mask = tuple(cut.stop - cut.start for cut in tile), spec.guarantee.mask
+    if field == spec.schema.field:
+        return spec
+    schema = replace(spec.schema, field=field, labels=None)
+    return spec.changed(schema=schema, mask=None if mask is None else mask[tile])

@@ -1,0 +1,230 @@
+"""One field of a calibrator: its options, and from the first batch on, its state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cpfast.arrays.devices import ValueChecks
+from cpfast.conformal.calibration.state import Commit, RadiusState
+from cpfast.conformal.spec import BandOptions, BandSpec
+from cpfast.fits.fitted import fit_fingerprint, schema_of
+from cpfast.labels.labels import Labels
+from cpfast.samples.forms import Form, form_of
+from cpfast.samples.gather import Samples, gather
+from cpfast.samples.grids import broadcast, broadcasts, further_tensor
+from cpfast.samples.schema import Schema
+from cpfast.samples.strata import check_batch_label
+from cpfast.storage.entries import as_flag, read_members
+from cpfast.streaming.accumulator import (
+    check_alike,
+    check_same_labels,
+    fingerprint,
+    labels_fingerprint,
+)
+from cpfast.streaming.distributed import Packet
+
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_FLAGS = ("scaled", "quantiles", "meshes", "own_weights", "strata")
+_MASK = "the mask without a sample axis"
+
+
+@dataclass(eq=False)
+class Stream:
+    """Nothing changes it but the commits that it hands out."""
+
+    options: BandOptions
+    alphas: Sequence[Fraction]
+    max_samples: int
+    together: bool
+    state: RadiusState | None = None
+    listed: bool = True
+    """Whether every batch was a list, so that its samples may prove to be meshes."""
+
+    def gather(self, pred: Any, truth: Any, **arguments: Any) -> Samples:
+        options = self.options
+        expect, sample_dim = options.fitted and schema_of(options.fitted), options.sample_dim
+        if self.state is not None:
+            expect = replace(self.state.spec.schema, listed=self.listed, origin=Schema.origin)
+            sample_dim = None
+        samples = gather(pred, truth, expect=expect, sample_dim=sample_dim, **arguments)
+        if arguments.get("weights") is not None and not (
+            samples.schema.meshes and samples.schema.own_weights
+        ):
+            raise ValueError(
+                "here weights is for meshes, as a list with an array for each one in the list "
+                "pred. Give weights that all samples share to Calibrator itself."
+            )
+        if isinstance(name := arguments.get("strata"), str):
+            check_batch_label(name, samples.by_sample("strata"), samples.form.samples)
+        return samples
+
+    def adding(self, samples: Samples) -> Commit:
+        batch, mask = samples.whole(), samples.shared.get("mask")
+        state = self._state_for(samples.schema, samples.form, mask, batch.dtype, batch.device)
+        if batch.device != state.like.device:
+            raise ValueError(
+                f"this batch is on {batch.device}, but the state is on {state.like.device}. Move "
+                "the batch there, or load the state with device=."
+            )
+        spec, precision = state.spec, {"precision": _name_of(batch.dtype)}
+        check_alike(
+            _settings_of(state, with_field=False), precision | _flags(samples.schema), "this batch"
+        )
+        return self._committing(
+            state, samples.schema.listed, state.adding(spec.scaled_to_calibrate(batch))
+        )
+
+    def merging(self, packet: Packet) -> Commit:
+        settings, tensors = packet.facts["settings"], packet.tensors
+        check_alike(self._settings(), settings)
+        if not packet.facts["samples"]:
+            return lambda: None
+        schema, listed = self._schema_among(settings, tensors), "listed" in tensors
+        device = next(x.device for name, x in tensors.items() if name.endswith(".0"))
+        like = _DTYPES[settings["precision"]], device
+        if self.state is not None and listed and _may_be_meshes(self.state.spec.schema, schema):
+            # Their lists had one size, and ours another.
+            other = replace(self, state=None, listed=True)
+            other.merging(packet)()
+            other.state = other._state_for(_as_meshes(schema), Form(), None, *like)
+            other.listed = False
+            return self.merging(other.packet(packet.facts["samples"]))
+        mask = None if self.state is not None else tensors.get("mask")
+        state = self._state_for(schema, form_of(schema.labels), mask, *like)
+        check_alike(_settings_of(state), settings)
+        check_same_labels(state.spec.schema.labels, tensors.get("labels"), schema.field)
+        return self._committing(state, listed, state.merging(tensors, packet.facts["samples"]))
+
+    def packet(self, samples: int) -> Packet:
+        settings, tensors = self._settings(), {}
+        if (state := self.state) is not None:
+            schema, mask = state.spec.schema, state.spec.guarantee.mask
+            settings |= _settings_of(state)
+            optional = {
+                "gives_tensors": torch.tensor([schema.tensors], device="cpu"),
+                "listed": torch.tensor([True], device="cpu") if self.listed else None,
+                "labels": schema.labels and schema.labels.pack(),
+                "mask": mask,
+            }
+            tensors = state.tensors() | {k: x for k, x in optional.items() if x is not None}
+        return Packet({"settings": settings, "samples": samples}, tensors)
+
+    def _committing(self, state: RadiusState, listed: bool, change: Commit) -> Commit:
+        def commit() -> None:
+            self.state, self.listed = state, self.listed and listed
+            change()
+
+        return commit
+
+    def _state_for(
+        self,
+        schema: Schema,
+        form: Form,
+        mask: Tensor | None,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> RadiusState:
+        """The state that such samples go into. `mask` came with them, and has no sample axis."""
+        state = self.state
+        if state is None:
+            spec = self._bind(schema, form, mask)
+            state = RadiusState(
+                spec, max(self.alphas), self.max_samples, dtype, device, keep_all=self.together
+            )
+        elif schema.meshes and self.listed and not state.spec.schema.meshes:
+            earlier = state.spec.guarantee.mask
+            if earlier is not None and not bool((earlier == earlier[:1]).all()):
+                raise ValueError(
+                    f"the earlier samples had one mask for their {len(earlier)} points, but these "
+                    "are meshes of another size. Give each mesh's own mask with its samples, as a list."
+                )
+            meshes = _as_meshes(state.spec.schema)
+            state = state.as_meshes(
+                self._bind(meshes, Form(), None if earlier is None else earlier[:1])
+            )
+        if mask is not None:
+            guarantee = state.spec.guarantee
+            masked = guarantee.with_mask(broadcast("mask", mask, (1, *guarantee.field))[0])
+            masks = ({_MASK: fingerprint(x.mask)} for x in (guarantee, masked))
+            check_alike(*masks, "these samples")
+        return state
+
+    def _bind(self, schema: Schema, form: Form, mask: Tensor | None) -> BandSpec:
+        shared = {} if mask is None else {"mask": mask}
+        for name in ("mask", "weights"):
+            if (given := getattr(self.options, name)) is None:
+                continue
+            placed = further_tensor(
+                name, name, form.place(name, given), torch.float64, ValueChecks()
+            )
+            if not broadcasts(placed.shape, (1, *schema.field)):
+                raise ValueError(
+                    f"the calibrator's {name} has shape {tuple(placed.shape)}, but the samples have "
+                    f"the {schema.field_in_words()}. Give each sample's own to update instead."
+                )
+            shared[name] = placed
+        return self.options.bind(schema, form, shared)
+
+    def _settings(self) -> dict[str, Any]:
+        options = self.options
+        return {
+            "alpha": ", ".join(map(str, self.alphas)),
+            "max_samples": self.max_samples,
+            "guarantee": options.guarantee.name,
+            "fraction": options.fraction and str(options.fraction),
+            "tails": options.tails,
+            "confidence": options.confidence and str(options.confidence),
+            "score": options.scorer and options.scorer.name,
+            "fit_scale": fit_fingerprint(options.fitted),
+            "together": self.together,
+        }
+
+    def _schema_among(self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Schema:
+        field, packed, fitted = tuple(settings["field"]), tensors.get("labels"), self.options.fitted
+        flags = {name: as_flag(name, settings.get(name, False)) for name in _FLAGS}
+        return Schema(
+            field,
+            None if packed is None else Labels.unpack(packed, field),
+            members=read_members(settings.get("members"), scaled=flags["scaled"]),
+            history=bool(fitted and schema_of(fitted).history),
+            tensors=bool(tensors["gives_tensors"]),
+            **flags,
+        )
+
+
+def _settings_of(state: RadiusState, *, with_field: bool = True) -> dict[str, Any]:
+    """What the first batch has fixed."""
+    guarantee, schema = state.spec.guarantee, state.spec.schema
+    settings = {"precision": _name_of(state.like.dtype), **_flags(schema)}
+    if not with_field:
+        return settings
+    return (
+        {"field": [*schema.field]}
+        | settings
+        | {
+            "the labelling": labels_fingerprint(schema.labels),
+            "over": [*guarantee.over],
+            "weights": fingerprint(guarantee.weights),
+            _MASK: fingerprint(guarantee.mask),
+        }
+    )
+
+
+def _flags(schema: Schema) -> dict[str, Any]:
+    return {name: getattr(schema, name) for name in _FLAGS} | {"members": schema.members or None}
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _as_meshes(schema: Schema) -> Schema:
+    return replace(schema, field=(1, *schema.field[1:]), meshes=True)
+
+
+def _may_be_meshes(ours: Schema, theirs: Schema) -> bool:
+    return not theirs.meshes and (ours.meshes or ours.field[:1] != theirs.field[:1])

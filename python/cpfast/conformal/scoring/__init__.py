@@ -1,7 +1,0 @@
-"""Scores other than the error that the kernels work out by themselves."""
-
-from cpfast.conformal.scoring.names import ScoreOption, as_scorer, stored_scorer
-from cpfast.conformal.scoring.scorer import Scorer, WrongScoreError
-from cpfast.conformal.scoring.user import Score
-
-__all__ = ["Score", "ScoreOption", "Scorer", "WrongScoreError", "as_scorer", "stored_scorer"]

@@ -1,1 +1,0 @@
-"""Several fields at once: dicts of arrays and xarray Datasets."""

@@ -1,0 +1,275 @@
+"""A band's options, checked once for every way of making or reading a band.
+
+`BandOptions` is what the user asked for. Bound to the schema of some samples it gives a `BandSpec`,
+which is all of a band but its α and its radii.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple, TypedDict
+
+from torch import Tensor
+
+from cpfast.arguments import Share, as_confidence, as_share
+from cpfast.arrays.convert import Data
+from cpfast.arrays.devices import ValueChecks
+from cpfast.conformal.coinciding import one_where_zero, warn_of_coinciding
+from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
+from cpfast.conformal.guarantees.groups import check_axes, check_weights
+from cpfast.conformal.tails import Tails, check_tails, scores_for
+from cpfast.fits.calls import refuse_meshes_for_fit
+from cpfast.fits.fitted import FittedScale, ScaleMethod, apply_fit, check_fit_score, check_unseen
+from cpfast.kernels import Meshes, ScoreKind, Source
+from cpfast.labels.dimensions import warn_of_stacked_members
+from cpfast.samples.batch import Batch
+from cpfast.samples.forms import Axes, Form
+from cpfast.samples.gather import kept_copy
+from cpfast.samples.grids import broadcast
+from cpfast.samples.schema import Schema
+from cpfast.samples.stored import Stored
+from cpfast.samples.strata import Label
+from cpfast.scoring import ScoreOption, Scorer, as_scorer
+
+_MOST_AXES = 25
+_SCORE_COPIES = 8  # The arrays that a score or its bounds pass through.
+
+
+class BandKeywords(TypedDict, total=False):
+    """Those of `BandOptions.check`, for the overloads of the functions that take them."""
+
+    guarantee: str
+    over: Axes | None
+    fraction: Share | None
+    tails: Tails
+    confidence: Share | None
+    mask: Data | None
+    weights: Data | None
+    score: ScoreOption
+    fit_scale: Any
+    sample_dim: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class BandSpec:
+    guarantee: Guarantee
+    scorer: Scorer | None = None
+    fitted: FittedScale | None = None
+    strata: tuple[Label, ...] | None = None
+    """The labels that each have radii of their own, in order."""
+
+    @property
+    def schema(self) -> Schema:
+        return self.guarantee.schema
+
+    @property
+    def radius_shape(self) -> tuple[int, ...]:
+        """The guarantee's, after an axis for any strata."""
+        shape = self.guarantee.radius_shape
+        return shape if self.strata is None else (len(self.strata), *shape)
+
+    @property
+    def kinds(self) -> tuple[ScoreKind, ...]:
+        """The score of each side that gets a radius."""
+        return scores_for(self.guarantee.tails, bool(self.schema.quantiles))
+
+    @property
+    def has_bounds(self) -> bool:
+        return self.guarantee.has_bounds and (self.scorer is None or self.scorer.has_bounds)
+
+    def changed(self, **changes: Any) -> "BandSpec":
+        """With these changes to its guarantee."""
+        return replace(self, guarantee=replace(self.guarantee, **changes))
+
+    def check_has_bounds(self) -> None:
+        if not (guarantee := self.guarantee).has_bounds:
+            raise ValueError(
+                f"there are no bounds by cell for guarantee {guarantee.name!r}{guarantee.aside}. "
+                "Use Band.contains, or calibrate with guarantee='joint'."
+            )
+        if self.scorer is not None and not self.scorer.has_bounds:
+            raise ValueError(
+                f"the score {type(self.scorer.option).__name__} has no bounds. Use Band.contains, "
+                "or give it a method bounds(pred, radius)."
+            )
+
+    def probe(self, like: Tensor) -> Tensor | None:
+        """What identifies a user's score, for scores of the dtype and device of `like`."""
+        return self.scorer and self.scorer.probe(self.guarantee.example_field, like)
+
+    def scaled(self, batch: Batch) -> Batch:
+        """With the centre and the scale that the band works out for itself."""
+        if self.fitted is not None:
+            return apply_fit(self.fitted, batch)
+        if self.schema.members:
+            one_where_zero(batch.scale)
+        return batch
+
+    def scaled_to_calibrate(self, batch: Batch, checks: ValueChecks | None = None) -> Batch:
+        """The same, for samples that are to set a radius."""
+        if self.fitted is not None:
+            check_unseen(self.fitted, batch)
+        elif self.schema.members:
+            counted = batch.masked(self.guarantee.mask_on(batch.device)).mask
+            warn_of_coinciding(batch.scale, counted, self.guarantee.over, checks)
+        return self.scaled(batch)
+
+    def sources(self, batch: Batch) -> Sequence[Source | Meshes]:
+        """Each side's arranged scores. A scorer forms them, in an array of the batch's size."""
+        return [self._source(batch, kind) for kind in self.kinds]
+
+    def copy_bytes(self, source: Stored) -> float:
+        """What realigning, scoring and a fit add for each entry of a batch that is read."""
+        copies = (self.fitted is not None) + _SCORE_COPIES * (self.scorer is not None)
+        if self.fitted is not None and self.fitted.method == "corrected":
+            copies += 1 + bool(self.schema.quantiles)  # The predictions are moved.
+        copies += len(source.arrays) * bool(self.schema.strata)  # A stratum's samples are gathered.
+        return source.copy_bytes + copies * source.dtype.itemsize
+
+    def _source(self, batch: Batch, kind: ScoreKind) -> Source | Meshes:
+        if self.scorer is not None and batch.meshes:
+            scored = [self.scorer.scored(batch.mesh(i), kind) for i in range(batch.shape[0])]
+            batch, kind = batch.with_meshes([grid for grid, _ in scored]), scored[0][1]
+        elif self.scorer is not None:
+            batch, kind = self.scorer.scored(batch, kind)
+        if batch.meshes:
+            return self.guarantee.meshes_of(batch, kind)
+        return self.guarantee.arrange(batch).source(kind)
+
+
+class BandOptions(NamedTuple):
+    """Options that go together. Those that depend on the field are as the user gave them."""
+
+    guarantee: type[Guarantee]
+    over: Any
+    fraction: Fraction | None
+    tails: Tails
+    mask: Any
+    weights: Any
+    scorer: Scorer | None
+    fit_scale: ScaleMethod | FittedScale | None
+    sample_dim: str | None
+    confidence: Fraction | None
+
+    @classmethod
+    def check(
+        cls,
+        *,
+        guarantee: str = "cell",
+        over: Axes | None = None,
+        fraction: Share | None = None,
+        tails: Tails = "symmetric",
+        confidence: Share | None = None,
+        mask: object = None,
+        weights: object = None,
+        score: ScoreOption = None,
+        fit_scale: ScaleMethod | FittedScale | None = None,
+        sample_dim: str | None = None,
+    ) -> "BandOptions":
+        """Validate the options of `calibrate`, as far as that can be done without a field."""
+        kind, scorer = guarantee_named(guarantee), as_scorer(score)
+        check_tails(tails)
+        if fraction is None and "fraction" in kind.takes:
+            raise ValueError(f"guarantee {kind.name!r} needs a share, such as fraction=0.9.")
+        for option, value in (("over", over), ("fraction", fraction), ("weights", weights)):
+            if value is not None:
+                _check_taken(option, kind)
+        if tails != "symmetric":
+            _check_taken("tails", kind, scorer)
+        if isinstance(fit_scale, FittedScale):
+            check_fit_score(fit_scale, scorer)
+        share = None if fraction is None else as_share(fraction, "fraction", one=True)
+        level = as_confidence(confidence)
+        return cls(kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level)
+
+    @property
+    def fitted(self) -> FittedScale | None:
+        return self.fit_scale if isinstance(self.fit_scale, FittedScale) else None
+
+    def keywords(self) -> dict[str, Any]:
+        """Those that give these options again."""
+        options = self._asdict()
+        scorer = options.pop("scorer")
+        return options | {"guarantee": self.guarantee.name, "score": scorer and scorer.option}
+
+    def refuse_unfitted(self, reason: str) -> None:
+        """For those that cannot set samples aside to fit a scale on."""
+        if self.fit_scale is not None and self.fitted is None:
+            raise (ValueError if isinstance(self.fit_scale, str) else TypeError)(
+                f"fit_scale is {self.fit_scale!r:.40}, but {reason}. Call cpfast.fit_scale on "
+                "other samples, and pass what it returns."
+            )
+
+    def for_later(self) -> "BandOptions":
+        """Options to keep until the field is known, by when the user's arrays may have changed.
+
+        Axis numbers that no field would allow are refused now.
+        """
+        several = isinstance(self.over, Iterable) and not isinstance(self.over, str)
+        axes = tuple(self.over) if several else (self.over,)
+        over = axes if several else self.over
+        if not any(isinstance(axis, str) for axis in axes):
+            check_axes(over, _MOST_AXES)
+        mask, weights = (kept_copy(name, getattr(self, name)) for name in ("mask", "weights"))
+        return self._replace(over=over, mask=mask, weights=weights)
+
+    def bind(self, schema: Schema, form: Form, shared: Mapping[str, Tensor]) -> BandSpec:
+        """For such samples. `shared` has the mask and the weights that stay with the band."""
+        kind, field = self.guarantee, schema.field
+        if schema.quantiles:
+            _check_taken("Quantiles", kind, self.scorer)
+        if schema.history and self.fit_scale is None:
+            raise ValueError(
+                "history is an input of the 'corrected' fit, and there is no fit_scale."
+            )
+        if schema.own_weights and not schema.meshes:
+            raise ValueError(
+                f"weights has a sample axis, but the samples share the field {field}. Give weights "
+                "that broadcast to it, or for meshes, lists with an array for each."
+            )
+        axes = (
+            check_axes(form.axes("over", self.over), len(field) + 1) if "over" in kind.takes else ()
+        )
+        if schema.meshes:
+            self._check_meshes(schema, axes)
+        warn_of_stacked_members(form.samples)
+        mask, weights = (shared.get(name) for name in ("mask", "weights"))
+        if mask is not None:
+            mask = broadcast("mask", mask, (1, *field))[0].clone()
+        if weights is not None:
+            weights = check_weights(weights, field)
+        schema = replace(schema, listed=False, origin="this band was calibrated")
+        guarantee = kind(schema, axes, None, weights, self.fraction, self.tails, self.confidence)
+        return BandSpec(guarantee.with_mask(mask), self.scorer, self.fitted)
+
+    def _check_meshes(self, schema: Schema, axes: tuple[int, ...]) -> None:
+        if "meshes" not in self.guarantee.takes:
+            raise ValueError(
+                "these samples are meshes of different sizes, or have their own weights, so they "
+                f"have no cells in common for guarantee {self.guarantee.name!r}. Choose the "
+                f"guarantee {_taking('meshes')}."
+            )
+        if self.fit_scale is not None:
+            refuse_meshes_for_fit()
+        if 1 not in axes:
+            raise ValueError(
+                f"over is {self.over!r}, but meshes have no points in common. It must include axis "
+                "1, which holds the points."
+            )
+        if schema.own_weights:
+            _check_taken("weights", self.guarantee)
+
+
+def _check_taken(option: str, guarantee: type[Guarantee], scorer: Scorer | None = None) -> None:
+    if option not in guarantee.takes:
+        raise ValueError(
+            f"{option} has no meaning for guarantee {guarantee.name!r}{guarantee.aside}. Leave it "
+            f"out, or choose the guarantee {_taking(option)}."
+        )
+    if scorer is not None:
+        scorer.check_takes(option)
+
+
+def _taking(option: str) -> str:
+    *others, last = (repr(name) for name, kind in GUARANTEES.items() if option in kind.takes)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,1 +1,0 @@
-"""A radius for each stratum of the samples: Mondrian conformal prediction."""

@@ -1,1 +1,0 @@
-"""Calibration and evaluation from batches, tiles and several processes."""

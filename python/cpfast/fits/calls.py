@@ -1,0 +1,211 @@
+"""The two ways to fit a scale: on samples of the user's choice, or on a part of calibrate's."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from cpfast.arrays.convert import Data
+from cpfast.errors import public, warn
+from cpfast.fits.corrected.frames import Frames
+from cpfast.fits.corrected.history import frames_of
+from cpfast.fits.corrected.options import (
+    Symmetry,
+    TrainingOptions,
+    check_can_correct,
+    refuse_unless_corrected,
+)
+from cpfast.fits.corrected.training import fit_correction
+from cpfast.fits.fingerprints import fingerprints
+from cpfast.fits.fitted import FittedScale, ScaleMethod, apply_fit, check_method
+from cpfast.fits.fitting import Fitting, errors_grow, found_nothing, is_held_out
+from cpfast.fits.order import Contents
+from cpfast.fits.space import Space
+from cpfast.samples.batch import Batch
+from cpfast.samples.forms import Axes, Form
+from cpfast.samples.gather import Samples, gather
+from cpfast.samples.partitioned import for_each_field
+from cpfast.samples.predictions import Prediction
+from cpfast.scoring import ScoreOption, Scorer, as_scorer
+
+
+@public
+@for_each_field
+def fit_scale(
+    pred: Prediction,
+    truth: Data,
+    method: ScaleMethod = "learned",
+    *,
+    scale: Data | None = None,
+    mask: Data | None = None,
+    space: Axes | None = None,
+    periodic: bool | Axes = False,
+    mesh: bool = False,
+    score: ScoreOption = None,
+    sample_dim: str | None = None,
+    history: Data | None = None,
+    symmetries: Iterable[Symmetry] | None = None,
+    guarantee: str | None = None,
+    iterations: int | None = None,
+) -> FittedScale:
+    """Fit a scale to these errors, for `calibrate(..., fit_scale=)` on other samples.
+
+    A scale makes a band wide where the forecast is hard and narrow where it is easy. The band keeps
+    its guarantee however poor the fit is, because its radius comes from other samples.
+
+    Args:
+        pred: Predictions [n, *field], or a `Quantiles` pair, whose midpoint is used.
+        truth: Of the same shape. Missing truths and failed forecasts are left out.
+        method: "lead" is the mean error at each lead and channel, and "profile" that in each cell.
+            "std" is `scale`, smoothed and floored. "learned" is a small network on the prediction's
+            local slope, curvature and change. "corrected" is a larger network that also moves the
+            band's centre. If that does no better than "learned" on a held-out fifth of these
+            samples, you get "learned" and a warning.
+        scale: The std of an ensemble, of dropout or of symmetries.
+        mask: True where a cell counts. Values outside one without a sample axis are never read.
+        space: The axes of `pred` that are space. By default the last ones of at least 4 cells, up
+            to three, but not the lead. Axis 1 is the lead if the field has three axes or more, if
+            the method is "lead", or if errors double along it. A DataArray's names tell as well.
+        periodic: Whether space wraps around, or the axes that do.
+        mesh: The order of cells in space means nothing, so nothing is smoothed. All samples must
+            share the one mesh.
+        score: The band's, if it will have one. The scale then follows that score's size.
+            "corrected" takes no other score than "log".
+        sample_dim: As for `calibrate`. With DataArrays, `space` and `periodic` take names.
+        history: For "corrected": the frames that the model started from, in the shape of `pred`
+            but with any length on axis 1. The band then needs them as `history=` too.
+        symmetries: For "corrected": `Transform`s under which the dynamics stay the same. The
+            network also learns from the samples as these transform them.
+        guarantee: For "corrected": the band's. With "joint", rare large errors weigh more in the
+            width. A fit for one guarantee is valid for all.
+        iterations: For "corrected": how many batches to train on. By default 150 to 700, by the
+            amount of data. More may give a narrower band, and take longer in proportion.
+
+    Returns:
+        The fitted scale, which a band keeps, saves and applies by itself.
+
+    Examples:
+        This model's predictions are a tenth too small, and the band's centre makes up for it.
+
+        >>> truth = torch.randn(140, 2, 1, 8, generator=torch.Generator().manual_seed(0))
+        >>> pred = 0.9 * truth
+        >>> fitted = cpfast.fit_scale(pred[:100], truth[:100], "corrected", iterations=60)
+        >>> plain = cpfast.calibrate(pred[100:], truth[100:])
+        >>> band = cpfast.calibrate(pred[100:], truth[100:], fit_scale=fitted)
+        >>> band.evaluate(pred, truth).mean_width < plain.evaluate(pred, truth).mean_width / 2
+        True
+    """
+    samples = gather(pred, truth, scale=scale, mask=mask, history=history, sample_dim=sample_dim)
+    if samples.schema.meshes:
+        refuse_meshes_for_fit()
+    batch = samples.whole()
+    check_method(method, batch.scale is not None)
+    training = {"symmetries": symmetries, "guarantee": guarantee, "iterations": iterations}
+    refuse_unless_corrected(method, history=history, **training)
+    options = TrainingOptions.check(symmetries, guarantee, iterations)
+    layout = _space_for(batch, samples.form, method, space, periodic, mesh)
+    return _fit(batch, method, layout, samples.shared_mask(), as_scorer(score), options)
+
+
+def fit_on_a_third(
+    samples: Samples, batch: Batch, method: ScaleMethod, scorer: Scorer | None, guarantee: str
+) -> tuple[FittedScale, Batch]:
+    """The fit, and the rest of the whole `batch`, which is left to set the radius."""
+    if (count := samples.count) < 3:
+        raise ValueError(
+            f"fit_scale={method!r} takes a third of the samples, and there are {count}. Give at "
+            "least 3."
+        )
+    check_method(method, batch.scale is not None)
+    refuse_unless_corrected(method, history=batch.history)
+    mask = samples.shared_mask()
+    contents = Contents.of(batch, mask)
+    contents.warn_of_copies()
+    first, rest = contents.order(batch.strata).tensor_split([count // 3])
+    space = _space_for(batch.rows(first), samples.form, method, None, False, False)
+    if (frames := frames_of(batch, space)) is not None:
+        first, rest = contents.order(batch.strata, frames).tensor_split([count // 3])
+    options = TrainingOptions.check(guarantee=guarantee)
+    return _fit(batch.rows(first), method, space, mask, scorer, options), batch.rows(rest)
+
+
+def refuse_meshes_for_fit() -> None:
+    raise ValueError(
+        "a fitted scale does not go with meshes of different sizes, since it learns about each "
+        "cell. Give calibrate a scale of your own for each point instead."
+    )
+
+
+def _space_for(
+    batch: Batch,
+    form: Form,
+    method: ScaleMethod,
+    space: Axes | None,
+    periodic: bool | Axes,
+    mesh: bool,
+) -> Space:
+    def first_is_lead() -> bool:
+        return method == "lead" or errors_grow(batch)
+
+    return Space.check(batch.field, space, periodic, mesh, form, first_is_lead)
+
+
+def _fit(
+    batch: Batch,
+    method: ScaleMethod,
+    space: Space,
+    mask: Tensor | None,
+    scorer: Scorer | None,
+    options: TrainingOptions,
+) -> FittedScale:
+    history = frames_of(batch, space)
+    if method == "corrected":
+        check_can_correct(space, scorer)
+    fitting = Fitting(batch, space, mask, scorer, history)
+    first: ScaleMethod = "learned" if method == "corrected" else method
+    fitted = FittedScale(
+        first, space, batch.scale is not None, mask, fitting.parameters(first),
+        fingerprints(space, batch.truth), None if scorer is None else scorer.name,
+    )  # fmt: skip
+    if method == "corrected":
+        fitted = _corrected(fitted, batch, history, fitting.order.cpu(), options)
+    if shortfall := _shortfall(fitted, batch.shape[0]):
+        warn(f"{shortfall}. The guarantee holds; more samples to fit on may give a narrower band.")
+    return fitted
+
+
+def _corrected(
+    learned: FittedScale,
+    batch: Batch,
+    history: Tensor | None,
+    order: Tensor,
+    options: TrainingOptions,
+) -> FittedScale:
+    def rival(some: Batch) -> Tensor:
+        return cast(Tensor, apply_fit(learned, replace(some, history=None)).scale)
+
+    start = replace(learned, _history=0 if history is None else history.shape[1])
+    mask = None if start._mask is None else start._mask.to(batch.device)
+    logarithmic = start._score is not None
+    frames = Frames(start._layout, batch, history, mask, start._parameters, logarithmic)
+    held_out = is_held_out(torch.arange(len(order), device="cpu"))
+    if parameters := fit_correction(frames, order, held_out, options, rival):
+        return replace(start, method="corrected", _parameters=parameters)
+    return replace(start, _fell_back=True)
+
+
+def _shortfall(fitted: FittedScale, count: int) -> str:
+    method, found = fitted.method, []
+    if fitted._fell_back:
+        found.append(
+            f"the 'corrected' fit did no better than 'learned' on a held-out part of its {count} "
+            "samples, so it falls back to that and leaves the centre where it is"
+        )
+    if method in ("std", "learned") and found_nothing(method, fitted._parameters):
+        found.append(
+            f"the {method!r} fit found nothing in {count} samples that tells hard forecasts from "
+            "easy ones, so all get the same scale"
+        )
+    return "; ".join(found)

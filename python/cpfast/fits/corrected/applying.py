@@ -1,0 +1,67 @@
+"""A fitted correction, applied to new forecasts."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from cpfast.fits.corrected.frames import Frames
+from cpfast.fits.corrected.layout import Layout
+from cpfast.fits.corrected.unet import UNet
+from cpfast.fits.features import count_magnitudes
+from cpfast.fits.space import SMOOTHINGS, batch_cells
+from cpfast.kernels.inputs import compute_dtype
+from cpfast.samples.batch import Batch
+
+_LEAST_COST = 256  # However small a frame is, it costs as much as this many entries.
+
+
+def correction_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
+    space, slices = layout.space, layout.space.slice_shape
+    shapes = dict.fromkeys(("pattern", "bias", "usual"), space.field) | {
+        "level": slices,
+        "average": slices,
+        "typical": (count_magnitudes(space, layout.has_std), *slices),
+        "smoothing": (SMOOTHINGS,),
+        "weights": (UNet(layout).size,),
+    }
+    return shapes | ({"history": (2, layout.history, layout.channels)} if layout.history else {})
+
+
+def frames_at_once(layout: Layout, device: torch.device) -> int:
+    return max(1, batch_cells(device) // max(_LEAST_COST, layout.entries))
+
+
+def smoothed_widths(layout: Layout, widths: Tensor, inputs: Tensor) -> list[Tensor]:
+    """Each smoothing of the network's widths. Gaps in the forecast have no weight in them."""
+    known = widths.where(inputs[:, -1] == 0, torch.nan)
+    return [each.nan_to_num(1.0) for each in layout.frame_space.smoothings(known)]
+
+
+def corrected_batch(frames: Frames, smoothing: int) -> Batch:
+    """The frames' batch, with the predictions moved and with the fitted scale."""
+    layout, batch, fitted = frames.layout, frames.batch, frames.fitted
+    network, size = UNet(layout), frames_at_once(layout, batch.device)
+    # A GPU rounds float32 convolutions to TF32, which would move a band that was made on a CPU.
+    precision = torch.float64 if batch.pred.is_cuda else torch.float32
+    layers = network.layers(fitted["weights"].to(precision))
+    dtype = compute_dtype([batch.pred, batch.upper, batch.scale])
+    shift, scale = (batch.pred.new_empty(batch.shape, dtype=dtype) for _ in range(2))
+    for rows, leads in frames.batches(torch.arange(len(shift), device=batch.device), size):
+        # Matrix products round differently by size, so on a CPU a short batch is padded.
+        count = len(rows) if rows.is_cuda else size
+        padded = torch.arange(count, device=batch.device).clamp(max=len(rows) - 1)
+        inputs = frames.inputs(rows[padded], leads[padded])
+        shifts, widths = network(layers, inputs.to(precision), leads[padded])
+        widths = smoothed_widths(layout, widths, inputs)[smoothing]
+        for whole, part in ((shift, shifts), (scale, widths)):
+            by_lead = layout.by_lead(whole)
+            by_lead[rows, leads] = part[: len(rows)].reshape(-1, *by_lead.shape[2:]).to(dtype)
+    shift *= fitted["level"].to(dtype)
+    scale *= (fitted["level"] * fitted["pattern"]).to(dtype)
+    if frames.mask is not None:
+        shift.masked_fill_(~frames.mask, 0.0)
+    move = torch.mul if frames.logarithmic else torch.add
+    shift = shift.exp_() if frames.logarithmic else shift
+    upper = None if batch.upper is None else move(batch.upper, shift)
+    return replace(batch, pred=move(batch.pred, shift, out=shift), upper=upper, scale=scale)

@@ -1,0 +1,84 @@
+"""What a fitted scale sees of a forecast. Nothing here looks at a truth or at another sample."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cpfast.fits.space import SMOOTHINGS, Block, Space
+from cpfast.kernels.inputs import compute_dtype
+from cpfast.samples.batch import Batch
+
+# Ratios to a typical value are cut off here, so that a rollout that blew up overflows nothing.
+LARGEST_RATIO = 1e4
+
+
+def centre_of(batch: Batch, rows: slice | Tensor = slice(None)) -> Tensor:
+    """The prediction, or the midpoint of a pair. It may be a view."""
+    centre = batch.pred[rows].to(compute_dtype([batch.pred, batch.upper, batch.scale]))
+    return centre if batch.upper is None else centre / 2 + batch.upper[rows] / 2
+
+
+def copy_of_centre(batch: Batch) -> Any:
+    """For the user to keep. That of meshes is a list."""
+    if batch.meshes:
+        return [centre_of(batch.mesh(i))[0].clone() for i in range(batch.shape[0])]
+    return centre_of(batch).clone()
+
+
+def forecast_of(batch: Batch, rows: slice | Tensor, mask: Tensor | None) -> Tensor:
+    """The prediction and, if there is one, the std, stacked; NaN where failed or masked."""
+    centre = centre_of(batch, rows)
+    stds = [] if batch.scale is None else [batch.scale[rows].to(centre.dtype)]
+    both = torch.stack([centre, *stds])
+    return both.where(both.isfinite() if mask is None else both.isfinite() & mask, torch.nan)
+
+
+def magnitudes(block: Block, forecast: Tensor, average: Tensor) -> Tensor:
+    """Signs of difficulty, stacked: anomaly, slope, curvature, change with lead, and std."""
+    space, (wide, inner) = block.space, block.widened()
+    centre, average = block.of(forecast[0]), block.of(average)
+    found = [(centre - average).abs()]
+    if space.grid:
+        steps = [_steps(space, centre, axis) for axis in space.grid]
+        found.append(torch.stack([step for pair in steps for step in pair]).abs().sum(0))
+        found.append(torch.stack([before + after for before, after in steps]).abs().sum(0))
+    if space.has_leads:
+        found.extend(inner.of(step).abs() for step in _steps(inner.space, wide.of(forecast[0]), 1))
+    return torch.cat([torch.stack(found).where(~centre.isnan(), torch.nan), block.of(forecast[1:])])
+
+
+def count_magnitudes(space: Space, has_std: bool) -> int:
+    return 1 + 2 * bool(space.grid) + 2 * space.has_leads + has_std
+
+
+def count_features(space: Space, has_std: bool) -> int:
+    return SMOOTHINGS * count_magnitudes(space, has_std) + 3 + 2 * (has_std and space.has_leads)
+
+
+def relative(values: Tensor, typical: Tensor) -> Tensor:
+    return (values / typical.to(values.dtype)).clamp(max=LARGEST_RATIO).float()
+
+
+def features(block: Block, forecast: Tensor, fitted: dict[str, Tensor]) -> Tensor:
+    """[features, batch, *block], all finite, free of units and of order 1."""
+    space, (wide, inner) = block.space, block.widened()
+    average, typical = fitted["average"].to(forecast.dtype), fitted["typical"][:, None]
+    ratios = relative(magnitudes(block, forecast, average), block.of(typical))
+    levels = space.smoothings(ratios)
+    if len(forecast) > 1 and space.has_leads:
+        stds = space.smoothings(relative(wide.of(forecast[1:]), wide.of(typical[-1:])))[1]
+        levels.extend(map(inner.of, inner.space.neighbours(stds, 1)))
+    logs = torch.cat(levels).add_(0.05).log_()
+    signed = ratios[0].clamp(max=5) * (block.of(forecast[0]) - block.of(average)).sign().float() / 2
+    lead = torch.zeros_like(signed)
+    if space.has_leads:
+        places = torch.linspace(-1, 1, space.field[0], device=lead.device, dtype=lead.dtype)
+        lead = lead + block.of(places.view(-1, *[1] * (len(space.field) - 1)))
+    pattern = block.of(fitted["pattern"]).log().float().expand_as(signed)
+    return torch.cat([logs, torch.stack([signed, lead, pattern])]).nan_to_num_(0.0)
+
+
+def _steps(space: Space, centre: Tensor, axis: int) -> list[Tensor]:
+    """To each neighbour; 0 if that is missing, as at a coast."""
+    return [(each - centre).nan_to_num(0.0) for each in space.neighbours(centre, axis)]

@@ -1,0 +1,57 @@
+"""A fitted scale within an HDF5 file. docs/reference/formats.md describes the layout."""
+
+from dataclasses import replace
+
+import h5py
+import numpy as np
+
+from cpfast.fits.fitted import FittedScale, check_method
+from cpfast.fits.fitting import parameter_shapes
+from cpfast.fits.space import Space
+from cpfast.samples.forms import Form
+from cpfast.storage.entries import read_flag, read_labels, read_tensor, write_labels, write_tensor
+
+
+def write_fitted_scale(file: h5py.Group, fitted: FittedScale | None) -> None:
+    if fitted is None:
+        return
+    group, space = file.create_group("fitted_scale"), fitted._space
+    group.attrs.update(method=fitted.method, takes_scale=fitted._takes_scale, mesh=space.mesh)
+    group.attrs["space"] = np.array(space.axes, dtype=np.int64)
+    group.attrs["periodic"] = np.array(space.periodic, dtype=np.int64)
+    if fitted._score is not None:
+        group.attrs["score"] = fitted._score
+    if fitted._history:
+        group.attrs["history_frames"] = fitted._history
+    if fitted._fell_back:
+        group.attrs["fell_back"] = True
+    write_labels(group, space.labels)
+    write_tensor(group, "fingerprints", fitted._fingerprints)
+    for name, tensor in (fitted._parameters | {"mask": fitted._mask}).items():
+        if tensor is not None:
+            write_tensor(group, name, tensor[None])
+
+
+def read_fitted_scale(file: h5py.Group, field: tuple[int, ...]) -> FittedScale | None:
+    if "fitted_scale" not in file:
+        return None
+    group = file["fitted_scale"]
+    method, takes_scale = group.attrs["method"], read_flag(group, "takes_scale")
+    check_method(method, takes_scale)
+    axes, periodic = (group.attrs[name].tolist() for name in ("space", "periodic"))
+    space = Space.check(field, axes, periodic, read_flag(group, "mesh"), Form())
+    space = replace(space, labels=read_labels(group, field))
+    history = group.attrs.get("history_frames", 0)
+    if not isinstance(history, int | np.integer) or history < 0:
+        raise OSError(f"history_frames is {history!r}, where a count belongs")
+    fell_back = "fell_back" in group.attrs and read_flag(group, "fell_back")
+    parameters = {
+        name: read_tensor(group, name, (1, *shape), "f")[0]
+        for name, shape in parameter_shapes(method, space, takes_scale, int(history)).items()
+    }
+    mask = read_tensor(group, "mask", (1, *field), "b")[0] if "mask" in group else None
+    prints = read_tensor(group, "fingerprints", (group["fingerprints"].size,), "i")
+    score = group.attrs.get("score")
+    return FittedScale(
+        method, space, takes_scale, mask, parameters, prints, score, int(history), fell_back
+    )

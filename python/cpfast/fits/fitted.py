@@ -1,0 +1,216 @@
+"""A scale that was fitted to a model's errors, and its use on other samples."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from cpfast.arrays.convert import Data, Result
+from cpfast.arrays.device_cache import DeviceCache
+from cpfast.errors import public
+from cpfast.fits.corrected.applying import corrected_batch
+from cpfast.fits.corrected.frames import Frames, constants_for
+from cpfast.fits.corrected.history import frames_of
+from cpfast.fits.corrected.layout import Layout
+from cpfast.fits.features import copy_of_centre, features, forecast_of, relative
+from cpfast.fits.fingerprints import count_shared
+from cpfast.fits.fitting import found_nothing
+from cpfast.fits.network import predict
+from cpfast.fits.space import Block, Space
+from cpfast.kernels.inputs import compute_dtype
+from cpfast.samples.batch import Batch
+from cpfast.samples.gather import gather
+from cpfast.samples.predictions import Prediction
+from cpfast.samples.schema import Schema
+from cpfast.scoring import Scorer
+from cpfast.streaming.accumulator import fingerprint
+
+ScaleMethod = Literal["lead", "profile", "std", "learned", "corrected"]
+
+
+@public
+@dataclass(frozen=True, eq=False, repr=False)
+class FittedScale:
+    """A map from a forecast to its scale, and perhaps to a better centre. `fit_scale` makes one.
+
+    Pass it to `calibrate` as `fit_scale=`, with other samples than it was fitted on. What it gives
+    for a sample depends on that sample alone. Threads may share it.
+
+    Examples:
+        Errors are 1 at the first lead and 3 at the second.
+
+        >>> truth = np.tile([1.0, 3.0], (5, 1))
+        >>> fitted = cpfast.fit_scale(np.zeros((5, 2)), truth, "lead")
+        >>> fitted(np.zeros((1, 2)))
+        array([[1., 3.]])
+    """
+
+    method: ScaleMethod
+    """The method in use. It is "learned" where "corrected" was asked for and did no better."""
+    _space: Space
+    _takes_scale: bool
+    _mask: Tensor | None
+    _parameters: dict[str, Tensor]
+    _fingerprints: Tensor
+    _score: str | None
+    """The name of the score whose size it follows, if that is not the error."""
+    _history: int = 0
+    """How many frames of history it takes."""
+    _fell_back: bool = False
+
+    def __call__(
+        self, pred: Prediction, *, scale: Data | None = None, history: Data | None = None
+    ) -> Result:
+        """Give the scale for new predictions.
+
+        Args:
+            pred: Predictions [n, *field].
+            scale: Their std, if the fit had one.
+            history: The frames that they started from, if the fit had those.
+
+        Returns:
+            The scale, in the shape of `pred`. It is NaN where `scale` is not finite.
+        """
+        samples = gather(pred, expect=schema_of(self), scale=scale, history=history)
+        found = apply_fit(self, samples.whole()).scale
+        return samples.form.restore(found.clone(memory_format=torch.contiguous_format))
+
+    def corrected(
+        self, pred: Prediction, *, scale: Data | None = None, history: Data | None = None
+    ) -> Result:
+        """Give the centre for new predictions. The arguments are those of a call.
+
+        Returns:
+            The predictions, moved by the "corrected" fit. Other methods leave them as they are.
+        """
+        samples = gather(pred, expect=schema_of(self), scale=scale, history=history)
+        return samples.form.restore(copy_of_centre(apply_fit(self, samples.whole())))
+
+    def __repr__(self) -> str:
+        inputs = ["a scale"] * self._takes_scale + ["a history"] * bool(self._history)
+        return (
+            f"FittedScale({self.method!r}; field {self._space.field}, space axes "
+            f"{self._space.axes}, fitted on {len(self._fingerprints)} samples"
+            f"{' with ' * bool(inputs)}{' and '.join(inputs)}"
+            f"{'' if self._score is None else f' for score {self._score!r}'}{outcome_of(self)})"
+        )
+
+    def _scale(
+        self, batch: Batch, base: Tensor, fitted: dict[str, Tensor], mask: Tensor | None
+    ) -> Tensor:
+        scale = base.new_empty(batch.shape)
+        for rows in self._space.batches(len(scale), batch.device):
+            forecast = forecast_of(batch, rows, mask)
+            for block in self._space.blocks(batch.device):
+                factors = self._factors(block, forecast, fitted)
+                block.of(scale[rows]).copy_(block.of(base) * factors)
+        return scale
+
+    @cached_property
+    def _cache(self) -> DeviceCache:
+        return DeviceCache()
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(self._space, self._takes_scale, self._history)
+
+    def _placed(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+        """The part of the scale that all samples share, the parameters and the mask."""
+        constants = constants_for(self._layout) if self.method == "corrected" else {}
+        fitted = {name: each.to(device) for name, each in (self._parameters | constants).items()}
+        base = (fitted["level"] * fitted.get("pattern", 1.0)).to(dtype)
+        return base, fitted, None if self._mask is None else self._mask.to(device)
+
+    def _factors(self, block: Block, forecast: Tensor, fitted: dict[str, Tensor]) -> Tensor:
+        # Matrix products round differently by size, so a short batch is padded.
+        count = forecast.shape[1]
+        if missing := self._space.batch(forecast.device) - count:
+            padding = forecast.new_zeros((len(forecast), missing, *self._space.field))
+            forecast = torch.cat([forecast, padding], 1)
+        if self.method == "std":
+            ratios = relative(block.of(forecast[1]), block.of(fitted["typical"]))
+            levels = self._space.smoothings(ratios)
+            smoothed = levels[int(self._parameters["smoothing"].argmax())].nan_to_num(1.0)
+            return (smoothed[:count] + fitted["floor"]) / (1 + fitted["floor"])
+        inputs = features(block, forecast, fitted)
+        return predict(fitted, inputs.flatten(1).T).view(inputs.shape[1:])[:count]
+
+
+def schema_of(fitted: FittedScale) -> Schema:
+    """What the samples that it is used on must be like."""
+    space, inputs = fitted._space, {"scaled": fitted._takes_scale, "history": bool(fitted._history)}
+    return Schema(space.field, space.labels, origin="the scale was fitted", **inputs)  # type: ignore[arg-type]
+
+
+def apply_fit(fitted: FittedScale, batch: Batch) -> Batch:
+    """With this scale in place of the batch's own, and with any correction."""
+    frames = frames_of(batch, fitted._space)
+    if frames is not None and frames.shape[1] != fitted._history:
+        raise ValueError(
+            f"history has {frames.shape[1]} frames, but the scale was fitted with "
+            f"{fitted._history}. Give the same history to both."
+        )
+    dtype, device = compute_dtype([batch.pred, batch.upper, batch.scale]), batch.device
+    base, parameters, mask = fitted._cache.get(dtype, device, lambda: fitted._placed(device, dtype))
+    if fitted.method in ("lead", "profile"):
+        return replace(batch, scale=base.expand(batch.shape))
+    if fitted.method == "corrected":
+        reader = Frames(fitted._layout, batch, frames, mask, parameters, fitted._score is not None)
+        found = corrected_batch(reader, int(fitted._parameters["smoothing"].argmax()))
+    else:
+        found = replace(batch, scale=fitted._scale(batch, base, parameters, mask))
+    if batch.scale is not None:
+        for rows in fitted._space.batches(batch.shape[0], device):
+            found.scale[rows].masked_fill_(~batch.scale[rows].isfinite(), torch.nan)
+    return found
+
+
+def check_unseen(fitted: FittedScale, batch: Batch) -> None:
+    """Samples that are to set a radius must be new to the scale."""
+    if shared := count_shared(fitted._space, fitted._fingerprints, batch.truth):
+        raise ValueError(
+            f"the scale was fitted on {shared} of these {batch.shape[0]} samples, so the band "
+            "would be too narrow. Calibrate on other samples, or let calibrate split them with "
+            f"fit_scale={fitted.method!r}."
+        )
+
+
+def check_fit_score(fitted: FittedScale, scorer: Scorer | None) -> None:
+    if (name := scorer and scorer.name) != fitted._score:
+        raise ValueError(
+            f"score is {name!r}, but the scale was fitted for score {fitted._score!r}, and is in "
+            "its units. Pass the same score to fit_scale."
+        )
+
+
+def outcome_of(fitted: FittedScale) -> str:
+    """What a repr adds about a fit that fell short of its method."""
+    nothing = ", which found nothing" if found_nothing(fitted.method, fitted._parameters) else ""
+    return f"{nothing}, as a fallback from the corrected fit" if fitted._fell_back else nothing
+
+
+def fit_fingerprint(fitted: FittedScale | None) -> str | None:
+    if fitted is None:
+        return None
+    parameters = (tensor for _, tensor in sorted(fitted._parameters.items()))
+    return f"{fitted!r} of {fingerprint(*parameters, fitted._mask)}"
+
+
+def check_method(method: object, has_std: bool) -> None:
+    if not isinstance(method, str) or method not in get_args(ScaleMethod):
+        shown = repr(method) if isinstance(method, str | bool) else f"a {type(method).__name__}"
+        raise ValueError(
+            f"the scale's method is {shown}. It must be one of {get_args(ScaleMethod)}; "
+            "an array goes in scale=."
+        )
+    if method == "std" and not has_std:
+        raise ValueError("method 'std' needs a standard deviation, as scale=.")
+    if method in ("lead", "profile") and has_std:
+        raise ValueError(
+            f"method {method!r} would ignore scale, or the spread of Members. Leave it "
+            "out, or choose 'std' or 'learned'."
+        )

@@ -1,0 +1,239 @@
+"""Fitting a scale's parameters. A poor fit widens a band, but cannot break its guarantee."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from cpfast.fits import network
+from cpfast.fits.corrected.applying import correction_shapes
+from cpfast.fits.corrected.layout import Layout
+from cpfast.fits.features import (
+    count_features,
+    count_magnitudes,
+    features,
+    forecast_of,
+    magnitudes,
+    relative,
+)
+from cpfast.fits.order import Contents
+from cpfast.fits.space import SMOOTHINGS, Block, Space
+from cpfast.samples.batch import Batch
+from cpfast.scoring import Scorer
+
+Measure = Callable[[Block, Tensor, Tensor], Tensor]
+"""From forecasts and errors to stacked values in a block."""
+
+_ENTRIES = 2**18
+# The error's quantile that a scale follows. From 0.9 to 0.997 it hardly changes a band's width.
+_QUANTILE = 0.98
+_FLOORS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0, 4.0, 100.0)
+
+
+def parameter_shapes(
+    method: str, space: Space, has_std: bool, history: int
+) -> dict[str, tuple[int, ...]]:
+    if method == "corrected":
+        return correction_shapes(Layout(space, has_std, history))
+    slices = space.slice_shape
+    shapes = {"level": slices}
+    if method in ("profile", "learned"):
+        shapes["pattern"] = space.field
+    if method == "std":
+        shapes |= {"typical": (1, *slices), "smoothing": (SMOOTHINGS,), "floor": (1,)}
+    if method == "learned":
+        shapes |= {"average": slices, "typical": (count_magnitudes(space, has_std), *slices)}
+        shapes |= network.network_shapes(count_features(space, has_std))
+    return shapes
+
+
+def found_nothing(method: str, fitted: dict[str, Tensor]) -> bool:
+    """Whether the part of the fit that the method is named for is a constant."""
+    if method == "learned":
+        return not fitted["output"][:-1].any()
+    if method == "corrected":
+        return False  # It would have fallen back.
+    if method == "std":
+        return bool(fitted["floor"] == _FLOORS[-1])
+    part = fitted["level" if method == "lead" else "pattern"]
+    return bool(part.amin() == part.amax())
+
+
+def errors_grow(batch: Batch) -> bool:
+    """Whether errors are typically twice as large at the end of axis 1 as at its start."""
+    quarter = max(1, batch.field[0] // 4)
+    means = torch.empty((2, batch.shape[0]), dtype=torch.float64, device=batch.device)
+    for rows in batch.pieces():
+        errors = (forecast_of(batch, rows, None)[0] - batch.truth[rows]).abs()
+        if batch.mask is not None:
+            errors = errors.where(batch.mask[rows], torch.nan)
+        for end, part in zip(means, (errors[:, :quarter], errors[:, -quarter:]), strict=True):
+            end[rows] = part.flatten(1).nanmean(1)
+    early, late = means.nanmedian(1).values.tolist()
+    return bool(late > 2 * early)
+
+
+def is_held_out(places: Tensor) -> Tensor:
+    """Which places in a `Fitting`'s order judge a network, and do not train it."""
+    return places % 5 == 1
+
+
+def _errors(block: Block, _: Tensor, errors: Tensor) -> Tensor:
+    return block.of(errors)[None]
+
+
+class Fitting:
+    """Passes over the fitting samples, a batch at a time, from the least error to the largest.
+
+    What a pass keeps goes into arrays made beforehand, since small ones made on the way would keep
+    the allocator from reusing the large. The results lie on the CPU.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        space: Space,
+        mask: Tensor | None,
+        scorer: Scorer | None,
+        history: Tensor | None,
+    ) -> None:
+        self._batch, self._space, self._scorer = batch, space, scorer
+        self._mask = None if mask is None else mask.to(batch.device)
+        self.order = Contents.of(batch, mask).order(history=history).to(batch.device)
+        self._blocks = [*space.blocks(batch.device)]
+        self._generator = torch.Generator().manual_seed(0)
+        sizes = self._means(_errors).view(len(self.order), -1).nanmean(1)
+        if bool(sizes.isnan().all()):
+            raise ValueError(
+                "there is no error to fit a scale to: every truth is NaN or masked, or "
+                "its forecast is not finite."
+            )
+        # Unlike a hash, this order is the same in any units.
+        self.order = self.order[sizes.nan_to_num(torch.inf).argsort(stable=True)]
+
+    def parameters(self, method: str) -> dict[str, Tensor]:
+        fitted = {"level": self._typical(_errors)[0]}
+        if method in ("profile", "learned"):
+            fitted["pattern"] = self._pattern(fitted["level"])
+        if method == "std":
+            fitted |= self._smoothed_std(fitted["level"])
+        if method == "learned":
+            fitted |= self._learned(fitted)
+        return {name: tensor.cpu() for name, tensor in fitted.items()}
+
+    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Forecasts, and absolute errors that are NaN where there is none to learn from."""
+        batch = self._batch
+        for places in self._space.batches(batch.shape[0], batch.device):
+            rows = self.order[places]
+            forecast = forecast_of(batch, rows, self._mask)
+            if self._scorer is None:
+                errors = (forecast[0] - batch.truth[rows]).abs()
+            else:
+                errors = self._scorer.errors(forecast[0], batch.truth[rows])
+            usable = errors.isfinite() & ~forecast[-1].isnan()
+            if batch.mask is not None:
+                usable &= batch.mask[rows]
+            yield forecast, errors.where(usable, torch.nan)
+
+    def _means(self, measure: Measure) -> Tensor:
+        """Each sample's and slice's mean of the stacked measures: [measures, n, *slices]."""
+        space, count = self._space, self._batch.shape[0]
+        means = None
+        for rows, batch in zip(
+            space.batches(count, self._batch.device), self._batches(), strict=True
+        ):
+            for block in self._blocks:
+                found = space.mean(measure(block, *batch).double())
+                if means is None:
+                    means = found.new_empty((len(found), count, *space.slice_shape))
+                block.of(means[:, rows]).copy_(found)
+        assert means is not None
+        return means
+
+    def _typical(self, measure: Measure) -> Tensor:
+        """Each slice's positive mean of the stacked measures, barely moved by a wild sample."""
+        means = self._means(measure)
+        median = means.where(means > 0, torch.nan).nanmedian(1, keepdim=True).values
+        typical = means.minimum(5 * median).nanmean(1)
+        known = (typical > 1e-30) & typical.isfinite()
+        rows = typical.where(known, torch.nan).reshape(len(typical), -1)
+        fallback = rows.nanmedian(1, keepdim=True).values.nan_to_num(1.0)
+        return rows.where(~rows.isnan(), fallback).view(typical.shape)
+
+    def _pattern(self, level: Tensor) -> Tensor:
+        """Each cell's mean error over its slice's, shrunk toward 1 by how much of it is noise."""
+        sums = level.new_zeros((3, *self._space.field))
+        for _, errors in self._batches():
+            ratios = relative(errors, level).double()
+            ratios /= (self._space.mean(ratios) / 5).clamp(min=1)
+            sums[0] += (~ratios.isnan()).sum(0)
+            sums[1] += ratios.nansum(0)
+            sums[2] += ratios.square_().nansum(0)
+        count, mean = sums[0], sums[1] / sums[0]
+        noise = (sums[2] / count - mean.square()).clamp(min=0) / (count - 1)
+        noise = noise.where(count > 1, torch.nan)
+        signal = self._space.mean((mean - 1).square() - noise).clamp(min=0)
+        trust = signal / (signal + self._space.mean(noise * count) / count)
+        return (1 + trust * (mean - 1)).nan_to_num(1.0).clamp(min=0.05)
+
+    def _smoothed_std(self, level: Tensor) -> dict[str, Tensor]:
+        """The smoothing and floor whose band is narrowest when it covers most entries."""
+        typical = self._typical(lambda block, forecast, _: block.of(forecast[1:]))
+
+        def smoothings(block: Block, forecast: Tensor) -> Tensor:
+            ratios = relative(block.of(forecast[1]), block.of(typical))
+            return torch.stack(self._space.smoothings(ratios))
+
+        stds, errors, _ = self._entries(smoothings, SMOOTHINGS, level)
+        rank = max(1, round(_QUANTILE * len(errors)))
+
+        def width(choice: tuple[int, float]) -> float:
+            scale = stds[:, choice[0]] + choice[1]
+            return float(
+                scale.clamp(max=20 + choice[1]).mean() * (errors / scale).kthvalue(rank)[0]
+            )
+
+        smoothing, floor = min(((s, f) for s in range(SMOOTHINGS) for f in _FLOORS), key=width)
+        chosen = (torch.arange(SMOOTHINGS) == smoothing).float()
+        return {"typical": typical, "smoothing": chosen, "floor": chosen.new_tensor([floor])}
+
+    def _learned(self, known: dict[str, Tensor]) -> dict[str, Tensor]:
+        centres = self._means(lambda block, forecast, _: block.of(forecast[:1]))
+        average = centres[0].nanmedian(0).values.nan_to_num()
+        typical = self._typical(lambda block, forecast, _: magnitudes(block, forecast, average))
+        fitted = known | {"average": average, "typical": typical}
+        with torch.inference_mode(False):
+            inputs, errors, samples = self._entries(
+                lambda block, forecast: features(block, forecast, fitted),
+                count_features(self._space, self._batch.scale is not None),
+                fitted["level"] * fitted["pattern"],
+            )
+            with torch.enable_grad():
+                layers = network.train(
+                    inputs, errors, is_held_out(samples), _QUANTILE, self._generator
+                )
+        return fitted | layers
+
+    def _entries(
+        self, describe: Callable[[Block, Tensor], Tensor], width: int, unit: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Random observed entries: for each, `width` values, its error in `unit`, its sample."""
+        batch = self._batch
+        size = self._space.batch(batch.device)
+        parts = -(-batch.shape[0] // size) * len(self._blocks)
+        each = max(1, _ENTRIES // parts)
+        room, kept = min(each * parts, batch.shape.numel()), 0
+        inputs = torch.empty((room, width), dtype=torch.float32, device="cpu")
+        sizes, samples = inputs.new_empty(room), inputs.new_empty(room, dtype=torch.int64)
+        for number, (forecast, errors) in enumerate(self._batches()):
+            for block in self._blocks:
+                ratios = relative(block.of(errors), block.of(unit))
+                places = (~ratios.isnan()).reshape(-1).nonzero()[:, 0]
+                order = torch.randperm(len(places), generator=self._generator, device="cpu")
+                places = places[order[:each].to(places.device)]
+                new = slice(kept, kept := kept + len(places))
+                inputs[new] = describe(block, forecast).flatten(1).T[places].cpu()
+                sizes[new] = ratios.reshape(-1)[places].cpu()
+                samples[new] = number * size + places.cpu() // ratios[0].numel()
+        return inputs[:kept], sizes[:kept], samples[:kept]

@@ -1,0 +1,1 @@
+"""Whether new inputs are like those that a band was calibrated on."""

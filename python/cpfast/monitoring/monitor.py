@@ -1,0 +1,294 @@
+"""Whether new inputs are like those that a band was calibrated on."""
+
+import math
+from array import array
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpfast.arguments import Share, as_count, as_share
+from cpfast.arrays.convert import Data, Result
+from cpfast.arrays.device_cache import DeviceCache
+from cpfast.arrays.devices import to_device
+from cpfast.errors import public, warn
+from cpfast.fits.order import Contents
+from cpfast.fits.space import Space
+from cpfast.forks import lock_of
+from cpfast.monitoring.alarm import Alarm
+from cpfast.monitoring.monitor_file import MonitorState, read_monitor, write_monitor
+from cpfast.monitoring.novelty import Inputs, Novelty
+from cpfast.samples.batch import Batch
+from cpfast.samples.forms import Axes, Form
+from cpfast.samples.gather import gather
+from cpfast.samples.schema import Schema
+from cpfast.storage.files import PathLike
+
+_LEAST_FITTED = 5
+_RANKED_FOR_5_PERCENT = 19
+LEAST_FOR_5_PERCENT = _LEAST_FITTED + _RANKED_FOR_5_PERCENT
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """Why each input got its p-value. `Monitor.explain` makes one.
+
+    Attributes:
+        p_value: As `Monitor.p_value` gives it.
+        cause: For each input, the name of its most unusual part, which decided its p-value.
+        parts: For each part, how unusual each input is in it, in about standard deviations of
+            ordinary inputs. Unlike the p-value, this keeps growing with the size of a shift.
+
+    Examples:
+        >>> inputs = np.random.default_rng(0).normal(size=(79, 64))
+        >>> inputs[78, 5] = np.nan
+        >>> cpfast.Monitor(inputs[:78]).explain(inputs[78]).cause
+        ['missing']
+    """
+
+    p_value: Result
+    cause: list[str]
+    parts: dict[str, Result]
+
+
+@public
+class Monitor:
+    """Tells when new inputs are unlike the calibration inputs, with no need for their truth.
+
+    If a new input is exchangeable with the reference, its p-value is at most t with probability
+    at most t, for every t and every size of reference. A small p-value says that the band's
+    guarantee may not apply. A large one does not prove that it applies. Threads may share it.
+
+    Args:
+        reference: The model's inputs for the calibration samples, [n, *field]. About half of them
+            fit the scores, and new inputs are ranked among the others, whatever their order.
+        mask: True in the cells that count. All samples share it; mark other gaps with NaN.
+        features: Your own numbers for each sample, [n] or [n, k], such as a Reynolds number.
+            The methods then need them too.
+        space: The axes that are space, as for `fit_scale`. By default, the last one to three.
+        periodic: Whether the grid wraps around, or the axes along which it does.
+        mesh: Whether the cells are a mesh's points, which have no spectrum.
+        false_alarm: A bound on the probability that `update` ever raises a false alarm.
+        seed: For the random numbers with which `update` breaks ties.
+        sample_dim: The samples' dimension, for named arrays whose names do not tell.
+
+    Examples:
+        >>> inputs = np.random.default_rng(0).normal(size=(100, 64))
+        >>> monitor = cpfast.Monitor(inputs[:78])
+        >>> monitor.p_value(3 * inputs[78:80])
+        array([0.025, 0.025])
+        >>> monitor.update(inputs[80:90]), monitor.update(3 * inputs[90:])
+        (False, True)
+    """
+
+    def __init__(
+        self,
+        reference: Data,
+        *,
+        mask: Data | None = None,
+        features: Data | None = None,
+        space: Axes | None = None,
+        periodic: bool | Axes = False,
+        mesh: bool = False,
+        false_alarm: Share = 0.01,
+        seed: int = 0,
+        sample_dim: str | None = None,
+    ) -> None:
+        risk = as_share(false_alarm, "false_alarm")
+        if (seed := as_count(seed, "seed", least=0)) >= 2**63:
+            raise ValueError(f"seed is {seed}. It must be below 2**63.")
+        given = gather(
+            reference, mask=mask, features=features, names={"pred": "reference"}, sample_dim=sample_dim
+        )  # fmt: skip
+        batch, counted = given.on_grid("which have no cells to compare"), given.shared_mask()
+        if mask is not None and counted is None:
+            raise ValueError(
+                "mask has a sample axis. It must be one mask for all samples; put NaN in the cells "
+                "that only some samples lack."
+            )
+        layout = Space.check(batch.field, space, periodic, mesh, given.form)
+        fitted, ranked = _split(batch, counted)
+        placed = None if counted is None else to_device(counted, batch.device)
+        samples = Inputs(layout, placed, batch.pred, batch.features, fitted)
+        novelty = Novelty.fit(samples)
+        if bool(novelty.cells.mean.isnan().all()):
+            raise ValueError(
+                f"the {len(fitted)} samples of reference that fit the scores have no "
+                "value that is finite and not masked."
+            )
+        scores = novelty(samples._replace(rows=ranked)).amax(1).sort().values
+        alarm = Alarm(risk, seed, array("d", scores.tolist()))
+        self.__setstate__(MonitorState(novelty, counted, scores, alarm))
+
+    def p_value(self, x: Data, *, features: Data | None = None) -> Result:
+        """Measure how ordinary each new input is. The stream of `update` is not used or changed.
+
+        Args:
+            x: New inputs, [n, *field], or one field.
+            features: Their features, if the reference had any.
+
+        Returns:
+            Each input's p-value, in float64. It is the share of the ranked reference samples, with
+            the input itself, that are at least as unusual as the input.
+        """
+        parts, form = self._score(x, features)
+        return form.restore(self._rank(parts))
+
+    def explain(self, x: Data, *, features: Data | None = None) -> Explanation:
+        """Give the p-values together with their causes.
+
+        Args:
+            x: New inputs, [n, *field], or one field.
+            features: Their features, if the reference had any.
+
+        Returns:
+            Each p-value and the part that drove it, such as "spectrum" or "cells".
+        """
+        parts, form = self._score(x, features)
+        names = self._novelty.parts
+        return Explanation(
+            form.restore(self._rank(parts)),
+            [names[i] for i in parts.argmax(1).tolist()],
+            {name: form.restore(parts[:, i].clone()) for i, name in enumerate(names)},
+        )
+
+    def update(self, x: Data, *, features: Data | None = None) -> bool:
+        """Add inputs to the stream, in time order.
+
+        While the stream is exchangeable with the reference, the alarm ever goes off with
+        probability at most `false_alarm`, however long the stream runs.
+
+        Args:
+            x: New inputs, [n, *field], or one field.
+            features: Their features, if the reference had any.
+
+        Returns:
+            Whether the alarm is on. Once on, it stays on.
+        """
+        parts, _ = self._score(x, features)
+        with lock_of(self):
+            for score in parts.amax(1).tolist():
+                self._alarm.add(score)
+            return self._alarm.raised_at > 0
+
+    @property
+    def time(self) -> int:
+        """How many inputs `update` has taken."""
+        return self._alarm.time
+
+    @property
+    def alarm_time(self) -> int | None:
+        """The `time` at which the alarm went off, or None."""
+        return self._alarm.raised_at or None
+
+    @property
+    def least_p_value(self) -> float:
+        """The p-value of an input that is more unusual than all the ranked reference samples."""
+        return 1 / (len(self._scores) + 1)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write one HDF5 file, with the state of the alarm. It holds no reference sample.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether an existing file may be replaced.
+        """
+        write_monitor(path, self.__getstate__(), overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Monitor":
+        """Read a saved monitor.
+
+        Args:
+            path: A file that `save` or `cpfast monitor fit` wrote.
+
+        Returns:
+            A monitor that works on any device, and whose stream goes on where it stopped.
+        """
+        monitor = cls.__new__(cls)
+        monitor.__setstate__(read_monitor(path))
+        return monitor
+
+    def __repr__(self) -> str:
+        space = self._novelty.space
+        field = space.field if space.labels is None else space.labels.sizes
+        alarm = f"alarm at input {self.alarm_time} of" if self.alarm_time else "no alarm in"
+        return (
+            f"Monitor(field {field}, ranked among {len(self._scores)} reference samples; {alarm} "
+            f"{self.time} so far, with a chance of at most {float(self._alarm.false_alarm):g} of "
+            "ever a false one)"
+        )
+
+    def __getstate__(self) -> MonitorState:
+        with lock_of(self):
+            alarm = replace(self._alarm, scores=self._alarm.scores[:])
+        return MonitorState(self._novelty, self._mask, self._scores, alarm)
+
+    def __setstate__(self, state: MonitorState) -> None:
+        self._novelty, self._mask, self._scores, self._alarm = state
+        self._cache = DeviceCache()
+
+    def _score(self, x: Any, features: Data | None) -> tuple[Tensor, "_BySample"]:
+        """Each part's score, [n, parts] on the CPU."""
+        space = self._novelty.space
+        expect = Schema(space.field, space.labels, origin="the reference came")
+        given = gather(x, expect=expect, features=features, names={"pred": "x"}, single=True)
+        batch, count, mask = given.whole(), given.count, self._mask
+        device, own = batch.device, batch.features
+        cloud = self._novelty.clouds.get("features")
+        wanted, found = (
+            0 if each is None else each.shape[-1] for each in (cloud and cloud.mean, own)
+        )
+        if wanted != found:
+            raise ValueError(
+                f"the reference had {wanted} features for each sample, and x has {found}. "
+                "Pass the same features= to both, or to neither."
+            )
+        placed = (
+            None
+            if mask is None
+            else self._cache.get("mask", device, lambda: to_device(mask, device))
+        )
+        parts = self._novelty(Inputs(space, placed, batch.pred, own, torch.arange(count)))
+        return parts, _BySample(given.form, len(space.field), device)
+
+    def _rank(self, parts: Tensor) -> Tensor:
+        places = len(self._scores) + 1
+        return (places - torch.searchsorted(self._scores, parts.amax(1))).double() / places
+
+
+@dataclass(frozen=True)
+class _BySample:
+    """Gives a number for each sample back in the kind, and on the device, that the samples had."""
+
+    form: Form
+    field_axes: int
+    device: torch.device
+
+    def restore(self, values: Tensor) -> Result:
+        values = to_device(values, self.device)
+        return self.form.restore(values, range(1, self.field_axes + 1))
+
+
+def _split(batch: Batch, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The rows that fit the scores, and those that are ranked."""
+    count = batch.shape[0]
+    ranked = max(math.ceil(count / 2), min(_RANKED_FOR_5_PERCENT, count - _LEAST_FITTED))
+    if count - ranked < _LEAST_FITTED:
+        raise ValueError(
+            f"reference has {count} samples. It needs at least {2 * _LEAST_FITTED}, and "
+            "100 or more to notice faint shifts."
+        )
+    if ranked < _RANKED_FOR_5_PERCENT:
+        warn(
+            f"with {count} reference samples no p-value is below 1/{ranked + 1}. Reaching "
+            f"0.05 takes {LEAST_FOR_5_PERCENT}."
+        )
+    contents = Contents.of(batch, mask)
+    if (features := batch.features) is not None:
+        of_features = Contents.of(Batch(features.shape, features.device, pred=features), None)
+        contents = Contents(*map(np.concatenate, zip(contents, of_features, strict=True)))
+    order = contents.order()
+    return order[ranked:], order[:ranked]

@@ -1,0 +1,82 @@
+"""A monitor's HDF5 file. docs/reference/formats.md describes the layout."""
+
+from array import array
+from dataclasses import replace
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpfast.fits.space import Space
+from cpfast.monitoring.alarm import EXPONENTS, Alarm
+from cpfast.monitoring.novelty import CELL_PARTS, Cells, Novelty, slices_and_cells, vector_lengths
+from cpfast.monitoring.summaries import Cloud
+from cpfast.samples.forms import Form
+from cpfast.storage.entries import read_labels, read_share, read_tensor, write_labels, write_tensor
+from cpfast.storage.files import PathLike, create_stored, open_stored
+
+KIND, VERSION = "monitor", 1
+_COUNTS = ("seed", "time", "raised_at")
+
+
+class MonitorState(NamedTuple):
+    """All of a monitor. `scores` are those of the ranked reference samples, in rising order."""
+
+    novelty: Novelty
+    mask: Tensor | None
+    scores: Tensor
+    alarm: Alarm
+
+
+def write_monitor(path: PathLike, parts: MonitorState, *, overwrite: bool) -> None:
+    novelty, mask, scores, alarm = parts
+    space = novelty.space
+    with create_stored(path, KIND, VERSION, overwrite=overwrite) as file:
+        axes = {"field_shape": space.field, "space": space.axes, "periodic": space.periodic}
+        file.attrs.update({name: np.array(each, np.int64) for name, each in axes.items()})
+        file.attrs.update({name: getattr(alarm, name) for name in _COUNTS})
+        file.attrs.update(mesh=space.mesh, false_alarm=str(alarm.false_alarm))
+        write_labels(file, space.labels)
+        if mask is not None:
+            write_tensor(file, "mask", mask[None])
+        write_tensor(file, "cells", torch.stack([*novelty.cells]))
+        for name, cloud in novelty.clouds.items():
+            write_tensor(file, name, torch.vstack([*cloud]))
+        write_tensor(file, "typical", novelty.typical)
+        write_tensor(file, "reference_scores", scores)
+        write_tensor(file, "all_scores", torch.from_numpy(np.array(alarm.scores)))
+        write_tensor(file, "log_stakes", torch.from_numpy(alarm.log_stakes))
+
+
+def read_monitor(path: PathLike) -> MonitorState:
+    with open_stored(path, KIND, VERSION) as file:
+        attrs = file.attrs
+        field, axes, periodic = (
+            attrs[name].tolist() for name in ("field_shape", "space", "periodic")
+        )
+        space = Space.check(field, axes, periodic, bool(attrs["mesh"]), Form())
+        space = replace(space, labels=read_labels(file, field))
+        cells = Cells(*read_tensor(file, "cells", (3, *slices_and_cells(space)), "f"))
+        lengths = vector_lengths(space, cells)
+        if "features" in file:
+            lengths["features"] = file["features"].shape[-1]
+        clouds = {name: _read_cloud(file, name, length) for name, length in lengths.items()}
+        typical = read_tensor(file, "typical", (2, len(CELL_PARTS) + len(clouds)), "f")
+        mask = read_tensor(file, "mask", (1, *field), "b")[0] if "mask" in file else None
+        scores = read_tensor(file, "reference_scores", (file["reference_scores"].size,), "f")
+        counts = {name: int(attrs[name]) for name in _COUNTS}
+        every = read_tensor(file, "all_scores", (len(scores) + counts["time"],), "f")
+        alarm = Alarm(
+            read_share("false_alarm", attrs["false_alarm"]),
+            scores=array("d", every.tolist()),
+            log_stakes=read_tensor(file, "log_stakes", EXPONENTS.shape, "f").numpy(),
+            **counts,
+        )
+    return MonitorState(Novelty(space, cells, clouds, typical), mask, scores, alarm)
+
+
+def _read_cloud(file: h5py.Group, name: str, length: int) -> Cloud:
+    rows = read_tensor(file, name, (len(file[name]), length), "f")
+    return Cloud(rows[0], rows[1], rows[2:])

@@ -1,0 +1,90 @@
+"""The centre and the scale of an ensemble, worked out a piece at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from cpfast.arrays.convert import as_tensor
+from cpfast.arrays.lazy import LazyArray, Positions, as_key
+from cpfast.kernels import Moments
+from cpfast.kernels.inputs import compute_dtype
+from cpfast.labels.labels import Labels
+
+_Box = tuple[slice, ...]
+
+# The members' values in a piece. A piece whose members lie apart is copied, within the cache.
+_CPU_VALUES, _GPU_VALUES = 2**20, 2**26
+
+
+def centre_and_scale(members: Tensor) -> tuple[Tensor, Tensor]:
+    """For members [m, *shape]. Each entry's depend on its own members alone."""
+    most = _CPU_VALUES if members.is_cpu else _GPU_VALUES
+    return _in_pieces(members.__getitem__, members.shape, most)
+
+
+def lazy_centre_and_scale(members: LazyArray, dim: str) -> tuple[LazyArray, LazyArray]:
+    """The same for stored members, which are read once for a block of both."""
+    labels = members.labels.only([each for each in members.labels.dims if each != dim])
+    bare = replace(members, labels=Labels(members.labels.sizes, {}))
+    reader = _Reader(bare.transposed([dim, *labels.dims]))
+    dtype = "f8" if compute_dtype([_as_tensor(members.dtype.type(0))]).itemsize == 8 else "f4"
+    centre, scale = (
+        replace(LazyArray.from_reader(labels, dtype, partial(reader.read, i)), named=members.named)
+        for i in range(2)
+    )
+    return centre, scale
+
+
+class _Reader:
+    """It keeps the scale of the last block whose centre was read. One call has it to itself."""
+
+    def __init__(self, members: LazyArray) -> None:
+        self._members = members
+        self._waiting: dict[tuple[object, ...], NDArray[Any]] = {}
+
+    def read(self, which: int, positions: Sequence[Positions], _: object) -> NDArray[Any]:
+        key = tuple(each if isinstance(each, range) else each.tobytes() for each in positions)
+        if which and key in self._waiting:
+            return self._waiting.pop(key)
+        dims = self._members.labels.dims[1:]
+        block = self._members.select(dict(zip(dims, map(as_key, positions), strict=True)))
+        most = max(_CPU_VALUES, math.prod(block.shape[1:]) // 2)
+        found = _in_pieces(lambda piece: _as_tensor(block.read(piece)), block.shape, most)
+        self._waiting = {} if which else {key: found[1].numpy()}
+        return found[which].numpy()
+
+
+def _as_tensor(values: object) -> Tensor:
+    return as_tensor(values, "array")
+
+
+def _in_pieces(
+    read: Callable[[_Box], Tensor], shape: Sequence[int], most: int
+) -> tuple[Tensor, Tensor]:
+    count, *entries = shape
+    results: list[Tensor] = []
+    for piece in _pieces(entries, max(1, most // count)):
+        moments = Moments()
+        moments.update(read((slice(None), *piece)))
+        mean, std = moments.mean, moments.std
+        # Members that differ only by rounding coincide.
+        std.masked_fill_(std <= torch.finfo(std.dtype).eps * mean.abs(), 0.0)
+        results = results or [mean.new_empty(entries), std.new_empty(entries)]
+        results[0][piece], results[1][piece] = mean, std
+    return results[0], results[1]
+
+
+def _pieces(shape: Sequence[int], most: int) -> Iterator[_Box]:
+    """Boxes of at most this many entries, which are whole along the last axes."""
+    cuts = []
+    for size in reversed(shape):
+        cuts.append([slice(start, start + most) for start in range(0, size, most)])
+        most = max(1, most // size)
+    return itertools.product(*reversed(cuts))

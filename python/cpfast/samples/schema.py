@@ -1,0 +1,80 @@
+"""What some samples are like, which later ones must repeat."""
+
+from dataclasses import dataclass
+
+from cpfast.labels.labels import Labels
+
+_EXTRAS = {
+    "scaled": ("a scale", "scale"),
+    "history": ("a history", "history"),
+    "strata": ("strata", "strata"),
+    "own_weights": ("weights for each mesh", "weights"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    """Where it stands for what is expected, None allows anything."""
+
+    field: tuple[int, ...]
+    """The shape of one sample. For meshes its first axis has length 1, and stands for the points."""
+    labels: Labels | None = None
+    meshes: bool = False
+    quantiles: bool | None = None
+    members: int | None = None
+    """The size of the ensemble behind each prediction, or 0."""
+    scaled: bool | None = None
+    history: bool | None = None
+    strata: bool | None = None
+    own_weights: bool | None = None
+    """Whether each sample comes with weights for its cells."""
+    tensors: bool = False
+    """Whether the predictions are tensors, so that radii are shown as such."""
+    listed: bool = False
+    """Whether the samples came in lists, so that later ones may prove to be meshes."""
+    origin: str = "the earlier samples came"
+    """How an error speaks of those that set it."""
+
+    @property
+    def shown_labels(self) -> Labels | None:
+        """Those that results carry. A file's serve for matching only."""
+        return self.labels if self.labels is not None and self.labels.are_shown else None
+
+    def field_in_words(self) -> str:
+        if self.meshes:
+            return f"meshes [{', '.join(['points', *map(str, self.field[1:])])}]"
+        return f"field {self.field if self.shown_labels is None else self.shown_labels.sizes}"
+
+    def check_kind(self, quantiles: bool, members: int) -> None:
+        if self.quantiles is not None and (quantiles, members) != (self.quantiles, self.members):
+            raise (ValueError if members and self.members else TypeError)(
+                f"{self.origin} with {_kind(self.quantiles, self.members)}, so pred must be one "
+                f"too, and it is {_kind(quantiles, members)}."
+            )
+
+    def check_given(self, **given: bool) -> None:
+        """The keywords are among this class's, and say whether a call has such an argument."""
+        for key, present in given.items():
+            if getattr(self, key) not in (None, present):
+                words, keyword = _EXTRAS[key]
+                raise ValueError(
+                    f"{self.origin} without {words}. Leave {keyword} out, or pass it there as well."
+                    if present
+                    else f"{self.origin} with {words}, so it needs {keyword}= too, worked out in "
+                    "the same way."
+                )
+
+    def check_field(self, name: str, other: "Schema") -> None:
+        becomes_meshes = self.listed and other.meshes
+        if other.field[becomes_meshes:] != self.field[becomes_meshes:]:
+            wanted = "a list of them, even if there is only one" if self.meshes else "[n, *field]"
+            raise ValueError(
+                f"{name} has the {other.field_in_words()}, but {self.origin} with the "
+                f"{self.field_in_words()}. It must be {wanted}."
+            )
+
+
+def _kind(quantiles: bool, members: int | None) -> str:
+    if members:
+        return f"Members (an ensemble of {members})"
+    return "Quantiles(lower, upper)" if quantiles else "a single array"

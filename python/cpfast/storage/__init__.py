@@ -1,0 +1,1 @@
+"""How cpfast stores things: atomic, versioned and checksummed HDF5 files."""
