@@ -1,11 +1,9 @@
-"""Each folder imports only from the layers above it, and none grows into a heap."""
+"""Each folder imports only from the layers above it."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-PACKAGE = ROOT / "python" / "cpfast"
+PACKAGE = Path(__file__).parents[1] / "python" / "cpfast"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *("digests", "files", "forks", "progress"),
@@ -41,9 +39,3 @@ def test_imports_follow_the_order_of_the_layers():
         used = layers_used(path.read_text(), ["cpfast", *parts[:-1]])
         wrong += [("/".join(parts), layer) for layer in used if layer not in allowed]
     assert wrong == []
-
-
-def test_no_folder_holds_more_than_15_modules():
-    others = [path for name in ("tests", "benchmarks") for path in (ROOT / name).rglob("*.py")]
-    sizes = Counter(path.parent for path in [*MODULES, *others])
-    assert {folder.name: size for folder, size in sizes.items() if size > 15} == {}

@@ -3,6 +3,7 @@
 import math
 import os
 from numbers import Real
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from cpfast.arrays.convert import as_count, as_tensor
 
 Device = torch.device | str
+Fast = bool | Literal["untimed"]
 
 MOST_REPEATS = 2**24
 """The limit on steps, members, windows and epochs."""
@@ -87,6 +89,15 @@ def as_number(value: object, name: str, where: str, *, below: float = math.inf) 
     if not 0 <= float(value) < below:
         raise ValueError(f"{where}: {name} is {value}. It must be at least 0 and below {below}.")
     return float(value)
+
+
+def as_fast(value: object, where: str) -> Fast:
+    """Return `value` as one of those that `fast` takes."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, str) and value == "untimed":
+        return "untimed"
+    raise TypeError(f"{where}: fast is {value!r}. It must be True, False or 'untimed'.")
 
 
 def as_size(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cpfast.forecast.fast.capture.mode import Deferred
-from cpfast.forecast.fast.job import preparing
+from cpfast.forecast.fast.phases import preparing
 from cpfast.forecast.model_state import attribute_set, is_compiled_function, modules_of
 from cpfast.forecast.stepping import Batch, Stepper
 

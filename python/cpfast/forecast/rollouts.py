@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from cpfast.arrays.convert import Array, Data
-from cpfast.forecast.arguments import Device
+from cpfast.forecast.arguments import Device, Fast
 from cpfast.forecast.runner import Inputs, Options, Runner, Steady, as_members
 from cpfast.forecast.stepping import Model
 
@@ -46,7 +46,7 @@ def rollout(
     max_memory: int | None = None,
     device: Device | None = None,
     progress: bool = False,
-    fast: bool = True,
+    fast: Fast = True,
 ) -> Array:
     """Run a model forward in time, feeding each frame that it predicts back in.
 
@@ -70,7 +70,9 @@ def rollout(
             elsewhere is copied.
         progress: Whether to show a progress bar.
         fast: Whether a Fourier neural operator may run on cpfast's kernels, which are first checked
-            against the model itself. `record_paths` tells which path ran.
+            against the model itself. On a GPU, a long job also times them against torch and keeps
+            the faster, so its rounding may vary from run to run. `"untimed"` uses the kernels and
+            times nothing, which repeats bit for bit. `record_paths` tells which path ran.
 
     Returns:
         The predictions, `[n, steps, channel, *space]`, of `history`'s kind and on its device.

@@ -18,7 +18,9 @@ from cpfast.arrays.devices import on_huge_pages
 from cpfast.forecast.arguments import (
     MOST_REPEATS,
     Device,
+    Fast,
     as_device,
+    as_fast,
     as_frames,
     as_inputs,
     as_size,
@@ -30,6 +32,7 @@ from cpfast.forecast.conventions import keywords
 from cpfast.forecast.conventions.wrapping import fields_for
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.paths import choose_path
+from cpfast.forecast.fast.timing import Schedule
 from cpfast.forecast.isolation.loans import lend
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import rows_within
@@ -58,7 +61,7 @@ class Options(TypedDict, total=False):
     max_memory: int | None
     device: Device | None
     progress: bool
-    fast: bool
+    fast: Fast
 
 
 class Runner(ExitStack):
@@ -99,9 +102,10 @@ class Runner(ExitStack):
         device = options.get("device")
         self._device = None if device is None else as_device(device, where)
         self._progress = options.get("progress", False)
-        self._fast = options.get("fast", True)
-        if not isinstance(self._fast, bool | np.bool_):
-            raise TypeError(f"{where}: fast is {self._fast!r}. It must be True or False.")
+        self._fast = as_fast(options.get("fast", True), where)
+        # torch's ways need more memory than the kernels, by whose needs a batch is sized.
+        pinned = memory is not None or torch.are_deterministic_algorithms_enabled()
+        self._schedule = Schedule() if self._fast is True and not pinned else None
         self._steppers: list[Stepper] = []
         self._bar: Any = None
         self.members = 1
@@ -142,7 +146,7 @@ class Runner(ExitStack):
             steppers.append(replace(stepper, masks=switch_on(stepper)) if switch_on else stepper)
         rollouts = len(self.history) * self.members
         job = Job(self.history, self.steps, rollouts, self._rows, bool(self._static), Workspace())
-        self._steppers = [choose_path(stepper, job, bool(self._fast)) for stepper in steppers]
+        self._steppers = [choose_path(s, job, bool(self._fast), self._schedule) for s in steppers]
         return self._steppers
 
     def rows(self) -> int:
@@ -169,6 +173,11 @@ class Runner(ExitStack):
             )
         for start in range(0, n, rows):
             samples = slice(start, min(n, start + rows))
+            if self._schedule is not None:
+                size = samples.stop - start
+                alike = n // rows if size == rows else 1
+                groups = math.ceil(self.members / min(together, self.rows() // size))
+                self._schedule.steps = alike * groups * self.steps
             yield samples, self._batch(samples)
             if self._bar is not None:
                 self._bar.update(members * samples.stop - self._bar.n)

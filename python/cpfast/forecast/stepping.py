@@ -54,9 +54,13 @@ class Stepper:
     """Whether the history is one input, and the one frame that follows may have any shape."""
     lowering: Lowering | None = None
     """What gives parts of the model to the kernels, if `adapt` captures it."""
+    unroll_fastest: Callable[["Stepper", Batch, int], Tensor] | None = None
+    """Unrolls by the stepper that it is given or by the model as it is, whichever is faster."""
 
     def unroll(self, batch: Batch, steps: int) -> Tensor:
         """Predict `[rows, steps, channel, *space]`, feeding each frame back in."""
+        if self.unroll_fastest is not None:
+            return self.unroll_fastest(replace(self, unroll_fastest=None), batch, steps)
         keys = None if batch.keys is None else batch.keys.to(self.device)
         if self.plan is not None:
             history = batch.history.to(self.device, self.dtype)

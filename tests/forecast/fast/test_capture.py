@@ -17,8 +17,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from cpfast.forecast import ensemble, mc_dropout, record_paths, rollout
-from cpfast.forecast.fast import paths
-from cpfast.forecast.fast.capture import family, lowering
+from cpfast.forecast.fast import paths, timing
+from cpfast.forecast.fast.capture import family
 from handwritten import (
     ACTIVATIONS,
     NEAR_PLACEMENTS,
@@ -342,6 +342,12 @@ def uses_a_thread(self, x):
         return pool.submit(torch.no_grad()(torch.cos), x).result()
 
 
+def shares_with_threads(self, x):
+    parts = [self.blocks[1](x) * factor for factor in range(1, 5)]
+    with ThreadPoolExecutor(4) as pool:
+        return sum(pool.map(torch.no_grad()(torch.cos), parts))
+
+
 def checkpoints(self, x):
     return checkpoint(self.blocks[0], x, use_reentrant=False)
 
@@ -357,7 +363,7 @@ def uses_torchscript(self, x):
         writes_after_reading, writes_through_numpy, writes_to_a_tensor_as_numpy,
         writes_through_views, writes_to_an_input, changes_a_shape_in_place, remembers,
         uses_its_strides, mixes_rows, swaps_space, reads_a_spectrum, differentiates, casts, draws,
-        uses_a_thread, checkpoints, uses_torchscript,
+        uses_a_thread, shares_with_threads, checkpoints, uses_torchscript,
     ],
 )  # fmt: skip
 def test_the_models_own_code_runs_at_every_step(script):
@@ -410,15 +416,15 @@ def test_a_failed_sample_stays_failed_and_alone():
 
 
 def test_the_check_catches_a_wrong_kernel(monkeypatch):
-    spectral = lowering.spectral
-    monkeypatch.setattr(lowering, "spectral", lambda axes, weight: spectral(axes, 1.001 * weight))
+    spectral = timing.spectral
+    monkeypatch.setattr(timing, "spectral", lambda axes, weight: spectral(axes, 1.001 * weight))
     assert "a kernel differed from torch by 1.0e-03" in path_of(Handwritten()).reason
 
 
 @pytest.mark.parametrize("product", ["einsum", "complex"])
 def test_weights_are_laid_out_once_a_call_and_read_afresh(product, monkeypatch):
-    built, spectral, model = [], lowering.spectral, Handwritten(Style(product=product))
-    monkeypatch.setattr(lowering, "spectral", lambda *args: built.append(1) or spectral(*args))
+    built, spectral, model = [], timing.spectral, Handwritten(Style(product=product))
+    monkeypatch.setattr(timing, "spectral", lambda *args: built.append(1) or spectral(*args))
     path_of(model, steps=2, batch_size=2)
     first = len(built)
     for parameter in model.parameters():

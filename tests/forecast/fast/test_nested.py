@@ -1,6 +1,9 @@
 """neuraloperator's FNO inside other code, against the same model as it is."""
 
 import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +13,8 @@ from torch.nn import functional
 
 from cpfast import build_operator, ensemble, mc_dropout, predict, record_paths, rollout, wrap
 from cpfast.forecast import memory
+from cpfast.forecast.fast.plan import Plan
+from cpfast.kernels import backends
 
 pytestmark = pytest.mark.neuraloperator2
 
@@ -113,6 +118,76 @@ def writes_through_data(self, x):
 def test_the_outer_code_runs_as_it_is(script, reason):
     path, fast, plain = both_ways(rollout, Outer(script), batch_size=3)
     assert reason in path.reason
+    assert_close(fast, plain)
+
+
+def replicated(module):
+    """A replica with tensors of its own, as DataParallel makes one for each card."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = child and replicated(child)
+    for name, weight in module._parameters.items():
+        setattr(replica, name, None if weight is None else weight.detach().clone())
+    return replica
+
+
+@pytest.mark.parametrize(
+    "duplicate", [replicated, copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_that_is_made_during_a_step_runs_its_own_layers(duplicate):
+    def script(self, x):
+        other = duplicate(self.fno)
+        other._modules = {**other._modules, "projection": nn.Identity()}
+        return self.fno(x) + other(x)[:, :2]
+
+    path, fast, plain = both_ways(rollout, Outer(script), batch_size=3)
+    assert path.reason.startswith(PLANNED)
+    assert_close(fast, plain)
+
+
+def test_data_parallel_gives_each_card_its_own_weights():
+    def replicate(module, cards):
+        first, second = (replicated(module) for _ in cards)
+        second.projection.fcs[1].bias += 1  # Which tells them apart.
+        return first, second
+
+    def parallel_apply(replicas, inputs, _):
+        with ThreadPoolExecutor(2) as pool:
+            return [*pool.map(torch.no_grad()(lambda each, x: each(*x)), replicas, inputs)]
+
+    class TwoCards(nn.DataParallel):
+        def __init__(self, module):
+            nn.Module.__init__(self)
+            self.module, self.device_ids, self.output_device = module, [0, 1], 0
+            self.src_device_obj = torch.device("cpu")
+            self.replicate, self.parallel_apply = replicate, parallel_apply
+            self.scatter = lambda inputs, *_: ([(half,) for half in inputs[0].chunk(2)], None)
+            self.gather = lambda outputs, _: torch.cat(outputs)
+
+    inner, x = FNO((4, 6), 4, 2, 8, n_layers=2), torch.randn(4, 4, 9, 12)
+    expected = inner(x) + torch.tensor([0, 0, 1, 1]).view(4, 1, 1, 1)
+    assert_close(predict(TwoCards(inner), x, batch_size=4), expected)
+
+
+def test_only_the_calls_thread_and_stream_use_the_plans_memory(monkeypatch):
+    users, stream, unroll = set(), [0], Plan.unroll
+
+    def noted(*args, **kwargs):
+        users.add((threading.get_ident(), *stream))
+        return unroll(*args, **kwargs)
+
+    def script(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            elsewhere = pool.submit(torch.no_grad()(self.fno), -x).result()
+        stream[0] = 1
+        aside = self.fno(2 * x)
+        stream[0] = 0
+        return self.fno(x) + elsewhere + aside
+
+    monkeypatch.setattr(Plan, "unroll", noted)
+    monkeypatch.setattr(backends, "current_stream", lambda _: stream[0])
+    _, fast, plain = both_ways(rollout, Outer(script), batch_size=3)
+    assert users == {(threading.get_ident(), 0)}
     assert_close(fast, plain)
 
 

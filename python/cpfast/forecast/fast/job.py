@@ -1,25 +1,12 @@
 """What a model family is told about a call."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels.layout import Workspace
-
-preparing = ContextVar("cpfast_preparing", default=False)
-
-
-@contextmanager
-def preparation() -> Iterator[None]:
-    """Marks the laying out of weights and the checks, whose memory no batch size changes."""
-    token = preparing.set(True)
-    try:
-        yield
-    finally:
-        preparing.reset(token)
 
 
 @dataclass(frozen=True)
@@ -34,3 +21,4 @@ class Job:
     workspace: Workspace
     report: Callable[[bool, str], None] = lambda fast, reason: None
     """Sets the model's entry in `record_paths`. It may be called again as the model runs."""
+    timer: Timer = field(default_factory=Timer)

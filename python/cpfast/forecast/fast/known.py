@@ -1,7 +1,10 @@
 """The families whose layers are read one by one, and the check of a whole step of their plans."""
 
+from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +14,10 @@ from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts
 from cpfast.forecast.fast.reading import is_fno, read_fno
+from cpfast.forecast.fast.spectra import InverseWatch
+from cpfast.forecast.fast.timing import MODEL, Task, Timer, Ways, outline
 from cpfast.forecast.fast.uno_twin import fuse_uno, is_uno, with_layers
+from cpfast.forecast.isolation.references import beside_layers, is_stock
 from cpfast.forecast.model_state import modules_of, tensors_of, weights
 from cpfast.forecast.normalised import Normalised
 from cpfast.forecast.stepping import Batch, Model, Stepper
@@ -27,13 +33,41 @@ def plan_known(stepper: Stepper, job: Job) -> Stepper | None:
     if wrapper is not None and wrapper.mean.shape != (history.shape[2], *[1] * (history.ndim - 3)):
         raise UnplannedError("the history's axes are not those that the model was trained on")
     refuse_unknown(stepper)
-    fast, error = verified(replace(stepper, model=model), history[:1].shape, job)
+    fast, error = verified(replace(stepper, model=model), history.shape[1:], job)
     job.report(True, f"the plan matched the model's forward pass to {error:.1e}")
+    if job.timer.is_on and allows_trials(model):
+        watched = replace(stepper, adapt=InverseWatch(stepper.where, None))
+        fastest = partial(_unroll_fastest, job.timer, outline(outer), watched)
+        stepper = replace(stepper, unroll_fastest=fastest)
     if fast.plan is not None:
         return replace(stepper, plan=replace(fast.plan, normalised=wrapper))
     assert isinstance(fast.model, nn.Module)
     twin = fast.model if wrapper is None else with_layers(wrapper, model=fast.model)
     return replace(stepper, model=twin)
+
+
+def _unroll_fastest(
+    timer: Timer, layers: Hashable, plain: Stepper, fast: Stepper, batch: Batch, steps: int
+) -> Tensor:
+    rows, shape = batch.copies * len(batch.history), batch.history.shape[1:]
+    steppers = {"the plan": fast, MODEL: plain}
+
+    def trials() -> Ways:
+        probe = _probe(rows, shape, fast.device)
+        return {n: partial(replace(s, adapt=None).unroll, probe, 1) for n, s in steppers.items()}
+
+    ways = {name: partial(each.unroll, batch, steps) for name, each in steppers.items()}
+    return timer.run(Task("a step", rows, (shape, layers, fast.masks is None)), ways, trials)
+
+
+def allows_trials(model: Model) -> bool:
+    """Whether a known model cannot notice a step more. A UNO's blocks may hold anyone's code."""
+    return is_fno(model) or all(
+        is_stock(each)
+        for each in beside_layers(modules_of(model))
+        if isinstance(each, FunctionType)
+        or (isinstance(each, type) and issubclass(each, nn.Module))
+    )
 
 
 def is_known(model: object) -> bool:
@@ -54,8 +88,9 @@ def planned(stepper: Stepper, window: Tensor, job: Job) -> Stepper:
     """The fast stepper of a known model, for inputs like `window`. It has not been checked."""
     try:
         if is_uno(stepper.model):
-            return replace(stepper, model=fuse_uno(stepper.model, stepper.device, _rates(stepper)))
-        plan = read_fno(stepper.model, window, _rates(stepper))
+            twin = fuse_uno(stepper.model, stepper.device, _rates(stepper), job.timer)
+            return replace(stepper, model=twin)
+        plan = read_fno(stepper.model, window, _rates(stepper), job.timer)
     except AttributeError as gap:
         raise UnplannedError(f"the model is not built as in neuraloperator 2 ({gap})") from gap
     return replace(stepper, plan=replace(plan, workspace=job.workspace))
@@ -71,11 +106,8 @@ def refuse_unknown(stepper: Stepper) -> None:
 
 
 def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, float]:
-    """The planned stepper and its error, if a step from a history of `shape` matches the model."""
-    # Noise reaches every mode and both sides of each activation; the history may be zero or NaN.
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    probe = Batch(noise.to(stepper.device), keys=noise.new_zeros(1, dtype=torch.int64))
+    """The planned stepper and its error, if a step from one history of `shape` is the model's."""
+    probe = _probe(1, shape, stepper.device)
     with ExactProducts() if stepper.device.type == "cuda" else nullcontext():
         expected = stepper.unroll(probe, 1)  # A model that cannot run raises here.
         fast = planned(stepper, probe.history.flatten(1, 2), job)
@@ -85,6 +117,14 @@ def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, fl
     if not error <= TOLERANCE:
         raise UnplannedError(f"the plan differed from the model's forward pass by {error:.1e}")
     return fast, error
+
+
+def _probe(rows: int, shape: torch.Size, device: torch.device) -> Batch:
+    # Noise reaches every mode and both sides of each activation; the history may be zero or NaN.
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    keys = noise.new_zeros(rows, dtype=torch.int64)
+    return Batch(noise.to(device).expand(rows, *shape), keys=keys.to(device))
 
 
 def _refuse_changes(modules: list[nn.Module], keyed: set[nn.Module]) -> None:

@@ -1,7 +1,8 @@
 """The family of models that hold neuraloperator's: their own code runs, and calls a plan."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, update_wrapper
 from itertools import pairwise, starmap
@@ -11,21 +12,32 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from cpfast.forecast.fast.job import Job, preparation
-from cpfast.forecast.fast.known import is_known, planned, refuse_unknown, unwrapped, verified
+from cpfast.forecast.fast.job import Job
+from cpfast.forecast.fast.known import (
+    allows_trials,
+    is_known,
+    planned,
+    refuse_unknown,
+    unwrapped,
+    verified,
+)
+from cpfast.forecast.fast.phases import during, preparing
 from cpfast.forecast.fast.plan import Plan, UnplannedError
 from cpfast.forecast.fast.precision import is_plain_arithmetic
+from cpfast.forecast.fast.timing import MODEL, Task, outline
 from cpfast.forecast.fast.uno_twin import with_layers
 from cpfast.forecast.isolation.references import beside_layers, is_stock, names_in
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import rows_within
 from cpfast.forecast.model_state import is_compiled_function, modules_of, tensors_of
 from cpfast.forecast.stepping import Batch, Stepper
+from cpfast.kernels import backends
 
 # Writing through these leaves a tensor's version as it was. Capture sees such writes.
 _UNCOUNTED_WRITES = {"data", "numpy"}
-# What a layer assigns to itself, and what `_Planned` assigns.
-_PASSING_ATTRIBUTES = {"_grid", "_res", "forward"}
+_REPLACED_METHODS = ("forward", "__getstate__", "_replicate_for_data_parallel")
+# What a layer assigns to itself, and what `_forward_replaced` assigns.
+_PASSING_ATTRIBUTES = {"_grid", "_res", *_REPLACED_METHODS}
 
 
 def plan_nested(stepper: Stepper, job: Job) -> Stepper | None:
@@ -46,14 +58,37 @@ def plan_nested(stepper: Stepper, job: Job) -> Stepper | None:
     def call(model: Callable[..., Tensor], /, *args: Any, **static: Any) -> Tensor:
         with ExitStack() as undo:
             for module, layer in zip(inner, layers, strict=True):
-                module.forward = layer
-                undo.callback(delattr, module, "forward")
+                undo.enter_context(_forward_replaced(module, layer))
             if stepper.adapt is None:
                 return model(*args, **static)
             return stepper.adapt(model, *args, **static)
 
-    job.report(False, "the model has not called its operator on a float32 field alone")
+    job.report(
+        False, "the model has not called its operator on a float32 field alone, in this thread"
+    )
     return replace(stepper, adapt=call)
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+    """Copies, pickles and DataParallel's replicas keep the forward pass of their class.
+
+    They have weights of their own, which `forward` knows nothing of.
+    """
+
+    def state() -> dict[str, Any]:
+        whole = type(module).__getstate__(module)
+        return {name: value for name, value in whole.items() if name not in _REPLACED_METHODS}
+
+    def replica() -> nn.Module:
+        return with_layers(module)._replicate_for_data_parallel()
+
+    vars(module).update(zip(_REPLACED_METHODS, (forward, state, replica), strict=True))
+    try:
+        yield
+    finally:
+        for name in _REPLACED_METHODS:
+            del vars(module)[name]
 
 
 def _may_hide_changes(code: object) -> bool:
@@ -72,7 +107,8 @@ class _Planned:
         self._model = cast(Any, stepper.model)
         update_wrapper(self, self._model.forward)  # `wrap` reads which keywords it takes.
         self._plans: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
-        self._refused = False
+        self._refused, self._queue = False, self._present_queue()
+        self._layers = job.timer.is_on and allows_trials(self._model) and outline(self._model)
         refuse_unknown(stepper)
         # A reading for a tiny grid refuses unknown layers now, while capture can still take them.
         tiny = torch.zeros(0, 1, *[2] * self._model.n_dim, device=stepper.device)
@@ -85,15 +121,30 @@ class _Planned:
         others = [*args[1:], *(value for name, value in kwargs.items() if name != "x")]
         if all(each is None for each in others) and self._fits(x):
             try:
-                return self._plan_for(x)(x)
+                return self._fastest(x)
             except UnplannedError as reason:
                 self._refused = True
                 self._job.report(False, str(reason))
         return type(self._model).forward(self._model, *args, **kwargs)
 
+    def _fastest(self, x: Tensor) -> Tensor:
+        ways = {
+            "the plan": lambda: self._plan_for(x)(x),
+            MODEL: partial(type(self._model).forward, self._model, x),
+        }
+        if not self._layers:
+            return ways["the plan"]()
+        task = Task("the operator", len(x), (x.shape, self._layers, self._stepper.masks is None))
+        return self._job.timer.run(task, ways, lambda: ways)
+
+    def _present_queue(self) -> tuple[int, int]:
+        """Plans reuse their memory, so all their work must come from one thread and one stream."""
+        return threading.get_ident(), backends.current_stream(self._stepper.device)
+
     def _fits(self, x: Any) -> Any:
         return (
             not self._refused
+            and self._present_queue() == self._queue
             and type(x) is Tensor
             and (x.dtype, x.device, x.layout)
             == (torch.float32, self._stepper.device, torch.strided)
@@ -107,10 +158,9 @@ class _Planned:
             raise UnplannedError("the model changed its operator during the call")
         if x.shape[1:] not in self._plans:
             masks, row = self._stepper.masks or Masks(), x[:1, None]
-            stock = with_layers(self._model)
-            vars(stock).pop("forward", None)
-            with preparation(), masks.interrupted():
-                fast, error = verified(replace(self._stepper, model=stock), row.shape, self._job)
+            stock = replace(self._stepper, model=with_layers(self._model))
+            with during(preparing), masks.interrupted():
+                fast, error = verified(stock, row.shape[1:], self._job)
             if fast.plan is None:
                 self._plans[x.shape[1:]] = fast.model
             else:

@@ -13,7 +13,9 @@ from cpfast.forecast.fast.known import plan_known
 from cpfast.forecast.fast.nested import plan_nested
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.spectra import InverseWatch
-from cpfast.forecast.model_state import is_compiled
+from cpfast.forecast.fast.timing import MODEL, Schedule, Task, Timer, Verdict
+from cpfast.forecast.isolation.references import beside_layers
+from cpfast.forecast.model_state import is_compiled, is_compiled_function, modules_of
 from cpfast.forecast.stepping import Stepper
 
 FAMILIES: list[Callable[[Stepper, Job], Stepper | None]] = [
@@ -32,6 +34,7 @@ class RolloutPath:
     Attributes:
         fast: Whether cpfast's kernels ran any of its layers.
         reason: What they ran and how closely they matched the model, or why they were not used.
+            On a GPU it has the times of the steps and the layers that were timed.
             It is written for people, and its wording may change.
 
     Examples:
@@ -77,35 +80,61 @@ class _Entry:
     """One model's place in the lists that are recording, with the reasons of earlier families."""
 
     def __init__(self) -> None:
-        self.refusals: list[str] = []
+        self._refusals: list[str] = []
+        self._fast, self._reason = False, ""
+        self._verdicts: dict[Task, Verdict] = {}
         self._lists, self._path = _records.get(), RolloutPath(False, "")
         for paths in self._lists:
             paths.append(self._path)
 
     def report(self, fast: bool, reason: str) -> None:
-        old, self._path = self._path, RolloutPath(fast, "; ".join([*self.refusals, reason]))
+        self._fast, self._reason = fast, reason
+        self._publish()
+
+    def refuse(self, reason: str) -> None:
+        self.report(False, reason)
+        self._refusals.append(reason)
+
+    def note(self, task: Task, verdict: Verdict) -> None:
+        self._verdicts[task] = verdict
+        self._publish()
+
+    def _publish(self) -> None:
+        timed = [
+            f"{task.name} of {task.rows} rows runs by {verdict.winner} ({verdict.evidence})"
+            for task, verdict in self._verdicts.items()
+            if verdict.winner
+        ]
+        winners = {each.winner for task, each in self._verdicts.items() if not task.is_layer}
+        lost = winners == {MODEL}
+        reasons = [*self._refusals, "the model is faster as it is" if lost else self._reason]
+        old = self._path
+        self._path = RolloutPath(self._fast and not lost, "; ".join([*reasons, *timed]))
         for paths in self._lists:
             for index in reversed(range(len(paths))):
                 if paths[index] is old:
                     paths[index] = self._path
                     break
 
-    def refuse(self, reason: str) -> None:
-        self.report(False, reason)
-        self.refusals.append(reason)
 
-
-def choose_path(stepper: Stepper, job: Job, fast: bool) -> Stepper:
-    """`stepper` as the first family that takes it makes it. Nothing outlives the call."""
-    entry, compiled = _Entry(), is_compiled(stepper.model)
+def choose_path(stepper: Stepper, job: Job, fast: bool, schedule: Schedule | None) -> Stepper:
+    """`stepper` as the first family that takes it makes it. With a `schedule`, a GPU is timed."""
+    entry, compiled, given = _Entry(), is_compiled(stepper.model), stepper
     if obstacle := _obstacle(stepper.device, fast, compiled):
         entry.refuse(obstacle)
     else:
+        if schedule is not None and stepper.device.type == "cuda":
+            job = replace(job, timer=Timer(schedule, stepper.device, stepper.masks, entry.note))
         stepper = _by_family(stepper, replace(job, report=entry.report), entry)
-    # A compiled model would be compiled again under the watch.
-    if stepper.device.type == "cuda" and stepper.plan is None and not compiled:
-        return replace(stepper, adapt=InverseWatch(stepper.where, stepper.adapt))
-    return stepper
+    # Compiled code would be compiled again under the watch.
+    if stepper.device.type != "cuda" or stepper.plan or compiled or _calls_compiled_code(given):
+        return stepper
+    return replace(stepper, adapt=InverseWatch(stepper.where, stepper.adapt))
+
+
+def _calls_compiled_code(stepper: Stepper) -> bool:
+    reached = beside_layers(modules_of(stepper.model), stepper.model, stepper.adapt)
+    return any(map(is_compiled_function, reached))
 
 
 def _by_family(stepper: Stepper, job: Job, entry: _Entry) -> Stepper:

@@ -8,11 +8,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from cpfast.forecast.fast.timing import Timer
 from cpfast.forecast.masks import first_draw
 from cpfast.forecast.normalised import Normalised
 from cpfast.kernels import backends
 from cpfast.kernels.layout import Workspace, resized
-from cpfast.kernels.operations.pointwise import Stage, is_fused, pointwise
+from cpfast.kernels.operations.pointwise import Stage, is_fused
 from cpfast.kernels.operations.spectral import Spectral
 
 # torch's operations each make a field of their own, where the kernels work in place.
@@ -46,6 +47,7 @@ class Plan:
     lifting: Sequence[Stage]
     blocks: Sequence[Block]
     projection: Sequence[Stage]
+    timer: Timer
     normalised: Normalised | None = None
     outputs: int | None = None
     """The channels of a steady operator's output, which need not be those of its input."""
@@ -113,7 +115,7 @@ class Plan:
             weight = torch.cat([*frames.tensor_split([len(frames) - turn])[::-1], grid])
             self._turned[turn] = [replace(first, weight=weight), *others]
         result = self._take("field 1", *window.shape[:2], self.lifting[-1].width)
-        return self._pad(pointwise(window, window, self._turned[turn], result), 1)
+        return self._pad(self.timer.pointwise(window, window, self._turned[turn], result), 1)
 
     def _after_lifting(self, x: Tensor, copies: int, keys: Tensor | None, draw: int) -> Tensor:
         for index, block in enumerate(self.blocks):
@@ -124,10 +126,10 @@ class Plan:
                     self._repeat("field 1", x, copies),
                     self._repeat("field 0", value, copies),
                 )
-            x = pointwise(x, value, block.stages, value, keys, draw)
+            x = self.timer.pointwise(x, value, block.stages, value, keys, draw)
         x = self._pad(x, -1)
         result = self._take("output", *x.shape[:2], self.projection[-1].width)
-        return pointwise(x, x, self.projection, result)
+        return self.timer.pointwise(x, x, self.projection, result)
 
     def _repeat(self, name: str, values: Tensor, copies: int) -> Tensor:
         result = self._take(name, copies * len(values), *values.shape[1:])

@@ -1,6 +1,7 @@
 """When the kernels can stand in for torch, and how closely they must agree with it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -27,6 +28,23 @@ def is_plain_arithmetic() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def difference(compute: Callable[[], Tensor], expected: Tensor) -> float:
+    """The relative error of a result, leaving out failed samples; inf if it cannot be computed."""
+    try:
+        found, expected = (each.nan_to_num(0, 0, 0) for each in (compute(), expected))
+        return float((found.sub_(expected).norm() / expected.norm()).nan_to_num(1, 1))
+    except RuntimeError:  # cuFFT, cuBLAS and cuDNN each have their own words for a lack of memory.
+        return math.inf
+
+
+def rounding_flags() -> Hashable:
+    """The settings that decide whether torch rounds products to TF32."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):  # From torch 2.9, reading the older flags may be an error.
+        return cudnn.enabled, cudnn.conv.fp32_precision, matmul.fp32_precision
+    return cudnn.enabled, cudnn.allow_tf32, matmul.allow_tf32
 
 
 class ExactProducts(TorchFunctionMode):

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cpfast.forecast.fast.plan import Block, Plan, UnplannedError
+from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels.operations.dropout import Activation
 from cpfast.kernels.operations.pointwise import Stage
-from cpfast.kernels.operations.spectral import Modes, Spectral, spectral
+from cpfast.kernels.operations.spectral import Modes, Spectral
 
 _ACTIVATIONS = (
     (functional.gelu, Activation.GELU),
@@ -33,12 +34,12 @@ def has_fno(values: Sequence[object]) -> bool:
     return any(issubclass(type(value), kind) for value in values)
 
 
-def read_fno(model: Any, window: Tensor, rates: Mapping[nn.Module, float]) -> Plan:
+def read_fno(model: Any, window: Tensor, rates: Mapping[nn.Module, float], timer: Timer) -> Plan:
     """The plan for inputs like `window`, one row. `rates` has the dropout layers that are on.
 
     With a `window` of no rows, the model is only read for what has to be refused.
     """
-    return Reader(rates).plan(model, window)
+    return Reader(rates).plan(model, window, timer)
 
 
 def stock_convolution(conv: Any) -> Any:
@@ -57,7 +58,7 @@ class Reader:
         self._rates = rates
         self._draws = count()  # Layers are read in the order that the model calls them.
 
-    def plan(self, model: Any, window: Tensor) -> Plan:
+    def plan(self, model: Any, window: Tensor, timer: Timer) -> Plan:
         blocks = known_layer(model.fno_blocks, "layers.fno_block", "FNOBlocks")
         _refuse_options(blocks, norm=None, complex_data=False, resolution_scaling_factor=None)
         space = window.shape[2:]
@@ -75,11 +76,11 @@ class Reader:
         if any(stage.rate for stage in chains[0] + projection):
             raise UnplannedError("the lifting or the projection has dropout")
         layers = [
-            Block(_spectral(conv, padded), chain, tanh=blocks.stabilizer == "tanh")
+            Block(_spectral(conv, padded, timer), chain, tanh=blocks.stabilizer == "tanh")
             for conv, chain in zip(blocks.convs, chains[1:], strict=False)
         ]
         grid = _grid(model.positional_embedding, window)
-        return Plan(tuple(space), margins, grid, chains[0], layers, projection)
+        return Plan(tuple(space), margins, grid, chains[0], layers, projection, timer)
 
     def _block(self, blocks: Any, index: int) -> list[Stage]:
         conv = stock_convolution(blocks.convs[index])
@@ -116,8 +117,11 @@ class Reader:
         return stages
 
 
-def _spectral(conv: Any, space: Sequence[int]) -> Spectral:
+def _spectral(conv: Any, space: Sequence[int], timer: Timer) -> Spectral:
     _refuse_options(conv, resolution_scaling_factor=None)
+    # Version 2.0 shifts its spectrum the same way twice, which on an odd axis moves every mode
+    # down by one. Its weights were trained so. Later code shifts the spectrum back.
+    slips = "ifftshift" not in type(conv).forward.__code__.co_names
     axes, crop = [], []
     for axis, size in enumerate(space):
         stored, real = conv.max_n_modes[axis], axis == len(space) - 1
@@ -126,19 +130,16 @@ def _spectral(conv: Any, space: Sequence[int]) -> Spectral:
             raise UnplannedError("n_modes is above max_n_modes")
         start = 0 if real else (stored - kept) // 2
         crop.append(slice(start, start + kept))
-        # The layer shifts its spectrum the same way twice, which on an odd axis moves every mode
-        # down by one. Its weights were trained so.
         read = -(kept // 2) % size
-        axes.append(
-            Modes(size, kept) if real else Modes(size, kept, read, (read - size % 2) % size)
-        )
+        written = (read - size % 2) % size if slips else read
+        axes.append(Modes(size, kept) if real else Modes(size, kept, read, written))
     weight = conv.weight[(slice(None),) * (1 if conv.separable else 2) + tuple(crop)]
     dense = weight if isinstance(weight, Tensor) else weight.to_tensor()
     if conv.separable:
         dense = torch.diag_embed(dense.movedim(0, -1), dim1=0, dim2=1)
     if dense.shape != (conv.in_channels, conv.in_channels, *(axis.kept for axis in axes)):
         raise UnplannedError(f"the kept spectral weights have shape {tuple(dense.shape)}")
-    return spectral(axes, dense)
+    return timer.spectral(axes, dense)
 
 
 def _skip(layer: Any, bias: Tensor) -> Stage:

@@ -1,16 +1,19 @@
 """A warning for models whose answer on a GPU is not the one that they give on a CPU."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cpfast.forecast.fast.phases import during, watching
 from cpfast.kernels.fourier import real_inverse
 
 _TOLERANCE = 1e-3
+_DEFAULT_DIMS = {torch.fft.irfft: -1, torch.fft.irfft2: (-2, -1), torch.fft.irfftn: None}
 
 
 class InverseWatch(TorchFunctionMode):
@@ -32,9 +35,9 @@ class InverseWatch(TorchFunctionMode):
             return call(*arguments, **static)
         self._sizes.add(len(x))
         self._errors.clear()
-        with self:
+        with self, during(watching):
             frame = call(*arguments, **static)
-        if self._errors and (error := float(torch.stack(self._errors).amax())) > _TOLERANCE:
+        if (error := max(map(float, self._errors), default=0)) > _TOLERANCE:
             self._warned = True
             warnings.warn(
                 f"{self._where}: the model inverts a spectrum that is not Hermitian, and this "
@@ -50,16 +53,31 @@ class InverseWatch(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _DEFAULT_DIMS and result.dtype in (torch.float32, torch.float64):
+        # The compiler traces this method, so it must meet nothing else in it.
+        if not torch.compiler.is_compiling() and func in _DEFAULT_DIMS and _has_values(result):
             given = dict(zip(("input", "s", "dim", "norm"), args, strict=False)) | (kwargs or {})
-            dims = given.get("dim", _DEFAULT_DIMS[func])
-            if dims is None:
-                dims = range(-len(given.get("s") or result.shape), 0)
-            dims = [dims] if isinstance(dims, int) else list(dims)
-            sizes = [result.shape[dim] for dim in dims]
-            expected = real_inverse(given["input"], sizes, dims, given.get("norm"))
-            self._errors.append(((result - expected).norm() / expected.norm()).nan_to_num().float())
+            with torch.no_grad(), suppress(torch.cuda.OutOfMemoryError):
+                self._errors.append(_error(result, **{"dim": _DEFAULT_DIMS[func]} | given))
         return result
 
 
-_DEFAULT_DIMS = {torch.fft.irfft: -1, torch.fft.irfft2: (-2, -1), torch.fft.irfftn: None}
+def _has_values(result: Tensor) -> bool:
+    """Whether a GPU has computed it, and it can still be read once the model has returned."""
+    return (
+        type(result) is Tensor
+        and result.is_cuda
+        and result.dtype in (torch.float32, torch.float64)
+        and not torch._C._are_functorch_transforms_active()
+        and not torch.jit.is_tracing()
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _error(
+    result: Tensor, input: Tensor, dim: Any, s: Any = None, norm: str | None = None, **_: Any
+) -> Tensor:
+    if dim is None:
+        dim = range(-(result.ndim if s is None else len(s)), 0)
+    dims = list(dim) if isinstance(dim, Iterable) else [dim]
+    expected = real_inverse(input, [result.shape[each] for each in dims], dims, norm)
+    return ((result - expected).norm() / expected.norm()).nan_to_num()

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.reading import Reader, is_layer, known_layer, stock_convolution
+from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels import backends
 from cpfast.kernels.layout import laid_out, new_field
-from cpfast.kernels.operations.pointwise import Stage, pointwise
+from cpfast.kernels.operations.pointwise import Stage
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,7 +30,9 @@ def with_layers(model: M, /, **layers: nn.Module) -> M:
     return twin
 
 
-def fuse_uno(model: Any, device: torch.device, rates: Mapping[nn.Module, float]) -> nn.Module:
+def fuse_uno(
+    model: Any, device: torch.device, rates: Mapping[nn.Module, float], timer: Timer
+) -> nn.Module:
     """The twin, for a single grid. `rates` has the dropout layers that are on."""
     if not backends.has_native(device):
         raise UnplannedError("the plan for a UNO needs cpfast's kernels")
@@ -39,7 +42,7 @@ def fuse_uno(model: Any, device: torch.device, rates: Mapping[nn.Module, float])
         stages = Reader(rates).mlp(mlp)
         if any(stage.rate for stage in stages):
             raise UnplannedError("the lifting or the projection has dropout")
-        ends[name] = _Pointwise(stages, mlp.out_channels)
+        ends[name] = _Pointwise(stages, mlp.out_channels, timer)
     blocks = []
     for block in model.fno_blocks:
         convs = known_layer(block, "layers.fno_block", "FNOBlocks").convs
@@ -50,14 +53,14 @@ def fuse_uno(model: Any, device: torch.device, rates: Mapping[nn.Module, float])
 class _Pointwise(nn.Module):
     """A channel MLP whose wide hidden layer never leaves the cache."""
 
-    def __init__(self, stages: Sequence[Stage], channels: int) -> None:
+    def __init__(self, stages: Sequence[Stage], channels: int, timer: Timer) -> None:
         super().__init__()
-        self.stages, self.channels = stages, channels
+        self.stages, self.channels, self.timer = stages, channels, timer
 
     def forward(self, x: Tensor) -> Tensor:
         field = laid_out(x.flatten(2).mT)
         result = new_field(x.device, len(x), field.shape[1], self.stages[-1].width)
-        values = pointwise(field, field, self.stages, result)[..., : self.channels]
+        values = self.timer.pointwise(field, field, self.stages, result)[..., : self.channels]
         return values.mT.contiguous().unflatten(2, x.shape[2:])
 
 

@@ -2,19 +2,22 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cpfast.forecast.fast.capture.chains import STEPS
 from cpfast.forecast.fast.capture.graph import Kind
+from cpfast.forecast.fast.capture.lowering import Lowering
 from cpfast.forecast.fast.capture.mode import Capture
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.reading import has_fno, is_fno
+from cpfast.forecast.fast.timing import MODEL, Task, outline
 from cpfast.forecast.isolation.references import beside_layers
 from cpfast.forecast.model_state import is_compiled_function, modules_of
-from cpfast.forecast.stepping import Stepper
+from cpfast.forecast.stepping import Model, Stepper
 from cpfast.kernels import backends
 
 # With fewer grid points, summed over the rollouts, deferring a step's calls takes longer than the
@@ -50,8 +53,22 @@ def plan_by_capture(stepper: Stepper, job: Job) -> Stepper:
 
     job.report(False, "the model has not run")
     dropout = stepper.masks is not None
-    capture = Capture(stepper.adapt, job.workspace, report, expected=known, dropout=dropout)
-    return replace(stepper, adapt=capture, lowering=capture.lowering)
+    lowering = Lowering(job.workspace, job.timer)
+    capture = Capture(stepper.adapt, lowering, report, expected=known, dropout=dropout)
+    if not job.timer.is_on:
+        return replace(stepper, adapt=capture, lowering=lowering)
+    layers = outline(*reached)
+
+    def fastest(model: Model, x: Tensor, /, **static: Tensor) -> Tensor:
+        captured, plain, compared = (
+            partial(each, model, x, **static)
+            for each in (capture, capture.as_it_is, capture.compared)
+        )
+        task = Task("a step", len(x), (x.shape, layers, dropout))
+        ways = {"capture": captured, MODEL: plain}
+        return job.timer.run_in_turns(task, ways, compared if lowering.enabled else None)
+
+    return replace(stepper, adapt=fastest, lowering=lowering)
 
 
 def _is_torchs_own(module: nn.Module) -> bool:

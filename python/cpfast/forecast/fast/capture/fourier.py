@@ -18,7 +18,7 @@ ROWS, HALVES, CHANNELS = -1, -2, 3
 FORWARD = {torch.fft.rfft: -1, torch.fft.rfft2: (-2, -1), torch.fft.rfftn: None}
 INVERSE = {torch.fft.irfft: -1, torch.fft.irfft2: (-2, -1), torch.fft.irfftn: None}
 # The power of the number of points that each norm divides a forward transform by.
-_NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
+NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 
 
 def as_spectrum(x: Any) -> Node:
@@ -35,8 +35,8 @@ def _transformed(
     dims = default if dim is ... else dim
     dims = range(-len(sizes or ()), 0) if dims is None else [dims] if type(dims) is int else dims
     axes = [axis_of(each, ndim) for each in dims]
-    require(norm in _NORMS and 1 <= len(set(axes)) == len(axes) == ndim - 2 <= 3)
-    return axes, sizes, _NORMS[norm]
+    require(norm in NORMS and 1 <= len(set(axes)) == len(axes) == ndim - 2 <= 3)
+    return axes, sizes, NORMS[norm]
 
 
 def _forward(default: Any, /, input: Any, *args: Any, **kwargs: Any) -> Node:
@@ -50,7 +50,7 @@ def _forward(default: Any, /, input: Any, *args: Any, **kwargs: Any) -> Node:
     return Node(Kind.TRANSFORM, [x], shape, math.prod(x.space) ** -power, **known)
 
 
-def _inverse(default: Any, /, input: Any, *args: Any, **kwargs: Any) -> Node:
+def inverse(default: Any, /, input: Any, *args: Any, **kwargs: Any) -> Node:
     x = as_spectrum(input)
     assert x.source is not None
     axes, sizes, power = _transformed(default, x, *args, **kwargs)
@@ -69,7 +69,7 @@ def _inverse(default: Any, /, input: Any, *args: Any, **kwargs: Any) -> Node:
 for _function, _default in FORWARD.items():
     rule(_function)(partial(_forward, _default))
 for _function, _default in INVERSE.items():
-    rule(_function)(partial(_inverse, _default))
+    rule(_function)(partial(inverse, _default))
 
 
 def _product(

@@ -40,6 +40,9 @@ class Kind(IntEnum):
     TRANSFORM = auto()
     REARRANGED = auto()
     PRODUCT = auto()
+    # A spectrum on its way through an inverse transform in two parts, and a view to write through.
+    HALFWAY = auto()
+    SLICE = auto()
 
 
 class Call(NamedTuple):

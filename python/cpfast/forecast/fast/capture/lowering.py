@@ -14,11 +14,11 @@ from torch.nn import functional
 from cpfast.forecast.fast.capture.chains import STEPS, Chain
 from cpfast.forecast.fast.capture.graph import Kind, Node, UnknownCallError
 from cpfast.forecast.fast.capture.terms import convolution_of
-from cpfast.forecast.fast.job import preparation
-from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts
+from cpfast.forecast.fast.phases import during, preparing
+from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts, difference
+from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels.layout import Workspace, laid_out, new_field, padded_width, resized
-from cpfast.kernels.operations.pointwise import Stage, pointwise
-from cpfast.kernels.operations.spectral import spectral
+from cpfast.kernels.operations.pointwise import Stage
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,16 @@ class _Prepared:
 class Lowering:
     """Keeps the checks and the laid-out weights of one call's graphs from step to step."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, timer: Timer) -> None:
         self.enabled = False
         """Whether the kernels are used at all."""
         self.lowered: Counter[Kind] = Counter()
         """The pieces of this step that the kernels made, by their last calls."""
         self.error, self.refused = 0.0, list[float]()
         """The largest error of the checks that passed, and the errors of those that failed."""
-        self._workspace = workspace
+        self.differences: list[float] | None = None
+        """While this is a list, torch also makes each piece, and how far they differ is added."""
+        self._workspace, self._timer = workspace, timer
         self._numbers: dict[Hashable, int] = {}
         self._orders: dict[int, tuple[int, ...] | None] = {}
         self._prepared: dict[Hashable, _Prepared] = {}
@@ -94,7 +96,7 @@ class Lowering:
         ):
             return False
         if key not in self._orders:
-            with preparation():
+            with during(preparing):
                 self._orders[key] = self._check(piece, kernel)
         if (order := self._orders[key]) is None:
             return False
@@ -103,6 +105,9 @@ class Lowering:
                 each.field = _as_field(self.tensor(each), each)
         node.field = self._run(piece, kernel, [each.field for each in piece.inputs])
         node.order = order
+        if self.differences is not None:
+            found = _on_grid(node.field, node)
+            self.differences.append(difference(partial(_by_torch, piece), found))
         node.release()
         self.lowered[node.kind] += 1
         return True
@@ -113,8 +118,8 @@ class Lowering:
         place, stamps = (key, self._met[key]), [*map(_stamp, weights)]
         old = self._prepared.get(place)
         if old is None or (old.stamps != stamps and not _has_same_values(old, weights)):
-            with preparation():
-                old = self._prepared[place] = _Prepared(_build(piece), weights, stamps)
+            with during(preparing):
+                old = self._prepared[place] = _Prepared(_build(piece, self._timer), weights, stamps)
         return old.kernel
 
     def _check(self, piece: _Piece, kernel: Any) -> tuple[int, ...] | None:
@@ -151,7 +156,7 @@ class Lowering:
         if draws := piece.chain.draws():
             keys = draws[0][0][:rows].contiguous()
             stages = [replace(s, draw=draws[s.draw][1]) if s.rate else s for s in stages]
-        return pointwise(fields[-1], fields[0], stages, result, keys)
+        return self._timer.pointwise(fields[-1], fields[0], stages, result, keys)
 
 
 def _piece(node: Node) -> _Piece | None:
@@ -163,13 +168,13 @@ def _piece(node: Node) -> _Piece | None:
     return None
 
 
-def _build(piece: _Piece) -> Any:
+def _build(piece: _Piece, timer: Timer) -> Any:
     if piece.chain is not None:
         return piece.chain.stages()
     if piece.node.kind is not Kind.CONVOLUTION:
         return ()
     try:
-        return spectral(*convolution_of(piece.node))
+        return timer.spectral(*convolution_of(piece.node))
     except UnknownCallError:
         return None
 
@@ -197,10 +202,18 @@ def _number(
     return numbers[node]
 
 
+def _by_torch(piece: _Piece) -> Tensor:
+    """What torch makes of the whole batch, from the fields that the kernel was given."""
+    fields: dict[Node, Any] = {each: each.field for each in piece.inputs}
+    values = {each: _in_order(_on_grid(fields[each], each), each.order) for each in fields}
+    return _replayed(values, piece.node)
+
+
 def _replayed(values: dict[Node, Tensor], node: Node) -> Tensor:
-    """What torch makes of one row, from the `values` of a piece's inputs."""
+    """What torch makes of the `values` of a piece's inputs, however many rows they have."""
     if node.kind is Kind.ZEROS:
-        return torch.zeros(1, *node.shape[1:], dtype=node.dtype, device=node.device)
+        rows = len(next(iter(values.values())))
+        return torch.zeros(rows, *node.shape[1:], dtype=node.dtype, device=node.device)
     if node not in values:
         values[node] = node.by_torch(partial(_replayed, values))
     return values[node]

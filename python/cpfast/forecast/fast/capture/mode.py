@@ -23,9 +23,11 @@ from cpfast.forecast.fast.capture.graph import (
     getter,
     mapped,
 )
+from cpfast.forecast.fast.capture.halfway import same_view
 from cpfast.forecast.fast.capture.lowering import Lowering
 from cpfast.forecast.fast.precision import is_plain_arithmetic
-from cpfast.kernels.layout import Workspace
+from cpfast.forecast.model_state import attribute_set
+from cpfast.forks import lock_of, locked
 
 # Computing a node recurses through those before it.
 _DEEPEST, _DEEPEST_SPECTRUM = 100, 40
@@ -69,19 +71,20 @@ class Capture(TorchFunctionMode):
 
     Nothing is deferred before the first Fourier transform, unless one is `expected`. With
     `dropout`, another mode may switch on the dropout that the model calls as switched off.
+    The model may hand its placeholders to other threads, which then take turns to compute them.
     """
 
     def __init__(
         self,
         adapt: Function | None,
-        workspace: Workspace,
+        lowering: Lowering,
         report: Callable[["Capture"], None],
         *,
         expected: bool,
         dropout: bool,
     ) -> None:
         super().__init__()
-        self.lowering = Lowering(workspace)
+        self.lowering = lowering
         self.inverses = 0
         """The inverse Fourier transforms of the latest step, whoever made them."""
         self._adapt, self._report, self._deferring = adapt, report, expected
@@ -90,21 +93,36 @@ class Capture(TorchFunctionMode):
         self._inputs: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
 
     def __call__(self, model: Function, /, *args: Any, **static: Any) -> Any:
-        call, args = (model, args) if self._adapt is None else (self._adapt, (model, *args))
         # The first step may have begun its only convolution unwatched, and then gets a second.
         if self._steps > (self.inverses == 1) and not self.lowering.enabled:
-            return call(*args, **static)
+            return self._call(model, *args, **static)
         self._steps += 1
         self.inverses = 0
         self.lowering.start_step()
         with self:
-            result = call(*args, **static)
+            result = self._call(model, *args, **static)
         result = mapped(self._value, result)
         self._hand_over()
         # Between torch's transforms, the changes of layout would cost more than the chains save.
         self.lowering.enabled = self.lowering.lowered[Kind.CONVOLUTION] > 0
         self._report(self)
         return result
+
+    def as_it_is(self, model: Function, x: Tensor, /, **static: Any) -> Any:
+        """A step that is not captured. It leaves `x` fit for another attempt."""
+        self.lowering.forget(lambda _: True)  # Its writes to the weights would not be seen.
+        return self._call(model, x.clone(), **static)
+
+    def compared(self, model: Function, x: Tensor, /, **static: Any) -> tuple[Any, float]:
+        """A captured step, and the most by which torch differs on a piece that the kernels made."""
+        differences: list[float] = []
+        with attribute_set(self.lowering, "differences", differences):
+            return self(model, x, **static), max(differences, default=0.0)
+
+    def _call(self, model: Function, /, *args: Any, **static: Any) -> Any:
+        if self._adapt is None:
+            return model(*args, **static)
+        return self._adapt(model, *args, **static)
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
@@ -178,7 +196,8 @@ class Capture(TorchFunctionMode):
             node.source = node.inputs[0]
         # Only torch can compute a spectrum, so it may wait a little for its inverse transform.
         if node.depth > _DEEPEST + _DEEPEST_SPECTRUM * (node.channel is None):
-            self.lowering.settle(node.origin)
+            with lock_of(self):
+                self.lowering.settle(node.origin)
             node.depth = 0
 
     def _overwrite(self, target: Any, node: Node) -> bool:
@@ -187,6 +206,8 @@ class Capture(TorchFunctionMode):
             return False
         base = old.base or old
         aliases = [each for each in self._alive() if (each.node.base or each.node) is base]
+        if node.kind is Kind.HALFWAY:
+            return self._rebase(aliases, node)
         if len(aliases) > 1 or base.tensor is not None or node.dtype != old.dtype:
             return False
         assert node.call is not None
@@ -196,6 +217,18 @@ class Capture(TorchFunctionMode):
         target.node = node
         return True
 
+    def _rebase(self, aliases: list[Deferred], base: Node) -> bool:
+        """Let a tensor and its views stand for `base` and the same views of that."""
+        try:
+            views = [same_view(each.node, base) for each in aliases]
+        except UnknownCallError:
+            return False
+        self._link(base)
+        for handle, view in zip(aliases, views, strict=True):
+            handle.node = view
+        return True
+
+    @locked
     def _before_writing(self, memories: set[int]) -> None:
         def is_written(tensor: Tensor | None) -> bool:
             return tensor is not None and _memory(tensor) in memories
@@ -214,7 +247,12 @@ class Capture(TorchFunctionMode):
             return argument
         if argument.node.tensor is None:
             # The call was made without gradients or autocast, whatever holds now.
-            with torch.no_grad(), torch._C._DisableAutocast(), torch._C._DisableFuncTorch():
+            with (
+                lock_of(argument.capture),
+                torch.no_grad(),
+                torch._C._DisableAutocast(),
+                torch._C._DisableFuncTorch(),
+            ):
                 return argument.capture.lowering.tensor(argument.node)
         return argument.node.tensor
 

@@ -102,6 +102,8 @@ def _summands(node: Node, known: dict[Node, list[Term]]) -> Iterator[Term]:
         ones = torch.ones((), dtype=torch.complex64, device=node.device)
         places = tuple(map(range, sizes))
         yield Term(places, places, ones.expand(field.channels, *sizes), factor=node.meaning)
+    elif node.kind is Kind.HALFWAY:
+        yield from _terms_of(node.inputs[0], known)
     elif node.kind is Kind.PRODUCT:
         for term in _terms_of(node.inputs[0], known):
             yield _contracted(term, node.meaning, node.weights)
