@@ -13,6 +13,7 @@ from cpfast import build_operator, ensemble, mc_dropout, predict, record_paths, 
 from cpfast.forecast import runner
 from cpfast.forecast.fast import timing
 from cpfast.forecast.fast.capture import family
+from cpfast.forecast.fast.phases import watching
 from handwritten import Handwritten, Style
 
 pytestmark = pytest.mark.neuraloperator2
@@ -253,18 +254,19 @@ def test_dropout_keeps_its_masks(clock, kind, winner):
 class Restless(nn.Module):
     """Counts its steps, draws random numbers and overwrites its input."""
 
-    def __init__(self, model, change=lambda _: None):
+    def __init__(self, model, change=lambda _: None, noise=0.1):
         super().__init__()
-        self.model, self.change, self.calls = model, change, 0
+        self.model, self.change, self.noise, self.calls = model, change, noise, 0
 
     def forward(self, x):
         self.calls += 1
-        self.change(self.model)
-        return self.model(x.mul_(0.5)) + 0.1 * self.calls * torch.randn_like(x[:, :2])
+        self.change(self)
+        return self.model(x.mul_(0.5)) + self.noise * self.calls * torch.randn_like(x[:, :2])
 
 
-def shrink_unseen(model):
-    model.lift.weight.data.mul_(0.9)
+def shrink_unseen(self):
+    if self.calls == 7:  # It is the model's turn, so capture is not watching.
+        self.model.project[0].weight.data.mul_(0.5)
 
 
 @pytest.mark.parametrize("kind", ["known", "captured"])
@@ -302,7 +304,8 @@ def out_of_memory(*_):
 @pytest.mark.parametrize("when", ["timed", "chosen"])
 def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):
     favour_the_model(clock)
-    model, options = build(kind, 0.3), {"call": mc_dropout, "samples": 2, "seed": 0}
+    model = Restless(build(kind, 0.3), noise=0) if kind == "captured" else build(kind, 0.3)
+    options = {"call": mc_dropout, "samples": 2, "seed": 0}
     options |= {"rows": 1, "batch_size": 2}
     expected, _ = run(model, fast="untimed", **options)
     if when == "chosen":
@@ -311,7 +314,7 @@ def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):
 
     def within_memory(name, tensors):
         # The last convolution, which follows the dropout, on more rows than the checks have.
-        if name == "convolution" and tensors[0].shape[:2] == (2, 2):
+        if name == "convolution" and tensors[0].shape[:2] == (2, 2) and tensors[1].shape[1] > 4:
             out_of_memory()
         launch(name, tensors)
 
@@ -334,11 +337,11 @@ def test_a_layer_that_runs_out_of_memory_loses(clock, way):
 
 
 def test_a_job_with_no_room_for_trials_runs_untimed(clock, monkeypatch):
-    model = build("nested")
+    model = build("known")
     expected, _ = run(model, fast="untimed")
-    monkeypatch.setattr(torch, "empty_like", out_of_memory)
+    monkeypatch.setattr(torch.cuda, "synchronize", out_of_memory)  # Only a trial waits.
     pred, path = run(model)
-    assert "chain of" not in path.reason
+    assert "runs by" not in path.reason
     assert torch.equal(pred, expected)
 
 
@@ -352,6 +355,14 @@ def test_the_search_for_a_batch_size_meets_the_usual_ways(clock, kind, monkeypat
         _, path = run(model, rows=1, batch_size=None, fast=fast)
     assert "earlier" in path.reason
     assert len(set(sizes)) == 1
+
+
+@pytest.mark.parametrize("kind", ["nested", "captured"])
+def test_no_time_is_taken_under_the_watch(clock, kind):
+    watched = []
+    clock.faults["torch chain"] = lambda result: watched.append(watching.get()) or result
+    run(build(kind))
+    assert set(watched) == {False}
 
 
 def test_members_of_one_shape_are_timed_once(clock):

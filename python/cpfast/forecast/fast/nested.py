@@ -24,7 +24,7 @@ from cpfast.forecast.fast.known import (
 from cpfast.forecast.fast.phases import during, preparing
 from cpfast.forecast.fast.plan import Plan, UnplannedError
 from cpfast.forecast.fast.precision import is_plain_arithmetic
-from cpfast.forecast.fast.timing import MODEL, Task, outline
+from cpfast.forecast.fast.timing import MODEL, Task, Ways, outline
 from cpfast.forecast.fast.uno_twin import with_layers
 from cpfast.forecast.isolation.references import beside_layers, is_stock, names_in
 from cpfast.forecast.masks import Masks
@@ -108,7 +108,8 @@ class _Planned:
         update_wrapper(self, self._model.forward)  # `wrap` reads which keywords it takes.
         self._plans: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
         self._refused, self._queue = False, self._present_queue()
-        self._layers = job.timer.is_on and allows_trials(self._model) and outline(self._model)
+        timed = job.timer.is_on and allows_trials(self._model)
+        self._layers = outline(self._model) if timed else None
         refuse_unknown(stepper)
         # A reading for a tiny grid refuses unknown layers now, while capture can still take them.
         tiny = torch.zeros(0, 1, *[2] * self._model.n_dim, device=stepper.device)
@@ -128,12 +129,12 @@ class _Planned:
         return type(self._model).forward(self._model, *args, **kwargs)
 
     def _fastest(self, x: Tensor) -> Tensor:
-        ways = {
+        if self._layers is None:
+            return self._plan_for(x)(x)
+        ways: Ways = {
             "the plan": lambda: self._plan_for(x)(x),
             MODEL: partial(type(self._model).forward, self._model, x),
         }
-        if not self._layers:
-            return ways["the plan"]()
         task = Task("the operator", len(x), (x.shape, self._layers, self._stepper.masks is None))
         return self._job.timer.run(task, ways, lambda: ways)
 

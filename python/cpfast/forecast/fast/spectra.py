@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cpfast.forecast.fast.capture.fourier import INVERSE
 from cpfast.forecast.fast.phases import during, watching
 from cpfast.kernels.fourier import real_inverse
 
 _TOLERANCE = 1e-3
-_DEFAULT_DIMS = {torch.fft.irfft: -1, torch.fft.irfft2: (-2, -1), torch.fft.irfftn: None}
 
 
 class InverseWatch(TorchFunctionMode):
@@ -54,10 +54,11 @@ class InverseWatch(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         # The compiler traces this method, so it must meet nothing else in it.
-        if not torch.compiler.is_compiling() and func in _DEFAULT_DIMS and _has_values(result):
+        if not torch.compiler.is_compiling() and func in INVERSE and _has_values(result):
             given = dict(zip(("input", "s", "dim", "norm"), args, strict=False)) | (kwargs or {})
+            given.setdefault("dim", INVERSE[func])
             with torch.no_grad(), suppress(torch.cuda.OutOfMemoryError):
-                self._errors.append(_error(result, **{"dim": _DEFAULT_DIMS[func]} | given))
+                self._errors.append(_error(result, **given))
         return result
 
 
@@ -68,7 +69,7 @@ def _has_values(result: Tensor) -> bool:
         and result.is_cuda
         and result.dtype in (torch.float32, torch.float64)
         and not torch._C._are_functorch_transforms_active()
-        and not torch.jit.is_tracing()
+        and not torch._C._is_tracing()
         and not torch.cuda.is_current_stream_capturing()
     )
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from time import perf_counter
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class Timer:
             with during(preparing):
                 return makers[name]()
 
-        def ways(made: Callable[[str], Spectral], *arguments: Tensor | Workspace) -> Ways:
+        def ways(made: Callable[[str], Spectral], *arguments: Any) -> Ways:
             return {name: partial(lambda name: made(name)(*arguments), name) for name in makers}
 
         def convolve(field: Tensor, result: Tensor, workspace: Workspace) -> Tensor:
@@ -262,7 +262,7 @@ class Timer:
         """`errors` has the ways whose answers were too far off, with inf for those that failed."""
         usual, best = next(iter(times)), {n: min(each[1:]) for n, each in times.items() if each}
         costs = {n: best[n] * (1 if n == usual else _MARGIN) for n in best if n not in errors}
-        evidence = [f"{name} took {1e3 * seconds:.3g} ms" for name, seconds in best.items()]
+        evidence = [f"{name} took {1e3 * seconds:.3f} ms" for name, seconds in best.items()]
         evidence += [
             f"{name} could not run" if error == math.inf else f"{name} differed by {error:.1e}"
             for name, error in errors.items()
@@ -276,7 +276,10 @@ class Timer:
 def outline(*parts: object) -> Hashable:
     """The classes, functions and shapes of weights among a model's `parts`, for its `Task`."""
     modules = modules_of(*parts)
-    code = [*map(type, modules), *(each for each in parts if isinstance(each, FunctionType))]
+    code: list[Any] = [
+        *map(type, modules),
+        *(each for each in parts if isinstance(each, FunctionType)),
+    ]
     names = [(each.__module__, each.__qualname__) for each in code]
     shapes = [each.shape for each in tensors_of(modules) if not nn.parameter.is_lazy(each)]
     return frozenset(Counter([*names, *shapes]).items())

@@ -60,13 +60,13 @@ def plan_by_capture(stepper: Stepper, job: Job) -> Stepper:
     layers = outline(*reached)
 
     def fastest(model: Model, x: Tensor, /, **static: Tensor) -> Tensor:
-        captured, plain, compared = (
-            partial(each, model, x, **static)
-            for each in (capture, capture.as_it_is, capture.compared)
-        )
+        ways = {
+            "capture": partial(capture, model, x, **static),
+            MODEL: partial(capture.as_it_is, model, x, **static),
+        }
+        compared = partial(capture.compared, model, x, **static) if lowering.enabled else None
         task = Task("a step", len(x), (x.shape, layers, dropout))
-        ways = {"capture": captured, MODEL: plain}
-        return job.timer.run_in_turns(task, ways, compared if lowering.enabled else None)
+        return job.timer.run_in_turns(task, ways, compared)
 
     return replace(stepper, adapt=fastest, lowering=lowering)
 
