@@ -4,8 +4,7 @@ import ast
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-PACKAGE = ROOT / "python" / "cpfast"
+PACKAGE = Path(__file__).parents[1] / "python" / "cpfast"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *("errors", "arguments", "forks", "progress", "torch_private"),

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import Data, Result
-from cpfast.arrays.device_cache import DeviceCache
 from cpfast.errors import public
 from cpfast.fits.corrected.applying import corrected_batch
 from cpfast.fits.corrected.frames import Frames, constants_for
@@ -19,6 +18,7 @@ from cpfast.fits.fingerprints import count_shared
 from cpfast.fits.fitting import found_nothing
 from cpfast.fits.network import predict
 from cpfast.fits.space import Block, Space
+from cpfast.kernels.device_cache import DeviceCache
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
 from cpfast.samples.gather import gather

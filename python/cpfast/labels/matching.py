@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from cpfast.labels.channels import as_same_channels
 from cpfast.labels.comparing import Comparison, are_longitudes, identical
-from cpfast.labels.dimensions import LEVELS, CHANNEL, MEMBERS, SPACE, field_dims, same_dims, usual_name
+from cpfast.labels.dimensions import (
+    CHANNEL,
+    LEVELS,
+    MEMBERS,
+    SPACE,
+    field_dims,
+    same_dims,
+    usual_name,
+)
 from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels, Moves, Part
 from cpfast.labels.times import units_of
 

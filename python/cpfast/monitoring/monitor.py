@@ -11,12 +11,12 @@ from torch import Tensor
 
 from cpfast.arguments import Share, as_count, as_share
 from cpfast.arrays.convert import Data, Result
-from cpfast.arrays.device_cache import DeviceCache
 from cpfast.arrays.devices import to_device
 from cpfast.errors import public, warn
 from cpfast.fits.order import Contents
 from cpfast.fits.space import Space
 from cpfast.forks import lock_of
+from cpfast.kernels.device_cache import DeviceCache
 from cpfast.monitoring.alarm import Alarm
 from cpfast.monitoring.monitor_file import MonitorState, read_monitor, write_monitor
 from cpfast.monitoring.novelty import Inputs, Novelty

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cpfast.arrays.device_cache import DeviceCache
 from cpfast.arrays.devices import to_device
 from cpfast.fits.space import Space
+from cpfast.kernels.device_cache import DeviceCache
 from cpfast.monitoring.summaries import TINY, Cloud, Spectrum
 
 CELL_PARTS = ("cells", "peak", "missing")

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.arrays.device_cache import DeviceCache
 from cpfast.arrays.devices import to_device
 from cpfast.conformal.spec import BandSpec
 from cpfast.conformal.tails import Tails
 from cpfast.conformal.tally import Counts, Tally, TallyState, count_within
 from cpfast.kernels import Meshes, Source
+from cpfast.kernels.device_cache import DeviceCache
 from cpfast.samples.batch import Batch
 from cpfast.samples.partitioned import by_stratum, few_at_a_time, in_row_order
 from cpfast.samples.strata import Strata

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import as_tensor
-from cpfast.arrays.device_cache import DeviceCache
 from cpfast.arrays.devices import to_device
 from cpfast.kernels import Meshes, ScoreKind
+from cpfast.kernels.device_cache import DeviceCache
 from cpfast.labels.labels import Labels
 from cpfast.labels.matching import match
 from cpfast.samples.batch import Batch

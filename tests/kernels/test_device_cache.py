@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import cpfast
-from cpfast.arrays.device_cache import DeviceCache
+from cpfast.kernels.device_cache import DeviceCache
 
 
 def test_only_the_last_device_is_kept_and_a_copy_is_empty():
