@@ -62,6 +62,8 @@ def install(patch, ledger, emulator):
     patch.setattr(torch, "Generator", Generator)
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
     patch.setattr(torch.cuda, "synchronize", lambda *_: ledger.syncs.append("synchronize"))
+    # A build of torch for CUDA would ask its own driver, past the answers below.
+    patch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
     answers = {
         "is_available": True,
         "device_count": 1,
