@@ -20,10 +20,20 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      # The builder image and torch's CUDA libraries need more than the 14 GB that a runner promises.
+      - name: Remove toolchains that the build does not use
+        run: |
+          sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift \
+            /opt/hostedtoolcache/CodeQL
+          docker image prune --all --force
+          df -h /
       - uses: pypa/cibuildwheel@v3.2.1
         env:
           CIBW_BUILD: ${{ matrix.python }}-manylinux_x86_64
           CIBW_MANYLINUX_X86_64_IMAGE: pytorch/manylinux2_28-builder:cuda${{ matrix.cuda }}
+          # Or pip would keep the downloaded wheels of torch beside the installed ones.
+          CIBW_ENVIRONMENT_PASS_LINUX: PIP_NO_CACHE_DIR
+          PIP_NO_CACHE_DIR: "1"
       - uses: actions/upload-artifact@v5
         with:
           name: wheel-${{ matrix.python }}-cuda${{ matrix.cuda }}
