@@ -31,6 +31,21 @@ def test_it_refuses_what_cuda_refuses(fault):
         REFUSED[fault](torch.ones(4, 4, device="cuda"))
 
 
+@pytest.mark.parametrize("job", [lambda x: x.nanmedian(0), lambda x: x.long().bincount(x)])
+def test_it_refuses_what_is_not_deterministic(job, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    job(torch.ones(4))
+    with pytest.raises(RuntimeError, match="deterministic"):
+        job(torch.ones(4, device="cuda"))
+
+
+def test_it_can_be_the_default_device():
+    with torch.device("cuda"):
+        made = torch.ones(2), torch.tensor([1]), torch.ones(2, device="cpu")
+    assert [each.is_cuda for each in made] == [True, True, False]
+
+
 # The launches, uploads and syncs of each.
 COSTS = {
     "views": (lambda x: x[0].view(2, 2).T, (0, 0, 0)),

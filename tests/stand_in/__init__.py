@@ -12,15 +12,15 @@ import pytest
 from stand_in.calls import Calls
 from stand_in.ledger import Ledger
 from stand_in.operators import Operators
-from stand_in.runtime import install
+from stand_in.runtime import Randomness, install
 
 
 @contextmanager
 def stand_in_gpu(emulator):
     """Within the block, this thread has a `cuda:0`. Yields its `Ledger`."""
-    ledger = Ledger()
+    ledger, randomness = Ledger(), Randomness()
     operators = Operators(ledger)
     with pytest.MonkeyPatch.context() as patch:
-        install(patch, ledger, emulator)
-        with operators, Calls(ledger, operators):
+        install(patch, ledger, emulator, randomness)
+        with operators, Calls(ledger, operators, randomness):
             yield ledger

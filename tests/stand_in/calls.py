@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cpfast.kernels.operations import OPERATIONS
@@ -12,6 +13,7 @@ from stand_in.ledger import mark, on_gpu, tensors_in
 
 GPU = torch.device("cuda", 0)
 PLACE = {Tensor.device: GPU, Tensor.is_cuda: True, Tensor.is_cpu: False}
+RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 OWN_OPERATORS = {each.call: each for each in OPERATIONS if each.operator}
 
 
@@ -19,10 +21,15 @@ def is_gpu(device):
     return isinstance(device, int) or torch.device(device).type == "cuda"
 
 
+def _default_device():
+    modes = _get_current_function_mode_stack()
+    return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
+
+
 class Calls(TorchFunctionMode):
-    def __init__(self, ledger, operators):
+    def __init__(self, ledger, operators, randomness):
         super().__init__()
-        self.ledger, self.operators = ledger, operators
+        self.ledger, self.operators, self.randomness = ledger, operators, randomness
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -43,6 +50,11 @@ class Calls(TorchFunctionMode):
                 return mark(func(*args))
         if name in ("device", "_parse_to"):
             return func(*args, **kwargs)
+        if on_gpu(first) and func in RECURRENT:
+            with _disable_current_modes(), self.randomness.of_cudnn():
+                return mark(func(*args, **kwargs))
+        if func in _device_constructors() and kwargs.get("device") is None:
+            kwargs["device"] = _default_device()  # torch's own mode for this lies below.
         return self._compute(func, name, args, kwargs)
 
     def _compute(self, func, name, args, kwargs):

@@ -20,9 +20,12 @@ class Ledger:
     """A layer's kernel on more rows than this is counted, but leaves its result unwritten."""
     leaky_fft: bool = False
     """Whether the part of a spectrum that is not Hermitian reaches the inverse."""
+    _last_use: dict = field(default_factory=dict)
+    """For the address of each storage, how many waits came before its latest launch."""
 
     def launch(self, name, tensors):
         self.launches.append(name)
+        self._last_use |= {each.untyped_storage().data_ptr(): len(self.syncs) for each in tensors}
         self.bytes += sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
 
     def upload(self, shape, non_blocking=False):
@@ -30,7 +33,14 @@ class Ledger:
         if not non_blocking:
             self.syncs.append("upload")
 
+    def may_be_using(self, array):
+        """Whether a launch on a NumPy array's memory has not been waited for."""
+        start = array.ctypes.data
+        queued = (at for at, waits in self._last_use.items() if waits == len(self.syncs))
+        return any(start <= at < start + array.nbytes for at in queued)
+
     def clear(self):
+        self._last_use = {}
         self.launches, self.uploads, self.syncs, self.bytes = [], [], [], 0
 
 

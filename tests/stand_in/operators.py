@@ -63,15 +63,26 @@ class Operators(TorchDispatchMode):
         written = args[0] if name.endswith("_") or name in INDEXING else None
         if any(not on_gpu(each) and (each.ndim or each is written) for each in inputs):
             raise RuntimeError(f"{name}: expected all tensors to be on the same device")
+        if torch.are_deterministic_algorithms_enabled() and _is_nondeterministic(name, args):
+            raise RuntimeError(f"{name} does not have a deterministic implementation on CUDA")
         if name in MATRIX_PRODUCTS and not (args[0].is_floating_point() or args[0].is_complex()):
             raise NotImplementedError(f"{name} is not implemented for integers on CUDA")
+
+
+def _is_nondeterministic(name, args):
+    """In any supported version of torch. A median needs a dimension, and a bincount weights."""
+    if name in ("median", "nanmedian", "bincount"):
+        return len(args) > 1 and args[1] is not None
+    return name in ("kthvalue", "histc", "put_")
 
 
 def _takes_tf32(name):
     if name == "convolution" and torch.backends.cudnn.enabled:
         return torch.backends.cudnn.allow_tf32
     product = name == "convolution" or name in MATRIX_PRODUCTS
-    return product and torch.get_float32_matmul_precision() != "highest"
+    if hasattr(torch.backends, "fp32_precision"):  # From torch 2.9.
+        return product and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return product and torch.backends.cuda.matmul.allow_tf32
 
 
 def _as_tf32(values):

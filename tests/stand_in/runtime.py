@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from types import SimpleNamespace
 
 import torch
 
@@ -47,7 +48,34 @@ class Generator(torch.Generator):
         pass
 
 
-def install(patch, ledger, emulator):
+class Randomness:
+    """The card's default generator, and the state from which cuDNN draws an RNN's masks.
+
+    cuDNN seeds that from the generator, and again only after the generator's state has been set.
+    """
+
+    def __init__(self):
+        self._default, self._cudnn = torch.Generator().manual_seed(1), None
+
+    def get_state(self, *_):
+        return self._default.get_state()
+
+    def set_state(self, state, *_):
+        self._default.set_state(state)
+        self._cudnn = None
+
+    @contextlib.contextmanager
+    def of_cudnn(self):
+        with torch.random.fork_rng([], device_type="cpu"):
+            if self._cudnn is None:
+                seed = torch.randint(2**62, (), generator=self._default, device="cpu")
+                self._cudnn = torch.Generator().manual_seed(int(seed)).get_state()
+            torch.set_rng_state(self._cudnn)
+            yield
+            self._cudnn = torch.get_rng_state()
+
+
+def install(patch, ledger, emulator, randomness):
     importlib.import_module("torch._dynamo")  # Its import would take the stand-in for a real GPU.
     kernels = Kernels(ledger, emulator)
 
@@ -62,6 +90,9 @@ def install(patch, ledger, emulator):
     patch.setattr(torch, "Generator", Generator)
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
     patch.setattr(torch.cuda, "synchronize", lambda *_: ledger.syncs.append("synchronize"))
+    patch.setattr(torch.cuda, "get_rng_state", randomness.get_state)
+    patch.setattr(torch.cuda, "set_rng_state", randomness.set_state)
+    patch.setattr(torch.backends.cudnn, "is_acceptable", lambda _: False)
     # A build of torch for CUDA would ask its own driver, past the answers below.
     patch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
     answers = {
@@ -75,8 +106,7 @@ def install(patch, ledger, emulator):
         "get_device_capability": (9, 0),
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
-        "get_rng_state": None,
-        "set_rng_state": None,
+        "current_stream": SimpleNamespace(cuda_stream=0, synchronize=torch.cuda.synchronize),
     }
     for name, answer in answers.items():
         patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
