@@ -232,3 +232,24 @@ def test_layers_and_calls_work_side_by_side():
 def test_a_call_at_rate_0_is_no_dropout():
     with pytest.raises(ValueError, match="Pass rate="):
         mc_dropout(Dropping(nn.functional.dropout, 0.0), torch.ones(2, 3, 4, 5))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layers = kind(4, 4, num_layers=2, dropout=0.3, batch_first=True)
+
+    def forward(self, x):
+        return self.layers(x)[0]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_seed_decides_the_masks_of_cudnn(kind):
+    model, x = Recurrent(kind).cuda(), torch.ones(2, 3, 4, device="cuda")
+    state = torch.cuda.get_rng_state()
+    first, other, again = (mc_dropout(model, x, samples=3, seed=seed).std for seed in (0, 1, 0))
+    assert first.equal(again)
+    assert not first.equal(other)
+    assert not first[0].equal(first[1])
+    assert torch.cuda.get_rng_state().equal(state)

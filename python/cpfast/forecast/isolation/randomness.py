@@ -16,7 +16,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from cpfast.forecast.isolation.references import UNKNOWN, beside_layers, is_stock, names_in
-from cpfast.forecast.model_state import is_compiled_function, is_compiled_layer, modules_of
+from cpfast.forecast.model_state import (
+    device_of,
+    is_compiled_function,
+    is_compiled_layer,
+    modules_of,
+)
 
 _CPU = torch.device("cpu")
 _RANDOM_LAYERS = (nn.RReLU, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d)
@@ -37,9 +42,15 @@ def draws_of(model: object, adapt: object = None, *, dropout: bool) -> Draws:
     """How to seed `model`. `dropout` says whether any of its layers draws masks from torch."""
     modules = modules_of(model)
     code = list(beside_layers(modules, adapt))
-    if any(map(is_compiled_layer, modules)) or any(map(_needs_global_generator, code)):
+    if any(map(_layer_needs_global_generator, modules)) or any(map(_needs_global_generator, code)):
         return Draws.GLOBAL
     return Draws.PRIVATE if dropout or any(map(_may_draw, code)) else Draws.NONE
+
+
+def _layer_needs_global_generator(layer: nn.Module) -> bool:
+    # cuDNN has its own state for an RNN's masks, and renews it only when the global one is set.
+    drops = isinstance(layer, nn.RNNBase) and layer.dropout > 0
+    return is_compiled_layer(layer) or (drops and device_of(layer) != _CPU)
 
 
 def _needs_global_generator(value: object) -> bool:
