@@ -3,6 +3,8 @@
 import operator
 import re
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import repeat
 from types import SimpleNamespace
 from typing import Any, Protocol, TypeAlias, TypeGuard
@@ -11,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
+from cpfast.arrays.devices import borrow, is_from, is_on_gpu, lend_to_cupy
 from cpfast.arrays.labels import has_names
 
 Array = Tensor | NDArray[Any]
@@ -30,7 +32,6 @@ Result: TypeAlias = Any
 """A tensor, a NumPy array or a DataArray, as the arguments were."""
 
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
 _UNITS = {f"{p}{i}": (1024 if i else 1000) ** n for n, p in enumerate("kmgt", 1) for i in ("", "i")}
 
 
@@ -80,7 +81,7 @@ def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
     """Return `array` as a dense tensor of real numbers or booleans, keeping its dtype."""
     array = _listed(array)
     if _needs_dlpack(array):
-        array = from_dlpack(array)
+        array = _from_dlpack(array)
     if isinstance(array, Tensor):
         if array.is_complex() or array.layout != torch.strided:
             raise TypeError(
@@ -101,7 +102,7 @@ def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
             "Such meshes go to calibrate, Calibrator and calibrate_model as lists, and to the "
             "bands that those make of them."
         )
-    if is_list_of_arrays(array) and all(map(torch.is_tensor, array)):
+    if isinstance(array, list | tuple) and _has_only_tensors(array):
         return _stacked(array, name, where)
     try:
         values = np.asarray(array)
@@ -121,15 +122,24 @@ def as_raw_tensor(array: object, name: str, where: str) -> Tensor:
     return _from_numpy(values)
 
 
-def like(result: Tensor, original: object) -> Array:
+def like(result: Tensor, original: Any) -> Array:
     """Return `result` as a tensor or a CuPy array if `original` is one, and else as NumPy's."""
     if not isinstance(original, Tensor):
-        if (cupy := sys.modules.get("cupy")) and isinstance(original, cupy.ndarray):
-            return cupy.from_dlpack(result.to(f"cuda:{original.device.id}"))
-        return result.cpu().numpy()
+        if is_from("cupy", "ndarray", original):
+            return lend_to_cupy(result, original.device)
+        return on_host(result)
     if original.is_mps and not result.is_mps:
         return (result.float() if result.dtype == torch.float64 else result).to(original.device)
     return result
+
+
+def on_host(array: Any) -> Any:
+    """A tensor or another library's array as NumPy's, and anything else as it is."""
+    array = _from_dlpack(array) if _needs_dlpack(array) else array
+    if not isinstance(array, Tensor):
+        return array
+    # NumPy has no bfloat16.
+    return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
 
 
 def for_kernels(tensor: Tensor) -> Tensor:
@@ -188,20 +198,55 @@ def _differ_in_size(array: object) -> bool:
     return is_list_of_arrays(array) and len({tuple(each.shape) for each in array}) > 1
 
 
-def _stacked(tensors: list[Tensor], name: str, where: str) -> Tensor:
+def _has_only_tensors(value: object) -> bool:
+    """Whether it is a tensor or another library's array, or lists of nothing else."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_has_only_tensors, value))
+    return isinstance(value, Tensor) or _needs_dlpack(value)
+
+
+def _stacked(arrays: Sequence[object], name: str, where: str) -> Tensor:
+    tensors = [as_raw_tensor(each, name, where) for each in arrays]
+    if len(shapes := sorted({tuple(each.shape) for each in tensors})) > 1:
+        _refuse_uneven_lists(arrays, name, where)
+        raise TypeError(
+            f"{where}: {name} has entries of shapes {shapes[0]} and {shapes[1]}, which do not form "
+            "one array."
+        )
     if len(devices := {str(each.device) for each in tensors}) > 1:
         raise ValueError(
             f"{where}: {name} has tensors on {' and '.join(sorted(devices))}. Move them to one "
             "device with .to()."
         )
-    return torch.stack([as_raw_tensor(each, name, where) for each in tensors])
+    return torch.stack(tensors)
 
 
 def _needs_dlpack(array: Any) -> bool:
     """Whether `array` is another library's, and NumPy would copy it to the host or not take it."""
     if isinstance(array, Tensor | np.ndarray) or not hasattr(array, "__dlpack__"):
         return False
-    return array.__dlpack_device__()[0] in _DLPACK_CUDA or not hasattr(array, "__array__")
+    for_numpy = hasattr(array, "__array__") and str(getattr(array, "dtype", "")) != "bfloat16"
+    return is_on_gpu(array) or not for_numpy
+
+
+def _from_dlpack(array: Any) -> Tensor:
+    if is_from("jax", "Array", array):
+        array = _unsharded(array)
+    if is_on_gpu(array):
+        return borrow(array)
+    # torch would abort on negative strides, and NumPy refuses bfloat16.
+    with suppress(BufferError, RuntimeError):
+        return _from_numpy(np.from_dlpack(array))
+    return torch.from_dlpack(array)
+
+
+def _unsharded(array: Any) -> Any:
+    """A JAX array on the first of its devices, since DLPack describes memory on one."""
+    if len(array.devices()) == 1:
+        return array
+    first = min(array.sharding.addressable_devices, key=lambda device: device.id)
+    whole = array.addressable_data(0) if array.is_fully_replicated else array
+    return sys.modules["jax"].device_put(whole, first)
 
 
 def _from_numpy(values: NDArray[Any]) -> Tensor:

@@ -2,13 +2,17 @@
 
 import ctypes
 import mmap
+import sys
+import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2**21
+_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
 def on_huge_pages(fresh: Tensor) -> Tensor:
@@ -30,6 +34,56 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
     # Pinned memory would be read later, by when its owner may have changed it.
     return tensor.to(device, non_blocking=not tensor.is_pinned())
+
+
+def is_from(library: str, kind: str, array: object) -> bool:
+    """Whether `array` is of a library's class, without importing that library."""
+    return isinstance(array, getattr(sys.modules.get(library), kind, ()))
+
+
+def is_on_gpu(array: Any) -> bool:
+    """For an array that offers DLPack."""
+    if is_from("jax", "Array", array):
+        array = array.addressable_data(0)  # JAX names no device for one that lies on several.
+    try:
+        return array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_MANAGED)
+    except (BufferError, TypeError):  # DLPack has no word for its device, or for its values.
+        return False
+
+
+def borrow(array: Any) -> Tensor:
+    """Another library's GPU array, as a tensor that shares its memory if torch can.
+
+    The owner knows nothing of torch's stream, and may overwrite the memory once it is handed back.
+    So when the last view of the tensor goes, the host waits for the kernels that may still read it.
+    """
+    kind, index = array.__dlpack_device__()
+    device, is_cupy = torch.device("cuda", index), is_from("cupy", "ndarray", array)
+    # CuPy copies to its current card, and orders its exports after that card's stream.
+    with array.device if is_cupy else nullcontext():
+        if is_cupy and any(step < 0 or step % array.itemsize for step in array.strides):
+            array = array.copy()
+        if kind == _DLPACK_MANAGED:
+            # torch takes this only through the CUDA array interface, where it ignores the stream.
+            torch.cuda.synchronize(device)
+            tensor = torch.as_tensor(array, device=device)
+        else:
+            tensor = torch.from_dlpack(array)
+    _hold_until_done(tensor, torch.cuda.current_stream(device), array)
+    return tensor
+
+
+def lend_to_cupy(result: Tensor, card: Any) -> Any:
+    """As a CuPy array on `card`, whose memory torch reuses only once CuPy's stream is done."""
+    cupy, result = sys.modules["cupy"], result.to(f"cuda:{card.id}")
+    with card, torch.cuda.device(card.id):  # torch exports only from its current card.
+        _hold_until_done(result, cupy.cuda.get_current_stream())
+        return cupy.from_dlpack(result)
+
+
+def _hold_until_done(tensor: Tensor, stream: Any, owner: object = None) -> None:
+    """Wait for `stream` before the tensor's memory, or its owner, is let go."""
+    weakref.finalize(tensor.untyped_storage(), lambda _: stream.synchronize(), owner)
 
 
 class ValueChecks:

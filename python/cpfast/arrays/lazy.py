@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cpfast.arrays.convert import on_host
 from cpfast.arrays.labels import Labels, is_data_array, is_hdf5, labels_of, taken
 from cpfast.arrays.matching import Match, match
 
@@ -67,7 +68,7 @@ class LazyArray:
             array = array.detach().cpu()
             dtype = _as_numpy(array.new_empty(0)).dtype
         else:
-            dtype = array.dtype
+            dtype = np.dtype(np.float32) if str(array.dtype) == "bfloat16" else array.dtype
         labels = Labels({f"axis {axis}": int(size) for axis, size in enumerate(array.shape)}, {})
         reader = partial(read_in_slices, partial(_read_slices, array))
         direct = is_hdf5(array)
@@ -242,4 +243,4 @@ def _as_numpy(values: Any) -> NDArray[Any]:
         values = values.float()  # NumPy has no bfloat16.
     if np.ma.is_masked(values):
         return values.astype(np.result_type(np.float32, values.dtype)).filled(np.nan)
-    return np.asarray(values)
+    return np.asarray(on_host(values))

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cpfast.arrays.convert import on_host
 from cpfast.arrays.devices import to_device
 from cpfast.arrays.dimensions import INITS
 from cpfast.arrays.labels import Coordinate, Labels, has_names, labels_of
@@ -124,7 +125,7 @@ def as_label(where: str, value: object) -> Label:
     """Text or a Python number. Anything else, such as a pandas `Interval`, goes by its text."""
     if type(value) in (str, int):
         return value  # type: ignore[return-value]
-    if isinstance(value, Tensor | np.ndarray) or has_names(value):
+    if isinstance(value := on_host(value), np.ndarray) or has_names(value):
         value = _as_array(value)[()]
     label: Label
     if isinstance(value, bytes):
@@ -187,15 +188,13 @@ def _months(where: str, name: str, starts: Coordinate | None) -> list[int]:
 
 
 def _as_array(given: Any) -> NDArray[Any]:
-    if isinstance(given, Tensor):
-        values = given.detach().cpu()
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
         return np.where(given.mask, np.array(None), given.data)
     if isinstance(given, list | tuple):
         # NumPy would make text of the numbers in a mixed list.
-        return np.array([_as_array(x)[()] if isinstance(x, Tensor) else x for x in given], object)
-    return np.asarray(given.get() if hasattr(given, "__cuda_array_interface__") else given)
+        labels = [x[()] if type(x) is np.ndarray else x for x in map(on_host, given)]
+        return np.array(labels, object)
+    return np.asarray(on_host(given))
 
 
 def _is_no_label(value: object) -> bool:

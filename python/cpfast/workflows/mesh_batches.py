@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.utils.data import SequentialSampler
 
-from cpfast.arrays.convert import is_list_of_arrays
+from cpfast.arrays.convert import as_raw_tensor, is_list_of_arrays
 
 _NAMES = ("mask", "weights")
 
@@ -18,7 +17,9 @@ def of_one_size(batch: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         return
     for i in range(len(batch["y"])):
         yield {
-            key: torch.as_tensor(value[i])[None] if is_list_of_arrays(value) else value
+            key: as_raw_tensor(value[i], f"a batch's {key!r}", "calibrate_model")[None]
+            if is_list_of_arrays(value)
+            else value
             for key, value in batch.items()
         }
 

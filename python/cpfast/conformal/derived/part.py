@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cpfast.arrays.convert import on_host
 from cpfast.arrays.devices import to_device
 from cpfast.arrays.labels import Labels
 from cpfast.conformal.band_file import Parts
@@ -104,7 +105,7 @@ def _entries(index: object, guarantee: Guarantee) -> dict[int, Any]:
         )
     for place in dots:
         entries[place : place + 1] = [slice(None)] * (count + 1 - len(entries))
-    if sum(np.ndim(_on_host(each)) > 0 for each in entries) > 1:
+    if sum(np.ndim(on_host(each)) > 0 for each in entries) > 1:
         raise IndexError(
             f"{_WHERE}: the index has several lists, which NumPy would pair up. Take one axis at "
             "a time, as in band[[0, 2]][:, [1, 3]]."
@@ -112,13 +113,9 @@ def _entries(index: object, guarantee: Guarantee) -> dict[int, Any]:
     return dict(enumerate(entries, 1))
 
 
-def _on_host(entry: object) -> Any:
-    return entry.cpu().numpy() if isinstance(entry, Tensor) else entry
-
-
 def _positions(axis: int, size: int, entry: object) -> NDArray[np.intp]:
     """Without an axis of their own for an integer."""
-    given = entry if isinstance(entry, slice) else np.asarray(_on_host(entry))
+    given = entry if isinstance(entry, slice) else np.asarray(on_host(entry))
     if not isinstance(given, slice) and given.size:
         if given.ndim > 1 or given.dtype.kind not in ("iub" if given.ndim else "iu"):
             advice = " A stratum's band is band.strata[label]." * isinstance(entry, str)
@@ -155,7 +152,8 @@ def _least_share(whole: Guarantee, part: Guarantee, cut: _Cut) -> Fraction:
     """Of a group's weight that the part keeps, over the groups that keep any."""
     if whole.own_weights:
         return Fraction(0)
-    weights = torch.ones((), dtype=torch.float64) if whole.weights is None else whole.weights
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    weights = one if whole.weights is None else whole.weights
     weights = (weights if whole.mask is None else weights * whole.mask.cpu()).expand(whole.field)
     totals = cut.values(weights.sum([axis - 1 for axis in whole.over], keepdim=True))
     kept = cut.values(weights)

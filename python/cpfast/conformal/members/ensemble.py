@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import Data, as_count, as_tensor, for_kernels, like
@@ -135,9 +134,7 @@ def _as_array(array: Any) -> Any:
             f"{_WHERE}: array is a list of {len(shapes)} different shapes. It must form one array. "
             "For meshes of different sizes, pass each one's mean as pred and its std as scale."
         )
-    if all(map(torch.is_tensor, array)):
-        return torch.stack([*array])
-    return as_tensor(array, "array", _WHERE).numpy()
+    return like(as_tensor(array, "array", _WHERE), array[0])
 
 
 def _axis_number(array: Any, axis: int | str) -> int:
