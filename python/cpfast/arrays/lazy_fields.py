@@ -293,7 +293,8 @@ def _only_shapes_tell(given: Labels, field: Labels) -> bool:
 
 def _buffer(entries: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """PyTorch aligns it for the kernels."""
-    return torch.empty(entries * dtype.itemsize, dtype=torch.uint8).numpy().view(dtype)
+    memory = torch.empty(entries * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    return memory.numpy().view(dtype)
 
 
 def _read_into(array: LazyArray, block: Tile, buffer: NDArray[Any]) -> NDArray[Any]:

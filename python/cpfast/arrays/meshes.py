@@ -105,7 +105,7 @@ class MeshFields(Fields):
             value = given[name]
             if isinstance(value, int | float) and name == "scale":
                 dtype = torch.promote_types(lists["pred"][0].dtype, torch.float32)
-                value = torch.tensor(value, dtype=dtype)
+                value = torch.tensor(value, dtype=dtype, device="cpu")
             lists[name] = _spread(where, name, value, shapes, device, waiting)
         if checks is None:
             waiting.read()

@@ -105,8 +105,9 @@ def coverage_by_difficulty(
     sums = edges.new_zeros((4, len(edges) - 1))
     for rated, covered, width in _entries(band, fields, given):
         places, sized = torch.bucketize(rated, edges[1:]), ~width.isnan()
-        for total, values in zip(sums, (None, covered, width.where(sized, 0), sized), strict=True):
-            total += places.bincount(None if values is None else values.double(), len(total))
+        parts = (torch.ones_like(sized), covered, width.where(sized, 0), sized)
+        for total, values in zip(sums, parts, strict=True):
+            total.index_add_(0, places, values.double())
     entries, covered, widths, sized = sums
     figures = (edges, covered / entries, widths / sized, entries.long())
     return DifficultyCoverage(*(like(each, array_of(pred)) for each in figures))
@@ -155,7 +156,7 @@ def _edges(
     if some is None:
         raise ValueError(f"{where}: no entry has both a truth and a radius.")
     bins = min(bins, kept)
-    inner = some[:kept].sort().values[torch.arange(1, bins) * kept // bins - 1]
+    inner = some[:kept].sort().values[torch.arange(1, bins, device=some.device) * kept // bins - 1]
     return torch.cat([extremes[:1], torch.cat([inner, extremes[1:]]).unique()])
 
 

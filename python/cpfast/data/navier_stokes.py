@@ -120,7 +120,7 @@ class _Flow:
         self.grid = nx, ny = field.shape[1], field.shape[2]
         self.viscosity, self.forced = viscosity, forcing
         self.device, self.dtype = field.device, field.dtype.to_complex()
-        i, j = torch.arange(nx, dtype=torch.float64), torch.arange(ny, dtype=torch.float64)
+        i, j = (torch.arange(size, dtype=torch.float64, device="cpu") for size in self.grid)
         mx, my = ((i + nx // 2) % nx - nx // 2)[:, None], j[: ny // 2 + 1]
         kept = (3 * mx.abs() < nx) & (3 * my < ny)
         kx, ky = 2 * math.pi * mx, 2 * math.pi * my

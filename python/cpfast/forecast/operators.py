@@ -105,11 +105,12 @@ def _build(
     dropout = as_number(dropout, "dropout", where, below=1)
     seed = as_count(seed, "seed", where, least=0)
     neuraloperator.load()  # Whatever its import draws must not come from the seed's stream.
-    with seeded(Draws.PRIVATE, torch.device("cpu"), seed):
+    # The spectral weights are complex64 whatever the default dtype, so the others must match.
+    with torch.device("cpu") as cpu, seeded(Draws.PRIVATE, cpu, seed):
         if name == "fno":
-            return neuraloperator.fno(modes, channels, width, dropout)
+            return neuraloperator.fno(modes, channels, width, dropout).float()
         if name == "tfno":
-            return neuraloperator.tfno(modes, channels, width, dropout, rank)
+            return neuraloperator.tfno(modes, channels, width, dropout, rank).float()
         if name == "uno":
-            return neuraloperator.uno(modes, channels, width, dropout, lifting)
+            return neuraloperator.uno(modes, channels, width, dropout, lifting).float()
     raise ValueError(f"{where}: name is {name!r}. It must be 'fno', 'tfno' or 'uno'.")

@@ -31,7 +31,8 @@ def on_sources(job: Callable[[Source], tuple[Tensor, ...]]) -> Trial:
 
 
 def noise(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape)))
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, dtype=dtype, generator=generator, device="cpu")
 
 
 def noise_field(points: int, channels: int, device: torch.device) -> Tensor:
@@ -56,7 +57,8 @@ def _source(
     shape: tuple[int, int], dtype: torch.dtype, score: ScoreKind, device: torch.device
 ) -> Source:
     generator = torch.Generator().manual_seed(shape[0])
-    truth, pred, upper, scale, luck = torch.randn(5, *shape, generator=generator).to(device, dtype)
+    values = torch.randn(5, *shape, generator=generator, device="cpu")
+    truth, pred, upper, scale, luck = values.to(device, dtype)
     truth[luck > 2] = torch.nan
     pred[luck < -3] = torch.inf
     if shape[1] == 128:

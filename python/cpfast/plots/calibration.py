@@ -128,7 +128,7 @@ def _pick_observed(truth: Tensor, points: int, seed: int) -> tuple[Tensor, ...]:
     if not len(observed):
         raise ValueError("plot_intervals: truth has no finite value. It needs at least one.")
     draw = np.random.default_rng(seed).choice(len(observed), min(points, len(observed)), False)
-    index = torch.unravel_index(observed[torch.as_tensor(draw)], truth.shape)
+    index = torch.unravel_index(observed[draw], truth.shape)
     order = truth[index].argsort()
     return tuple(axis[order] for axis in index)
 

@@ -224,7 +224,7 @@ class OnlineBand:
             write_band(file.create_group("band"), self._first._parts())
             file.attrs["time"] = time
             if self._has_leads:
-                write_tensor(file, "delays", torch.tensor(self._delays))
+                write_tensor(file, "delays", torch.tensor(self._delays, device="cpu"))
             for name, tensor in state.items():
                 write_tensor(file, name, tensor)
 

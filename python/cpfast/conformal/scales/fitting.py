@@ -71,13 +71,18 @@ def errors_grow(fields: Fields) -> bool:
             errors = errors.where(fields.mask[rows], torch.nan)
         for end, part in zip(means, (errors[:, :quarter], errors[:, -quarter:]), strict=True):
             end[rows] = part.flatten(1).nanmean(1)
-    early, late = means.nanmedian(1).values.tolist()
+    early, late = _median(means, 1).flatten().tolist()
     return bool(late > 2 * early)
 
 
 def is_held_out(places: Tensor) -> Tensor:
     """Which places in a `Fitting`'s order judge a network, and do not train it."""
     return places % 5 == 1
+
+
+def _median(values: Tensor, dim: int) -> Tensor:
+    """Of all but the NaNs, keeping `dim`. In deterministic mode torch takes none on a GPU."""
+    return values.cpu().nanmedian(dim, keepdim=True).values.to(values.device)
 
 
 def _errors(block: Block, _: Tensor, errors: Tensor) -> Tensor:
@@ -158,11 +163,11 @@ class Fitting:
     def _typical(self, measure: Measure) -> Tensor:
         """Each slice's positive mean of the stacked measures, barely moved by a wild sample."""
         means = self._means(measure)
-        median = means.where(means > 0, torch.nan).nanmedian(1, keepdim=True).values
+        median = _median(means.where(means > 0, torch.nan), 1)
         typical = means.minimum(5 * median).nanmean(1)
         known = (typical > 1e-30) & typical.isfinite()
         rows = typical.where(known, torch.nan).reshape(len(typical), -1)
-        fallback = rows.nanmedian(1, keepdim=True).values.nan_to_num(1.0)
+        fallback = _median(rows, 1).nan_to_num(1.0)
         return rows.where(~rows.isnan(), fallback).view(typical.shape)
 
     def _pattern(self, level: Tensor) -> Tensor:
@@ -199,12 +204,12 @@ class Fitting:
             )
 
         smoothing, floor = min(((s, f) for s in range(SMOOTHINGS) for f in _FLOORS), key=width)
-        chosen = (torch.arange(SMOOTHINGS) == smoothing).float()
+        chosen = (torch.arange(SMOOTHINGS, device="cpu") == smoothing).float()
         return {"typical": typical, "smoothing": chosen, "floor": chosen.new_tensor([floor])}
 
     def _learned(self, known: dict[str, Tensor]) -> dict[str, Tensor]:
         centres = self._means(lambda block, forecast, _: block.of(forecast[:1]))
-        average = centres[0].nanmedian(0).values.nan_to_num()
+        average = _median(centres[0], 0)[0].nan_to_num()
         typical = self._typical(lambda block, forecast, _: magnitudes(block, forecast, average))
         fitted = known | {"average": average, "typical": typical}
         with torch.inference_mode(False):

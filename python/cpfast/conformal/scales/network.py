@@ -13,12 +13,21 @@ def network_shapes(features: int) -> dict[str, tuple[int, ...]]:
     return {"hidden": (features + 1, HIDDEN), "output": (HIDDEN + 1, 1)}
 
 
+def _product_dtype() -> torch.dtype:
+    """float32, unless torch is set to round its products, which would move a band."""
+    try:
+        return torch.float32 if torch.get_float32_matmul_precision() == "highest" else torch.float64
+    except RuntimeError:  # A lower precision was set for one backend, through `fp32_precision`.
+        return torch.float64
+
+
 def predict(layers: dict[str, Tensor], inputs: Tensor) -> Tensor:
     """A positive factor for each row of `inputs` [entries, features]."""
-    hidden, output = layers["hidden"], layers["output"]
+    dtype = _product_dtype()
+    hidden, output = layers["hidden"].to(dtype), layers["output"].to(dtype)
     with torch.autocast(inputs.device.type, enabled=False):
-        units = torch.addmm(hidden[-1], inputs, hidden[:-1]).relu_()
-        return torch.addmm(output[-1], units, output[:-1])[:, 0].clamp(-6, 6).exp()
+        units = torch.addmm(hidden[-1], inputs.to(dtype), hidden[:-1]).relu_()
+        return torch.addmm(output[-1], units, output[:-1])[:, 0].clamp(-6, 6).exp().float()
 
 
 def train(
@@ -29,7 +38,7 @@ def train(
     Training starts from a constant, which therefore stays if the features tell nothing.
     """
     shapes = network_shapes(inputs.shape[1])
-    hidden = torch.randn(shapes["hidden"], generator=generator, dtype=inputs.dtype)
+    hidden = torch.randn(shapes["hidden"], generator=generator, dtype=inputs.dtype, device="cpu")
     layers = {"hidden": hidden / len(hidden) ** 0.5, "output": inputs.new_zeros(shapes["output"])}
     layers["output"][-1] = errors.quantile(quantile).clamp(min=0.01).log()
     optimiser = torch.optim.Adam([layer.requires_grad_() for layer in layers.values()])
@@ -50,6 +59,7 @@ def train(
             least = found if step else found - _LEAST_GAIN * found
         optimiser.param_groups[0]["lr"] = 0.01 * (1 - step / _STEPS)
         optimiser.zero_grad()
-        loss(training[torch.randint(len(training), (_BATCH,), generator=generator)]).backward()
+        drawn = torch.randint(len(training), (_BATCH,), generator=generator, device="cpu")
+        loss(training[drawn]).backward()
         optimiser.step()
     return best

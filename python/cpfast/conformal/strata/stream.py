@@ -78,7 +78,7 @@ class StratifiedStream(Stream):
         text = bytearray(json.dumps([*self._samples]).encode())
         return super().tensors() | {
             "strata": torch.frombuffer(text, dtype=torch.uint8),
-            "strata_samples": torch.tensor([*self._samples.values()]),
+            "strata_samples": torch.tensor([*self._samples.values()], device="cpu"),
         }
 
     def _stream_of(self, label: Label) -> Stream:

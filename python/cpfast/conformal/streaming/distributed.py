@@ -136,7 +136,8 @@ class _Wire:
     def _write(self, packet: Packet, move: Callable[[Tensor], object]) -> None:
         layout = {name: [str(each.dtype), each.shape] for name, each in packet.tensors.items()}
         header = bytearray(json.dumps([packet.facts, layout]).encode())
-        opening = torch.tensor([len(header)]), torch.frombuffer(header, dtype=torch.uint8)
+        length = torch.tensor([len(header)], device="cpu")
+        opening = length, torch.frombuffer(header, dtype=torch.uint8)
         for tensor in (*opening, *packet.tensors.values()):
             self._carry(tensor.to(self._device).contiguous(), move)
 

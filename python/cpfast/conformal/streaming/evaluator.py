@@ -66,8 +66,9 @@ class Evaluator(Accumulator):
             history=history,
         )  # fmt: skip
         tally = band._thresholds.tally(fields).tensors()
-        tally["gives_tensors"] = torch.tensor([torch.is_tensor(band._intake.example_of(pred))])
-        tally["gives_names"] = torch.tensor([fields.form.labels is not None])
+        gives_tensors = torch.is_tensor(band._intake.example_of(pred))
+        tally["gives_tensors"] = torch.tensor([gives_tensors], device="cpu")
+        tally["gives_names"] = torch.tensor([fields.form.labels is not None], device="cpu")
         self._add({}, tally, fields.shape[0], where)
         return self
 
@@ -101,8 +102,8 @@ class Evaluator(Accumulator):
             return {}
         return self._sums | {
             **{name: torch.cat(parts, dim=1) for name, parts in self._by_sample.items()},
-            "gives_tensors": torch.tensor([self._gives_tensors]),
-            "gives_names": torch.tensor([self._gives_names]),
+            "gives_tensors": torch.tensor([self._gives_tensors], device="cpu"),
+            "gives_names": torch.tensor([self._gives_names], device="cpu"),
         }
 
     @locked

@@ -137,9 +137,9 @@ class Stream:
             for i, side in enumerate(self.sides)
             for name, tensor in side.tensors().items()
         }
-        state["gives_tensors"] = torch.tensor([self.recipe.tensors])
+        state["gives_tensors"] = torch.tensor([self.recipe.tensors], device="cpu")
         if self.listed:
-            state["listed"] = torch.tensor([True])
+            state["listed"] = torch.tensor([True], device="cpu")
         if (probe := self.recipe.probe(self._like)) is not None:
             state["score_probe"] = probe
         if guarantee.labels is not None:

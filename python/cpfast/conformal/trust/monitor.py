@@ -257,7 +257,8 @@ class Monitor:
             if mask is None
             else self._resident.get("mask", device, lambda: to_device(mask, device))
         )
-        parts = self._novelty(Samples(space, placed, fields.pred, own, torch.arange(count)))
+        rows = torch.arange(count, device="cpu")
+        parts = self._novelty(Samples(space, placed, fields.pred, own, rows))
         form = fields.form if has_names(given) else Form(given)
         return parts, _BySample(form, len(space.field), single, device)
 

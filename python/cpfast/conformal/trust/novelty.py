@@ -106,8 +106,8 @@ class Novelty:
     @classmethod
     def fit(cls, samples: Samples) -> "Novelty":
         cells = Cells(*(each.cpu() for each in Cells.fit(samples)))
-        _, vectors = cls(samples.space, cells, {}, torch.empty(2, 0))._measure(samples)
-        folds = torch.arange(len(samples.rows)) % _FOLDS
+        _, vectors = cls(samples.space, cells, {}, cells.mean.new_empty(2, 0))._measure(samples)
+        folds = torch.arange(len(samples.rows), device="cpu") % _FOLDS
         held_out = []
         for left_out in folds == folds.unique()[:, None]:
             others = Cells.fit(samples._replace(rows=samples.rows[~left_out]))

@@ -1,7 +1,7 @@
 """A few numbers for each slice of a sample, and how far they lie from those of other samples."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,14 +26,15 @@ class Spectrum(NamedTuple):
     @classmethod
     def of(cls, space: Space) -> "Spectrum":
         sizes = [space.field[axis - 1] for axis in space.grid]
+        on_host: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         tapers = [
-            torch.ones(size, dtype=torch.float64)
+            torch.ones(size, **on_host)
             if axis in space.periodic
-            else torch.hann_window(size + 2, periodic=False, dtype=torch.float64)[1:-1]
+            else torch.hann_window(size + 2, periodic=False, **on_host)[1:-1]
             for axis, size in zip(space.grid, sizes, strict=True)
         ]
-        waves = [torch.fft.fftfreq(size, dtype=torch.float64) for size in sizes[:-1]]
-        waves.append(torch.fft.rfftfreq(sizes[-1], dtype=torch.float64))
+        waves = [torch.fft.fftfreq(size, **on_host) for size in sizes[:-1]]
+        waves.append(torch.fft.rfftfreq(sizes[-1], **on_host))
         squares = torch.stack(torch.meshgrid(waves, indexing="ij")).flatten(1).square().T
         total = squares.sum(1, keepdim=True)
         octaves = (total.sqrt() * max(sizes)).clamp(min=1).log2()

@@ -85,7 +85,7 @@ class Trainer:
 
     def validate(self, trajectories: Tensor) -> float:
         """The mean loss on one fixed window of each trajectory, their starts spread over time."""
-        samples = torch.arange(len(trajectories))
+        samples = torch.arange(len(trajectories), device="cpu")
         starts = samples * self._starts(trajectories) // len(samples)
         batches = torch.stack([samples, starts], dim=1).split(self._settings.batch_size)
         device, seed = self._stepper.device, self._settings.seed
@@ -101,7 +101,7 @@ class Trainer:
             watch, rows = ReplayWatch(0), self._settings.batch_size
             frames = self._trajectories[:, : self._settings.history]
             with watch.drawing(draws), torch.enable_grad():
-                trial.unroll(Batch(frames[torch.arange(min(rows, 2)) % len(frames)]), 1)
+                trial.unroll(Batch(frames[[0, -1][:rows]]), 1)
             if watch.replayed:
                 return Draws.GLOBAL
         return draws
@@ -112,8 +112,10 @@ class Trainer:
     def _loss(self, trajectories: Tensor, batch: Tensor) -> Tensor:
         """Each window's RMS error in units of the channels' std, averaged over (sample, start)."""
         history, steps = self._settings.history, self._settings.steps
-        frames = trajectories[batch[:, :1], batch[:, 1:] + torch.arange(history + steps)]
+        times = batch[:, 1:] + torch.arange(history + steps, device="cpu")
+        frames = trajectories[batch[:, :1], times]
         frames = frames.to(self._stepper.device, self._stepper.dtype)
+        torch.clear_autocast_cache()  # A caller's autocast would reuse its copies of old weights.
         pred = self._stepper.unroll(Batch(frames[:, :history]), steps)
         error = ((pred - frames[:, history:]) / self._std).flatten(1)
         return torch.linalg.vector_norm(error, dim=1).mean() / math.sqrt(error.shape[1])

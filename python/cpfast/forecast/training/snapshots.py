@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from cpfast.arrays.convert import Data, as_count
@@ -77,6 +78,7 @@ class Training:
         return f"Training({len(self.snapshots)} snapshots from {len(self.epochs)} epochs)"
 
 
+@torch.inference_mode(False)  # That mode records no gradients, whatever is asked within it.
 def train_snapshots(
     model: nn.Module,
     trajectories: Data,

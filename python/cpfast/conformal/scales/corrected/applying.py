@@ -38,13 +38,18 @@ def smoothed_widths(layout: Layout, widths: Tensor, inputs: Tensor) -> list[Tens
     return [each.nan_to_num(1.0) for each in layout.frame_space.smoothings(known)]
 
 
+def _rounds_convolutions(device: torch.device) -> bool:
+    """Whether float32 may become TF32 or bfloat16, which would move a band made elsewhere."""
+    on_cpu = getattr(torch.backends.mkldnn, "conv", None)  # From torch 2.9.
+    return device.type == "cuda" or getattr(on_cpu, "fp32_precision", None) in ("tf32", "bf16")
+
+
 def corrected_fields(frames: Frames, smoothing: int) -> Fields:
     """The frames' fields, with the predictions moved and with the fitted scale."""
     layout, fields, fitted = frames.layout, frames.fields, frames.fitted
     assert fields.pred is not None
     network, size = UNet(layout), frames_at_once(layout, fields.device)
-    # A GPU rounds float32 convolutions to TF32, which would move a band that was made on a CPU.
-    precision = torch.float64 if fields.pred.is_cuda else torch.float32
+    precision = torch.float64 if _rounds_convolutions(fields.device) else torch.float32
     layers = network.layers(fitted["weights"].to(precision))
     dtype = compute_dtype([fields.pred, fields.upper, fields.scale])
     shift, scale = (fields.pred.new_empty(fields.shape, dtype=dtype) for _ in range(2))

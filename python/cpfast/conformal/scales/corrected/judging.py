@@ -87,7 +87,9 @@ class Judge:
         ratios = (errors.abs() / widths)[known]
         if len(ratios) == 0:
             return ratios
-        halves = widths * ratios.kthvalue(max(1, round(self._quantile * len(ratios)))).values
+        # In deterministic mode, older versions of torch refuse kthvalue on a GPU.
+        above = len(ratios) - max(1, round(self._quantile * len(ratios)))
+        halves = widths * ratios.topk(above + 1).values[-1]
         losses = halves + (errors.abs() - halves).relu() / (1 - self._quantile)
         by_frame = torch.stack([losses.where(known, 0.0), known.float()]).flatten(2).sum(2)
         totals = by_frame.new_zeros((2, len(self._samples))).index_add_(1, self._owners, by_frame)

@@ -32,7 +32,7 @@ class Whitening(NamedTuple):
             given, wanted = map(network.patched, (inputs, errors.nan_to_num(0.0)[:, None]))
             values = torch.cat([given, wanted, torch.ones_like(given[..., :1])], 2).double()
             total = total + values.mT @ values
-        sums, size = torch.as_tensor(total).cpu(), given.shape[2]
+        sums, size = torch.as_tensor(total, device="cpu"), given.shape[2]
         count = sums[0, -1, -1]
         means = sums[:, -1, :-1] / count
         covariance = sums[:, :-1, :size] / count - means[:, :, None] * means[:, None, :size]
