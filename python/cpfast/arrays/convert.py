@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from cpfast.arrays.devices import borrow, is_from, is_on_gpu, lend_to_cupy
 from cpfast.arrays.labels import has_names
@@ -237,7 +238,7 @@ def _from_dlpack(array: Any) -> Tensor:
     # torch would abort on negative strides, and NumPy refuses bfloat16.
     with suppress(BufferError, RuntimeError):
         return _from_numpy(np.from_dlpack(array))
-    return torch.from_dlpack(array)
+    return from_dlpack(array)
 
 
 def _unsharded(array: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 _HUGE_PAGE = 2**21
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
@@ -68,7 +69,7 @@ def borrow(array: Any) -> Tensor:
             torch.cuda.synchronize(device)
             tensor = torch.as_tensor(array, device=device)
         else:
-            tensor = torch.from_dlpack(array)
+            tensor = from_dlpack(array)
     _hold_until_done(tensor, torch.cuda.current_stream(device), array)
     return tensor
 
