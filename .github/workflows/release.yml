@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      # The builder image and torch's CUDA libraries need more than the 14 GB that a runner promises.
+      # The builder image and torch's CUDA libraries may not fit on a runner as it comes.
       - name: Remove toolchains that the build does not use
         run: |
           sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift \
