@@ -251,7 +251,9 @@ class Monitor:
             if mask is None
             else self._cache.get("mask", device, lambda: to_device(mask, device))
         )
-        parts = self._novelty(Inputs(space, placed, batch.pred, own, torch.arange(count)))
+        parts = self._novelty(
+            Inputs(space, placed, batch.pred, own, torch.arange(count, device="cpu"))
+        )
         return parts, _BySample(given.form, len(space.field), device)
 
     def _rank(self, parts: Tensor) -> Tensor:

@@ -128,9 +128,9 @@ def plot_intervals(
 def _pick_observed(truth: Tensor, points: int, seed: int) -> tuple[Tensor, ...]:
     observed = truth.isfinite().flatten().nonzero()[:, 0]
     if not len(observed):
-        raise ValueError("plot_intervals: truth has no finite value. It needs at least one.")
+        raise ValueError("truth has no finite value. It needs at least one.")
     draw = np.random.default_rng(seed).choice(len(observed), min(points, len(observed)), False)
-    index = torch.unravel_index(observed[torch.as_tensor(draw)], truth.shape)
+    index = torch.unravel_index(observed[draw], truth.shape)
     order = truth[index].argsort()
     return tuple(axis[order] for axis in index)
 

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from cpfast.arguments import as_count
-from cpfast.arrays.convert import Data, as_tensor
+from cpfast.arrays.convert import Data, as_tensor, like
 from cpfast.arrays.lazy import is_file
 from cpfast.errors import public
 from cpfast.labels.dimensions import MEMBERS, usual_names
@@ -102,9 +100,7 @@ def _as_array(array: Any) -> Any:
             f"array is a list of {len(shapes)} different shapes. It must form one array. "
             "For meshes of different sizes, pass each one's mean as pred and its std as scale."
         )
-    if all(map(torch.is_tensor, array)):
-        return torch.stack([*array])
-    return as_tensor(array, "array").numpy()
+    return like(as_tensor(array, "array"), array[0])
 
 
 def _axis_number(array: Any, axis: int | str) -> int:

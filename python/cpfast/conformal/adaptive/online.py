@@ -196,7 +196,7 @@ class OnlineBand(Guarded):
             write_band(self._first, file.create_group("band"))
             file.attrs["time"] = self._time
             if self._delays is not None:
-                write_tensor(file, "delays", torch.tensor(self._delays))
+                write_tensor(file, "delays", torch.tensor(self._delays, device="cpu"))
             for label, group in create_groups(file, self._trackers).items():
                 for name, tensor in self._trackers[label].state.items():
                     write_tensor(group, name, tensor)

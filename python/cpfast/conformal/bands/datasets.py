@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
+from cpfast.arrays.convert import on_host
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.guarantees.base import percent
@@ -21,7 +20,7 @@ def dataset_of(applied: Applied) -> Any:
         raise ValueError("meshes of different sizes form no Dataset. Use Band.interval.")
     bounds: Any = applied.interval()
     if not has_names(bounds[0]):
-        plain = (side.cpu() if isinstance(side, Tensor) else side for side in bounds)
+        plain = map(on_host, bounds)
         bounds = [*map(_labels_for(applied).data_array, plain)]
     units = units_stated(form.given) if isinstance(form, LabelledForm) else None
     sides = zip(("lower", "upper"), bounds, strict=True)

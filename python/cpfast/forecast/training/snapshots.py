@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from cpfast.arguments import as_count
@@ -78,6 +79,7 @@ class Training:
 
 
 @public
+@torch.inference_mode(False)  # That mode records no gradients, whatever is asked within it.
 def train_snapshots(
     model: nn.Module,
     trajectories: Data,

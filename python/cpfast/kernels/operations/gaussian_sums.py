@@ -88,7 +88,8 @@ def _by_torch(
 def _trial(source: Source) -> tuple[Tensor, ...]:
     assert source.pred is not None
     std = source.pred.abs() if source.scale is None else source.scale
-    edges, table = torch.arange(1, 30) / 7, torch.arange(60.0).view(30, 2)
+    edges = torch.arange(1, 30, device="cpu") / 7
+    table = torch.arange(60.0, device="cpu").view(30, 2)
     return gaussian_sums(source.pred, std, source.truth, source.mask, half(source), edges, table)
 
 
