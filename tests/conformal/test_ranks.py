@@ -24,7 +24,7 @@ def test_one_less_a_coverage_is_its_decimal(alpha):
 def test_every_coverage_of_four_digits(kind):
     for count in range(1, 10_000):
         alpha = kind(1) - kind(count / 10_000)  # NumPy 1 would widen a float32 beside a plain 1.
-        assert as_share(alpha, "alpha", "") == 1 - Fraction(count, 10_000)
+        assert as_share(alpha, "alpha") == 1 - Fraction(count, 10_000)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_every_coverage_of_four_digits(kind):
     [Fraction(1 - 0.9), Decimal("0.09999999999999998"), 0.1 - 1e-15, 1 / 3, 1e-20, 1 - 2**-53],
 )
 def test_other_alphas_stay_as_they_print(alpha):
-    assert as_share(alpha, "alpha", "") == Fraction(str(alpha))
+    assert as_share(alpha, "alpha") == Fraction(str(alpha))
 
 
 def streamed(pred, truth, alpha, **options):

@@ -75,7 +75,7 @@ def test_permuted_renamed_and_split_data_give_the_same_band(tmp_path_factory, se
     for name, part in zip(rng.permutation(["a", "b"]), (TRUTH[:cut], TRUTH[cut:]), strict=True):
         disguised(part, rng).to_netcdf(folder / f"{name}.nc")
     labels = labels_of("pred", PRED)
-    truth = lazy(folder).aligned("truth", "pred", labels)
+    truth = aligned("truth", lazy(folder), labels, False)
     assert_array_equal(truth.read(), TRUTH)
     block = (slice(2, 9), slice(1, 3), slice(0, 3, 2), slice(1), slice(1, 3))
     assert_array_equal(truth.read(block), TRUTH[block])
@@ -138,16 +138,14 @@ def test_variables_match_by_name_or_else_by_position(tmp_path, levels):
     assert_array_equal(on_field(pred, field), given.transpose("init", ...))
 
 
-def test_files_without_names_go_by_position_only_if_asked(tmp_path):
+def test_files_without_names_go_by_position(tmp_path):
     np.save(tmp_path / "a.npy", PRED.values)
     plain, named = (
         lazy(tmp_path / "a.npy", axes="sample,time,channel,x,y"),
         saved(PRED, tmp_path / "a.nc"),
     )
     assert (plain.named, named.named) == (False, True)
-    with pytest.raises(ValueError, match="same ones"):
-        plain.aligned("truth", "pred", named.labels)
-    assert_array_equal(plain.aligned("f", "a", "b", named.labels, by_position=True).read(), PRED)
+    assert_array_equal(aligned("truth", plain, named.labels, False).read(), PRED)
     assert_array_equal(on_field(plain, field_of(named)), PRED)
 
 
@@ -163,7 +161,7 @@ def test_a_folder_of_different_regions_can_be_read_but_not_matched(tmp_path):
 def test_a_folder_with_a_start_time_in_each_file(tmp_path):
     for i in range(3):
         PRED[2 - i].to_netcdf(tmp_path / f"{i}.nc")
-    found = lazy(tmp_path).aligned("a", "b", labels_of("b", PRED[:3]))
+    found = aligned("a", lazy(tmp_path), labels_of("b", PRED[:3]), False)
     assert_array_equal(found.read(), PRED[:3])
 
 
@@ -182,5 +180,5 @@ def test_hdf5_dimension_scales_are_coordinates(tmp_path):
         file["u"].dims[0].label, file["u"].dims[1].label = "sample", "lon"
         file["lon"].make_scale()
         file["u"].dims[1].attach_scale(file["lon"])
-    found = lazy(tmp_path / "a.h5").aligned("f", "a", "b", labels_of("f", "b", PRED[:, 0, 0, 0]))
+    found = aligned("a", lazy(tmp_path / "a.h5"), labels_of("b", PRED[:, 0, 0, 0]), False)
     assert_array_equal(found.read(), PRED[:, 0, 0, 0])

@@ -14,6 +14,7 @@ import cpfast
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import calls
+from cpfast.kernels.device_cache import DeviceCache
 
 
 class Persistence(nn.Module):
@@ -123,7 +124,7 @@ def contents(value, path="result"):
     """Each number or array in a result, and in cpfast's objects there, by its path."""
     if isinstance(value, xr.Dataset):
         value = dict(value)
-    elif type(value).__module__.startswith("cpfast") and not isinstance(value, Resident | tuple):
+    elif type(value).__module__.startswith("cpfast") and not isinstance(value, DeviceCache | tuple):
         value = getattr(value, "__dict__", None)
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -20,14 +20,14 @@ def as_names(value: str | Sequence[str] | None, argument: str) -> Names | None:
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise TypeError(
-            f"open_trajectories: {argument} is {value!r}. Pass a sequence of names, or one string "
+            f"{argument} is {value!r}. Pass a sequence of names, or one string "
             "with commas between them."
         )
     stripped = tuple(name.strip() for name in names)
     twice = repeated(with_roles(stripped)) if argument == "axes" else repeated(stripped)
     if not stripped or not all(stripped) or twice:
         fault = f"names {twice[0]!r} twice" if twice else "lacks a name"
-        raise ValueError(f"open_trajectories: {argument} is {value!r}, which {fault}.")
+        raise ValueError(f"{argument} is {value!r}, which {fault}.")
     return stripped
 
 

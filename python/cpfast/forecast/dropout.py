@@ -125,7 +125,7 @@ def _switch_on(stepper: Stepper, rate: float | None, undo: Runner) -> Masks:
     has_rates = bool(active) or any(called)
     if rate is None and not has_rates:
         raise ValueError(
-            "mc_dropout: the model has no dropout with a rate above 0, so every rollout would be "
+            "the model has no dropout with a rate above 0, so every rollout would be "
             "the same. Pass rate=0.05 to add dropout."
         )
     if called or (may_call and active):
@@ -177,7 +177,7 @@ def _add(model: nn.Module, rate: float, drop: Callable[..., Tensor], undo: ExitS
     layers = [module for module in modules_of(model) if isinstance(module, _WEIGHT_LAYERS)]
     if not layers:
         raise ValueError(
-            f"mc_dropout: rate={rate} needs a dropout, linear or convolution layer, and this "
+            f"rate={rate} needs a dropout, linear or convolution layer, and this "
             f"{type(model).__name__} has none. Put torch.nn.Dropout layers into it."
         )
 

@@ -93,7 +93,7 @@ class Transform:
         start = cls.identity(ndim=ndim)
         pair = [_as_axis(axis, ndim) for axis in axes]
         if len(pair) != 2 or pair[0] == pair[1]:
-            raise ValueError(f"Transform: axes is {axes}. Name two different space axes.")
+            raise ValueError(f"axes is {axes}. Name two different space axes.")
         other = dict(zip(pair, reversed(pair), strict=True))
         return replace(start, _axes=tuple(other.get(i, i) for i in range(ndim)))
 
@@ -104,7 +104,7 @@ class Transform:
         Each share must come to a whole number of cells.
         """
         if not all(math.isfinite(period) for period in periods):
-            raise ValueError(f"Transform: the shift is {periods}. It must be finite.")
+            raise ValueError(f"the shift is {periods}. It must be finite.")
         shares = (Fraction(float(p)).limit_denominator(_LARGEST_GRID) % 1 for p in periods)
         return replace(cls.identity(ndim=len(periods)), _periods=tuple(shares))
 
@@ -130,7 +130,7 @@ class Transform:
                 such as vorticity in three dimensions, both turns and changes sign.
         """
         if not kinds or not all(kind in _KINDS for kind in kinds):
-            raise ValueError(f"Transform: kinds are {kinds}. Each must be one of {_KINDS}.")
+            raise ValueError(f"kinds are {kinds}. Each must be one of {_KINDS}.")
         return replace(self, _kinds=kinds)
 
     def inverse(self) -> "Transform":
@@ -148,7 +148,7 @@ class Transform:
             return NotImplemented
         if first.ndim != self.ndim or len({self._kinds, first._kinds} - {()}) > 1:
             raise ValueError(
-                f"Transform: cannot compose {self} with {first}. Their numbers of space axes and "
+                f"cannot compose {self} with {first}. Their numbers of space axes and "
                 "their kinds of channel must agree."
             )
         periods = zip(self._turn(first._periods), self._periods, strict=True)
@@ -264,7 +264,7 @@ def _as_integer(value: int, name: str) -> int:
 def _as_axis(axis: int, ndim: int) -> int:
     if not -ndim <= _as_integer(axis, "axis") < ndim:
         raise ValueError(
-            f"Transform: axis {axis} is not one of {ndim} space axes. They count from 0; "
+            f"axis {axis} is not one of {ndim} space axes. They count from 0; "
             "pass ndim for a field with more."
         )
     return int(axis) % ndim

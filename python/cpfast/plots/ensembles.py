@@ -35,7 +35,7 @@ def plot_rank_histogram(metrics: EnsembleMetrics, *, ax: Axes | None = None) -> 
     """
     if not isinstance(metrics, EnsembleMetrics):
         raise TypeError(
-            f"plot_rank_histogram: metrics is a {type(metrics).__name__}. Pass what "
+            f"metrics is a {type(metrics).__name__}. Pass what "
             "ensemble_metrics returned, or with along= one entry of its list."
         )
     shares = metrics.rank_histogram

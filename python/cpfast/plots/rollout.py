@@ -61,11 +61,11 @@ def plot_rollout(
     shape = fields[0].shape
     if any(field.shape != shape for field in fields) or not 3 <= len(shape) <= 5 or 0 in shape:
         raise ValueError(
-            f"plot_rollout: truth, mean and std have shapes {[f.shape for f in fields]}. They "
+            f"truth, mean and std have shapes {[f.shape for f in fields]}. They "
             "must be one sample each, as [steps, channel, *space]; take one with mean[0]."
         )
     if as_count(channel, "channel", least=0) >= shape[1]:
-        raise ValueError(f"plot_rollout: channel is {channel}. It must be below {shape[1]}.")
+        raise ValueError(f"channel is {channel}. It must be below {shape[1]}.")
     leads = choose_leads(leads, shape[0])
     actual, centre, spread = (field[np.array(leads) - 1, channel] for field in fields)
     missing = np.isnan(actual)

@@ -32,7 +32,7 @@ def plot_training(epochs: Sequence["Epoch"]) -> Figure:
         'epoch'
     """
     if not epochs:
-        raise ValueError("plot_training: epochs is empty. Pass train_snapshots(...).epochs.")
+        raise ValueError("epochs is empty. Pass train_snapshots(...).epochs.")
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, 1))
     numbers = [epoch.number for epoch in epochs]

@@ -31,7 +31,7 @@ class Pattern:
     def parse(cls, text: object, name: str) -> "Pattern":
         """Check `wrap`'s argument `name`."""
         if not isinstance(text, str):
-            raise TypeError(f"wrap: {name} is {text!r}. Pass a pattern, such as 'b x y (t c)'.")
+            raise TypeError(f"{name} is {text!r}. Pass a pattern, such as 'b x y (t c)'.")
         names = tuple(each for each in re.findall(r"\.\.\.|\w+", text) if not each.isdigit())
         pattern = cls(text, names, tuple(each for each in names if each not in _FRAME_AXES))
         try:
@@ -40,7 +40,7 @@ class Pattern:
             pattern.from_frames(torch.empty([1] * (3 + len(pattern.space)), device="meta"))
         except EinopsError as error:
             raise ValueError(
-                f"wrap: {name} is {text!r}, but {_last_line(error)}. In a pattern such as "
+                f"{name} is {text!r}, but {_last_line(error)}. In a pattern such as "
                 "'b x y (t c)', b is the batch, t time, c the channel, and other names are space."
             ) from None
         return pattern

@@ -60,11 +60,10 @@ def wrap(
     for name, function in {"model": model, **optional}.items():
         if not callable(function) and not (function is None and name in optional):
             raise TypeError(
-                f"wrap: {name} is a {type(function).__name__}. It must be a function or a torch "
-                "module."
+                f"{name} is a {type(function).__name__}. It must be a function or a torch module."
             )
     if not isinstance(residual, bool):
-        raise TypeError(f"wrap: residual is {residual!r}. It must be True or False.")
+        raise TypeError(f"residual is {residual!r}. It must be True or False.")
     if data_processor is not None:
         neuraloperator.check_processor(data_processor)
     before = None if input is None else Pattern.parse(input, "input")

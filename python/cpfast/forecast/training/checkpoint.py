@@ -91,7 +91,7 @@ class Checkpoint:
         path = self._snapshot_path(cycle)
         if not path.exists():
             raise ValueError(
-                f"train_snapshots: {self._path} needs its snapshot {path}, which is missing. "
+                f"{self._path} needs its snapshot {path}, which is missing. "
                 "Put it back, or choose another checkpoint path to start again."
             )
         with open_stored(path, "snapshot", _VERSION) as file:
@@ -104,7 +104,7 @@ class Checkpoint:
                 yield file
         except FileExistsError as error:
             raise FileExistsError(
-                f"train_snapshots: another run has written {path} since this one began. Give "
+                f"another run has written {path} since this one began. Give "
                 "each run its own checkpoint path."
             ) from error
         self._own.add(path)
@@ -130,7 +130,7 @@ class Checkpoint:
         ]
         if differences:
             raise ValueError(
-                f"train_snapshots: {path} belongs to a run with {'; '.join(differences)}. Resume "
+                f"{path} belongs to a run with {'; '.join(differences)}. Resume "
                 "with the same data, settings and seeded model, or choose another checkpoint path."
             )
 

@@ -125,7 +125,7 @@ class Trainer:
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM)
         if not (norm + loss).isfinite():
             raise FloatingPointError(
-                f"train_snapshots: training diverged in epoch {epoch + 1}, with loss "
+                f"training diverged in epoch {epoch + 1}, with loss "
                 f"{loss.item():g} at learning rate {rate:g}. Lower max_learning_rate or steps."
             )
         self.optimizer.param_groups[0]["lr"] = rate
