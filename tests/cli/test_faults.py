@@ -101,7 +101,8 @@ def test_ctrl_c_at_any_write_of_a_save(run, earlier):
 # The command, with a signal to itself once part of its output is written.
 SIGNALLED = """
 import os, signal, sys
-from cpfast import cli, files
+from cpfast import cli
+from cpfast.storage import files
 signal.signal(signal.SIGINT, signal.default_int_handler)
 files.StoredFile.check = lambda file: os.kill(os.getpid(), int(sys.argv[1]))
 cli.main(sys.argv[2:])

@@ -104,9 +104,8 @@ def test_other_cells_are_refused_on_both_sides(run, dim):
         "evaluate band.h5 other.nc other.nc",
         "predict band.h5 other.nc --out new.h5 --overwrite",
     ):
-        run(line, code=0 if dim == "lead" else 1)
+        run(line, code=1)
         assert f"labels of '{dim}' differ" in run.stderr
-        assert ("paired by position" in run.stderr) == (dim == "lead")
 
 
 def test_a_folder_of_other_regions_is_refused(run):

@@ -54,11 +54,10 @@ def test_a_mask_or_weights_may_be_upside_down_but_not_shifted(run, truth, option
     np.testing.assert_array_equal(radius(), expected.radius)
 
 
-def test_other_dates_warn_unless_the_user_pairs_them(run, truth):
+def test_other_dates_are_refused_unless_the_user_pairs_them(run, truth):
     truth.assign_coords(init=truth.init + np.timedelta64(1, "D")).to_netcdf("later.nc")
     line = "calibrate pred.nc later.nc --out band.h5 --overwrite"
-    run(line)
-    assert "paired by position" in run.stderr
+    assert "labels of 'init' differ" in run(line, code=1)
     run(f"{line} --samples 1: --truth-samples :-1")
     assert not run.stderr
 

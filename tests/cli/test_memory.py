@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from cpfast import Band, Trajectories
-from cpfast.conformal.bands.thresholds import Thresholds
+from cpfast.conformal.bands.thresholds import GridThresholds
 
 BUDGET = 400_000
 FILES = f"--axes sample,time,x --memory {BUDGET // 1000}kB"
@@ -21,7 +21,7 @@ def test_reads_and_live_bounds_stay_within_the_budget(run, monkeypatch, samples)
     pred, truth = np.random.default_rng(0).random((2, samples, 5, 100), np.float32)
     np.savez("runs.npz", pred=pred, truth=truth)
     reads, live, made = [], [], []
-    read, bounds = Trajectories._read, Thresholds.bounds
+    read, bounds = Trajectories._read, GridThresholds.bounds
 
     def watched_read(*arguments):
         values = read(*arguments)
@@ -35,7 +35,7 @@ def test_reads_and_live_bounds_stay_within_the_budget(run, monkeypatch, samples)
         return found
 
     monkeypatch.setattr(Trajectories, "_read", watched_read)
-    monkeypatch.setattr(Thresholds, "bounds", watched_bounds)
+    monkeypatch.setattr(GridThresholds, "bounds", watched_bounds)
     run(f"calibrate runs.npz:pred runs.npz:truth {FILES} --out band.h5")
     run(f"evaluate band.h5 runs.npz:pred runs.npz:truth {FILES}")
     assert 4 * max(reads) <= BUDGET  # Two arrays, each with a batch read ahead.

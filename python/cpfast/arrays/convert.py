@@ -1,7 +1,7 @@
 """Users' arrays to tensors that the kernels can read, and results back to the users' kind."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from types import SimpleNamespace
@@ -87,6 +87,7 @@ def as_raw_tensor(array: object, name: str) -> Tensor:
                 "and real; make complex parts channels with torch.view_as_real."
             )
         return array.detach().resolve_neg()
+    refuse_fields(name, array)
     first = array[0] if isinstance(array, list | tuple) and array else array
     if has_names(first) and getattr(first, "dims", None):
         raise TypeError(
@@ -118,6 +119,14 @@ def as_raw_tensor(array: object, name: str) -> Tensor:
             f"or a NumPy array of real numbers, up to 64 bits wide.{advice}"
         )
     return _from_numpy(values)
+
+
+def refuse_fields(name: str, array: object) -> None:
+    if isinstance(array, Mapping):
+        raise TypeError(
+            f"{name} is a {type(array).__name__} of several fields, and here there is only one. "
+            "Pass that one, as in dataset['sst']."
+        )
 
 
 def like(result: Tensor, original: Any) -> Array:

@@ -78,7 +78,8 @@ class LazyArray:
 
     @property
     def is_plain(self) -> bool:
-        return not self.named
+        """Whether its labels only number its axes."""
+        return not (self.named or self.labels.of_file)
 
     @property
     def fills_buffer(self) -> bool:

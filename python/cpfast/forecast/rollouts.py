@@ -84,7 +84,6 @@ def rollout(
         tensor([2., 4., 8.])
     """
     with Runner(
-        "rollout",
         history,
         steps,
         static=static,

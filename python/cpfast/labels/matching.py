@@ -5,7 +5,7 @@ Only labels are looked at, so the arrays may be on disk. Nothing is joined or dr
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -246,8 +246,16 @@ def _fault(
 def _shown(coordinate: Coordinate, places: NDArray[np.intp]) -> str:
     """With all the digits that tell a number from its neighbours."""
     values = coordinate.plain().reshape(-1)[places]
+    if values.dtype.kind in "mM":
+        values = _in_plain_unit(values)
     texts = [repr(str(each)) if values.dtype.kind == "U" else str(each) for each in values]
     return f"[{', '.join(texts)}] {units_of(coordinate)}".strip()
+
+
+def _in_plain_unit(times: NDArray[Any]) -> NDArray[Any]:
+    """In the longest unit that rounds none of them."""
+    rounded = (times.astype(f"{times.dtype.kind}8[{unit}]") for unit in ("D", "h", "m", "s"))
+    return next((coarse for coarse in rounded if (coarse == times).all()), times)
 
 
 def _check_other_coordinates(name: str, own: Labels, other: str, target: Labels) -> None:

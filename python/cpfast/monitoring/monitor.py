@@ -198,17 +198,18 @@ class Monitor:
         write_monitor(path, self.__getstate__(), overwrite=overwrite)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Monitor":
+    def load(cls, path: PathLike, *, verify: bool = True) -> "Monitor":
         """Read a saved monitor.
 
         Args:
             path: A file that `save` or `cpfast monitor fit` wrote.
+            verify: As for `Band.load`.
 
         Returns:
             A monitor that works on any device, and whose stream goes on where it stopped.
         """
         monitor = cls.__new__(cls)
-        monitor.__setstate__(read_monitor(path))
+        monitor.__setstate__(read_monitor(path, verify=verify))
         return monitor
 
     def __repr__(self) -> str:

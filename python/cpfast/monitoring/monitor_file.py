@@ -17,7 +17,7 @@ from cpfast.samples.forms import Form
 from cpfast.storage.entries import read_labels, read_share, read_tensor, write_labels, write_tensor
 from cpfast.storage.files import PathLike, create_stored, open_stored
 
-KIND, VERSION = "monitor", 1
+KIND, VERSION = "monitor", 2
 _COUNTS = ("seed", "time", "raised_at")
 
 
@@ -50,8 +50,8 @@ def write_monitor(path: PathLike, parts: MonitorState, *, overwrite: bool) -> No
         write_tensor(file, "log_stakes", torch.from_numpy(alarm.log_stakes))
 
 
-def read_monitor(path: PathLike) -> MonitorState:
-    with open_stored(path, KIND, VERSION) as file:
+def read_monitor(path: PathLike, *, verify: bool) -> MonitorState:
+    with open_stored(path, KIND, VERSION, verify=verify) as file:
         attrs = file.attrs
         field, axes, periodic = (
             attrs[name].tolist() for name in ("field_shape", "space", "periodic")

@@ -8,9 +8,11 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from cpfast.arguments import as_count
-from cpfast.arrays.convert import Array
+from cpfast.arrays.convert import Data
 from cpfast.errors import public
+from cpfast.labels.labels import is_data_array
 from cpfast.metrics.curve import Floats
+from cpfast.metrics.sums import gather_gaussian
 from cpfast.plots.canvas import (
     BLUE,
     GREEN,
@@ -25,9 +27,9 @@ from cpfast.plots.canvas import (
 
 @public
 def plot_rollout(
-    mean: Array,
-    std: Array,
-    truth: Array,
+    mean: Data,
+    std: Data,
+    truth: Data,
     *,
     channel: int = 0,
     leads: Sequence[int] | None = None,
@@ -55,15 +57,16 @@ def plot_rollout(
         >>> truth = np.random.default_rng(0).normal(size=(2, 1, 32))
         >>> plots.plot_rollout(0 * truth, np.ones_like(truth), truth).savefig("rollout.png")
     """
-    fields = [
-        to_floats(array, name) for name, array in (("truth", truth), ("mean", mean), ("std", std))
-    ]
-    shape = fields[0].shape
-    if any(field.shape != shape for field in fields) or not 3 <= len(shape) <= 5 or 0 in shape:
+    first = mean.dims[0] if is_data_array(mean) else None  # type: ignore[union-attr]
+    batch = gather_gaussian(mean, std, truth, sample_dim=first).on_grid(
+        "which have no cells to draw"
+    )
+    if not 3 <= len(shape := tuple(batch.shape)) <= 5:
         raise ValueError(
-            f"truth, mean and std have shapes {[f.shape for f in fields]}. They "
-            "must be one sample each, as [steps, channel, *space]; take one with mean[0]."
+            f"mean has shape {shape}. It must be one sample, as [steps, channel, *space]; take one "
+            "with mean[0]."
         )
+    fields = [to_floats(values, "mean") for values in (batch.truth, batch.pred, batch.scale)]
     if as_count(channel, "channel", least=0) >= shape[1]:
         raise ValueError(f"channel is {channel}. It must be below {shape[1]}.")
     leads = choose_leads(leads, shape[0])

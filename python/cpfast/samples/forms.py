@@ -153,6 +153,8 @@ class LabelledForm(Form):
     def restore(self, result: Any, without: Collection[int] = ()) -> Any:
         as_given = self._as_given
         gone = {as_given[axis] for axis in without}
+        if len(as_given) > 1 and gone >= {*as_given[1:]}:  # The axes that a file added go too.
+            gone |= {*self.given.dims} - {as_given[0]}
         own = [dim for dim in as_given if dim is not None and dim not in gone]
         kept = self.given.only([dim for dim in self.given.dims if dim not in gone])
         sizes = kept.sizes | {dim: len(result) for dim in own[:1] if dim == as_given[0]}

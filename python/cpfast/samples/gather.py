@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import as_tensor, is_list_of_arrays
+from cpfast.arrays.convert import as_tensor, is_list_of_arrays, refuse_fields
 from cpfast.arrays.devices import ValueChecks
 from cpfast.arrays.lazy import LazyArray, is_file, is_lazy
 from cpfast.kernels.operations.select import are_plain
-from cpfast.labels.dimensions import same_dims
 from cpfast.labels.labels import Part, check_climatology, has_names
 from cpfast.labels.matching import Match
 from cpfast.labels.tables import is_table
@@ -125,11 +124,14 @@ def gather(
     arrays = {key: array for key, array in arrays.items() if array is not ABSENT}
     arrays |= {key: array for key, array in others.items() if array is not None}
     ensemble = pred if isinstance(pred, Members) else None
-    if "pred" in names and isinstance(pred, Members | Quantiles) and not keep_members:
-        raise TypeError(
-            f"{names['pred']} is {type(pred).__name__}, which stands for a spread of predictions. "
-            "Here it must be a single array."
-        )
+    for key, array in arrays.items():
+        if isinstance(array, Members | Quantiles) and (
+            key != "pred" or (key in names and not keep_members)
+        ):
+            raise TypeError(
+                f"{names.get(key, key)} is {type(array).__name__}, which stands for a spread of "
+                "predictions. Here it must be a single array."
+            )
     if isinstance(pred, Quantiles):
         arrays, names = {"pred": ABSENT, "upper": pred.upper} | arrays, _OF_QUANTILES
         arrays["pred"] = pred.lower
@@ -149,11 +151,7 @@ def gather(
             schema = Schema(tuple(first.shape[1:]), tensors=True, own_weights=False, **kinds)
             batch = Batch(first.shape, first.device, truth.detach(), first.detach())
             return Samples(schema, Form(first), batch)
-    if isinstance(first, Mapping):
-        raise TypeError(
-            f"{names.get('pred', 'pred')} is a {type(first).__name__} of several fields, and here "
-            "there is only one. Pass that one, as in dataset['sst']."
-        )
+    refuse_fields(names.get("pred", "pred"), first)
     by_sample = {key: arrays.pop(key) for key in BY_SAMPLE if key in arrays}
     waiting = checks or ValueChecks()
     call = _Call(arrays, names, ensemble, keep_members, expect, sample_dim, single, parts, waiting)
@@ -409,21 +407,3 @@ def kept_copy(name: str, array: Any) -> LazyArray | None:
         array = further_tensor(name, name, array, torch.float64, checks := ValueChecks())
         checks.read()
     return as_lazy(name, array, one_row=True).loaded()
-
-
-def gather_scale(scale: Any, expect: Schema, dtype: torch.dtype) -> tuple[Tensor, Form]:
-    """A scale that comes with no prediction, as [n, *field], and the form of results like it."""
-    form, labels, checks = Form(scale), expect.labels, ValueChecks()
-    if labels is not None and (has_names(scale) or (np.isscalar(scale) and expect.shown_labels)):
-        own = as_lazy("scale", scale).labels
-        extra = own.only([dim for dim in own.dims if dim not in same_dims(own, labels)][:1])
-        given = replace(
-            labels, sizes=extra.sizes | labels.sizes, coords=extra.coords | labels.coords
-        )
-        form = LabelledForm.of_field(labels, given, *extra.dims)
-        scale = form.place("scale", scale)
-    factor = further_tensor("scale", "scale", scale, dtype, checks)
-    checks.read()
-    single = factor.ndim <= len(expect.field)
-    factor = broadcast("scale", factor, (1 if single else len(factor), *expect.field))
-    return factor, replace(form, single=single)

@@ -21,8 +21,8 @@ def create_file(path: PathLike, kind: str, *, overwrite: bool) -> AbstractContex
     return create_stored(path, kind, VERSION, overwrite=overwrite)
 
 
-def open_file(path: PathLike, kind: str) -> AbstractContextManager[h5py.File]:
-    return open_stored(path, kind, VERSION)
+def open_file(path: PathLike, kind: str, *, verify: bool) -> AbstractContextManager[h5py.File]:
+    return open_stored(path, kind, VERSION, verify=verify)
 
 
 def read_flag(group: h5py.Group, name: str) -> bool:

@@ -167,19 +167,22 @@ def create_stored(
 
 
 @contextmanager
-def open_stored(path: PathLike, kind: str, newest: int) -> Iterator[h5py.File]:
+def open_stored(
+    path: PathLike, kind: str, newest: int, *, verify: bool = True
+) -> Iterator[h5py.File]:
     """Open a file from `create_stored`; a foreign, newer or damaged one is a `ValueError`.
 
     The block raises `OSError` for a value that no such file can hold.
     """
-    checked = read_digests(path) is not None
+    checked = verify and read_digests(path) is not None
     try:
         with h5py.File(path, "r") as file:
             version = _version(file, path, kind, newest)
-            if not checked and not (version == 1 and kind in _FIRST_WITHOUT_DIGESTS):
+            if verify and not checked and not (version == 1 and kind in _FIRST_WITHOUT_DIGESTS):
                 raise DamageError(
                     f"{path} is damaged: it lacks the digests that end a {kind} file. It was cut "
-                    "short, or another program has written to it."
+                    "short, or another program has written to it. If that was you, and it is a band, "
+                    "a calibrator or a monitor, load it with verify=False and save it again."
                 )
             file.visititems(_check_size)
             yield file

@@ -1,6 +1,6 @@
 """Per-cell quantile tracking (Gibbs and Candès 2021; Angelopoulos et al. 2023)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
@@ -204,7 +204,12 @@ class OnlineBand(Guarded):
     @classmethod
     @torch.inference_mode(False)
     def load(
-        cls, path: PathLike, *, device: torch.device | str = "cpu", score: ScoreOption = None
+        cls,
+        path: PathLike,
+        *,
+        device: torch.device | str = "cpu",
+        score: ScoreOption = None,
+        verify: bool = True,
     ) -> "OnlineBand":
         """Read a saved state.
 
@@ -212,12 +217,13 @@ class OnlineBand(Guarded):
             path: A file that `save` wrote.
             device: Where to keep the state.
             score: The `Score` that the band was calibrated with, if it was your own.
+            verify: As for `Band.load`.
 
         Returns:
             An online band that goes on exactly as the saved one would have.
         """
         device = check_load(device, score)
-        with open_file(path, "online") as file:
+        with open_file(path, "online", verify=verify) as file:
             core, groups, delays = (
                 read_band(file["band"], device, score),
                 read_groups(file, "stratum"),
@@ -264,8 +270,6 @@ def _check_one(name: str, kind: str, samples: Samples) -> None:
 
 
 def _check_band(band: Band) -> BandCore:
-    if isinstance(band, Mapping):
-        raise TypeError("band has several fields. Track each by itself, as band[key].")
     if "over" in (core := core_of(band)).guarantee.takes:
         raise ValueError(
             f"band has guarantee {band.guarantee!r}. Radii are tracked cell by cell, so calibrate "

@@ -91,8 +91,9 @@ class ThinnedRadii:
         ratios = given.samples.by_sample("ratio")
         self._largest = float(ratios.amax())
         # The draws go by the samples' contents, so that their order does not matter.
-        order = given.contents().order(Strata.check(ratios, len(ratios)))
-        generator, chances = torch.Generator().manual_seed(0), ratios[order] / self._largest
+        contents = given.contents()
+        order, seed = contents.order(Strata.check(ratios, len(ratios))), int(contents.values.sum())
+        generator, chances = torch.Generator().manual_seed(seed), ratios[order] / self._largest
         draws = torch.rand(len(order), generator=generator, dtype=torch.float64, device="cpu")
         kept = draws < chances
         if float(chances.amin()) < 1:

@@ -349,7 +349,12 @@ class Band:
 
     @classmethod
     def load(
-        cls, path: PathLike, *, device: torch.device | str = "cpu", score: ScoreOption = None
+        cls,
+        path: PathLike,
+        *,
+        device: torch.device | str = "cpu",
+        score: ScoreOption = None,
+        verify: bool = True,
     ) -> "Band":
         """Read a saved band. A damaged file is a `ValueError`.
 
@@ -358,11 +363,13 @@ class Band:
             device: Where to put the radii. The band works on any device, but needs no copy here.
             score: Your own `Score`, if the band was calibrated with one, because a file holds no
                 code. Any other score is refused.
+            verify: Whether the file must match its digests. Turn it off for a file that you have
+                changed yourself, as by adding an attribute. Damage can then go unnoticed.
 
         Returns:
             The band as it was saved. A file from `FieldBands.save` gives its `FieldBands`.
         """
-        cores, together = read_bands(path, device, score)
+        cores, together = read_bands(path, device, score, verify=verify)
         return cast(Band, bands_of(cores.map(lambda core: [core]), together=together)[0])
 
     def __repr__(self) -> str:
@@ -487,7 +494,12 @@ class FieldBands(Mapping[Key, Band]):
 
     @classmethod
     def load(
-        cls, path: PathLike, *, device: torch.device | str = "cpu", score: Any = None
+        cls,
+        path: PathLike,
+        *,
+        device: torch.device | str = "cpu",
+        score: Any = None,
+        verify: bool = True,
     ) -> "FieldBands":
         """Read what `save` wrote. `Band.load` reads such a file too.
 
@@ -495,11 +507,14 @@ class FieldBands(Mapping[Key, Band]):
             path: The file's name.
             device: Where the radii are kept.
             score: The `Score` that the bands were calibrated with, if any, or a dict of them.
+            verify: As for `Band.load`.
 
         Returns:
             The bands.
         """
-        if not isinstance(bands := Band.load(path, device=device, score=score), FieldBands):
+        if not isinstance(
+            bands := Band.load(path, device=device, score=score, verify=verify), FieldBands
+        ):
             raise ValueError(f"{path} holds the band of one field. Read it with Band.load.")
         return bands
 
@@ -532,6 +547,8 @@ class FieldBands(Mapping[Key, Band]):
 
 def core_of(band: Band) -> BandCore:
     """What the rest of cpfast works with."""
+    if isinstance(band, FieldBands):
+        raise TypeError("band has several fields, and here there is only one. Pass band[key].")
     if not isinstance(band, Band):
         raise TypeError(f"band is a {type(band).__name__}. Pass what calibrate returned.")
     return band._core

@@ -51,11 +51,11 @@ def write_bands(
 
 
 def read_bands(
-    path: PathLike, device: torch.device | str, score: Any
+    path: PathLike, device: torch.device | str, score: Any, *, verify: bool
 ) -> tuple[Partitioned[BandCore], bool]:
     """And whether they were calibrated together."""
     device = check_load(device, score)
-    with open_file(path, "band") as file:
+    with open_file(path, "band", verify=verify) as file:
         groups = read_groups(file)
         cores = groups.map(lambda group, own: read_band(group, device, own), by_key(groups, score))
         if together := cores.is_split and read_flag(file, "together"):

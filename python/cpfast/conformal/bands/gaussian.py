@@ -9,7 +9,7 @@ from cpfast.arrays.convert import Result
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.thresholds import grid_thresholds
-from cpfast.samples.gather import gather_scale
+from cpfast.samples.lone_scale import gather_scale
 from cpfast.samples.strata import Strata, count_of
 
 

@@ -189,7 +189,12 @@ class Calibrator(Accumulator, Generic[Bands]):
 
     @classmethod
     def load(
-        cls, path: PathLike, *, device: torch.device | str = "cpu", score: ScoreOption = None
+        cls,
+        path: PathLike,
+        *,
+        device: torch.device | str = "cpu",
+        score: ScoreOption = None,
+        verify: bool = True,
     ) -> "Calibrator[Any]":
         """Read a saved state, to go on with it.
 
@@ -197,11 +202,12 @@ class Calibrator(Accumulator, Generic[Bands]):
             path: A file from `save`.
             device: Where the next batches will be.
             score: Your own `Score`, as for `Band.load`.
+            verify: As for `Band.load`.
 
         Returns:
             The calibrator. Its `samples` says how far it got.
         """
-        with read_calibrator(path, device, score) as (arguments, packet):
+        with read_calibrator(path, device, score, verify=verify) as (arguments, packet):
             calibrator: Calibrator[Any] = Calibrator(**arguments)
             calibrator._absorb(packet)
         return calibrator

@@ -72,7 +72,7 @@ def write_calibrator(
 
 @contextmanager
 def read_calibrator(
-    path: PathLike, device: torch.device | str, score: Any
+    path: PathLike, device: torch.device | str, score: Any, *, verify: bool
 ) -> Iterator[tuple[dict[str, Any], Packet]]:
     """Yield the arguments of `Calibrator` and its state. What the block finds wrong is damage."""
     device = check_load(device, score)
@@ -85,7 +85,7 @@ def read_calibrator(
         as_count(facts["samples"], "samples", least=0)
         return _arguments(file, facts.pop("options"), facts["settings"], own), Packet(facts, state)
 
-    with open_file(path, _KIND) as file:
+    with open_file(path, _KIND, verify=verify) as file:
         try:
             groups = read_groups(file)
             fields = groups.map(read, by_key(groups, score))

@@ -1,0 +1,487 @@
+"""Every public call that takes arrays gives the plain result for every kind of input, or says why not.
+
+Each call gets its first array in one order and the others in another. The table in
+docs/reference/combinations.md is made from `CALLS`; run this file as a script to print it.
+"""
+
+import inspect
+import itertools
+from functools import reduce
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+
+import cpfast
+from cpfast import plots
+
+RNG = np.random.default_rng(0)
+SAMPLES, LEADS = 30, 4
+PRED, TRUTH, NEW_PRED, NEW_TRUTH = RNG.normal(size=(4, SAMPLES, LEADS)) * [1, 2, 4, 8]
+STD, ENSEMBLE = RNG.uniform(1, 2, PRED.shape), RNG.normal(size=(3, 1, LEADS))
+RATIO, FRAMES = RNG.uniform(1, 2, SAMPLES), RNG.normal(size=(SAMPLES, LEADS, 1, 4)).astype("f4")
+ORDER = {"sample": RNG.permutation(SAMPLES), "lead": np.array([2, 0, 3, 1])}
+IN_MESH = np.arange(LEADS) < 2 + np.arange(SAMPLES)[:, None] % 3
+
+
+class Arrays:
+    """A kind of input. `shuffled` asks for its labels in another order, if it has any."""
+
+    options = {}  # noqa: RUF012
+
+    def array(self, values, shuffled=False):
+        return values
+
+    def pred(self, values, shuffled=False):
+        return self.array(values, shuffled)
+
+    def truth(self, values, shuffled=True):
+        return self.array(values, shuffled)
+
+    def by_sample(self, values):
+        return values
+
+    def one(self, array):
+        """The first sample of what `pred` or `truth` gave."""
+        return array[0]
+
+    def plain(self, result):
+        """A result for shuffled predictions, as a NumPy array in the original order."""
+        return np.asarray(result)
+
+    @property
+    def oracle(self):
+        return Arrays()
+
+
+class Tensors(Arrays):
+    def array(self, values, shuffled=False):
+        return torch.tensor(values)
+
+
+class DataArrays(Arrays):
+    def array(self, values, shuffled=False):
+        dims = ("sample", "lead", "channel", "x")[: values.ndim]
+        array = xr.DataArray(values, [10 * np.arange(n) for n in values.shape], dims, "u")
+        return array.isel(ORDER, missing_dims="ignore").T if shuffled else array
+
+    def by_sample(self, values):
+        return DataArrays.array(self, values, shuffled=True)
+
+    def one(self, array):
+        return array.sel(sample=0)
+
+    def plain(self, result):
+        if not isinstance(result, xr.DataArray):
+            return np.asarray(result)
+        return result.sortby([*result.dims]).transpose(*sorted(result.dims)[::-1]).values
+
+
+class Datasets(DataArrays):
+    def array(self, values, shuffled=False):
+        array = super().array(values, shuffled)
+        return (
+            xr.Dataset({"u": array, "v": 2 * array})
+            if shuffled
+            else xr.Dataset({"v": 2 * array, "u": array})
+        )
+
+    def plain(self, result):
+        return super().plain(result["u"] if isinstance(result, dict | xr.Dataset) else result)
+
+
+class Tables(Arrays):
+    def array(self, values, shuffled=False):
+        table = pd.DataFrame(values.reshape(SAMPLES, -1)).rename(columns="c{:02}".format)
+        return table.iloc[ORDER["sample"], ::-1] if shuffled else table
+
+    def by_sample(self, values):
+        return pd.Series(values).iloc[ORDER["sample"][::-1]]
+
+    def one(self, array):
+        return array.loc[0]
+
+    def plain(self, result):
+        for axis in range(result.ndim if hasattr(result, "iloc") else 0):
+            result = result.sort_index(axis=axis)
+        return np.asarray(result)
+
+
+class Lazy(DataArrays):
+    def array(self, values, shuffled=False):
+        return super().array(values, shuffled).chunk(sample=7)
+
+
+class Files(DataArrays):
+    names = itertools.count()
+
+    def array(self, values, shuffled=False):
+        super().array(values, shuffled).to_netcdf(path := f"{next(self.names)}.nc")
+        return cpfast.open_trajectories(path)
+
+    def one(self, array):
+        return xr.load_dataarray(array.path).sel(sample=0)
+
+    def plain(self, result):
+        """A file's results are plain arrays in its own order."""
+        if np.shape(result)[:1] == (SAMPLES,):
+            result = np.asarray(result)[ORDER["sample"].argsort()]
+            return result[:, ORDER["lead"].argsort()] if result.ndim > 1 else result
+        return super().plain(result)
+
+
+class PlainMembers(Arrays):
+    def pred(self, values, shuffled=False):
+        return cpfast.Members(np.stack([values * (1 + x) for x in self.factors(values)], 1))
+
+    def factors(self, values):
+        return ENSEMBLE.reshape(3, 1, LEADS, *[1] * (values.ndim - 2))
+
+    def one(self, array):
+        return cpfast.Members(array.array[0], 0) if isinstance(array, cpfast.Members) else array[0]
+
+
+class Members(DataArrays):
+    oracle = PlainMembers()
+
+    def pred(self, values, shuffled=False):
+        members = [self.array(values * (1 + x), shuffled) for x in self.oracle.factors(values)]
+        return cpfast.Members(xr.concat(members, "member"), "member")
+
+    def one(self, array):
+        if isinstance(array, cpfast.Members):
+            return cpfast.Members(array.array.sel(sample=0), "member")
+        return super().one(array)
+
+
+class Padded(Arrays):
+    """Meshes as a grid with missing truths."""
+
+    options = {"guarantee": "joint"}  # noqa: RUF012
+
+    def truth(self, values, shuffled=True):
+        return np.where(IN_MESH, values, np.nan)
+
+    def plain(self, result):
+        return result[IN_MESH] if np.shape(result) == IN_MESH.shape else np.asarray(result)
+
+
+class Meshes(Arrays):
+    oracle, options = Padded(), Padded.options
+
+    def array(self, values, shuffled=False):
+        return [sample[held] for sample, held in zip(values, IN_MESH, strict=True)]
+
+    def plain(self, result):
+        return np.concatenate(result) if isinstance(result, list) else np.asarray(result)
+
+
+KINDS = {
+    "tensors": Tensors(),
+    "`DataArray`s": DataArrays(),
+    "Datasets": Datasets(),
+    "tables": Tables(),
+    "opened files": Files(),
+    "lazy arrays": Lazy(),
+    "`Members`": Members(),
+    "meshes": Meshes(),
+}
+REASONS = {
+    "no cells": ("have no cells", "Meshes of different sizes have no cells in common."),
+    "by cell": ("guarantee 'joint'|guarantee='cell'|symmetric 'cell'", "It is for a band by cell, which meshes cannot have."),
+    "no fit": ("learns about each cell", "A fit learns about each cell, and meshes share none."),
+    "points": ("holds points", "A mesh's first axis holds points, where a rollout's holds leads."),
+    "no Dataset": ("form no Dataset", "Meshes of different sizes form no Dataset."),
+    "one array": ("must be a single array", "It takes values, and not a spread of predictions."),
+    "ensemble": ("Say which axis holds them|plain arrays, with no Members|form one array", "It takes `Members` with one shape."),
+    "one field": ("several fields", "It is about one field. Call it for each."),
+    "model": ("Pass a tensor|must form one array|several fields", "A model takes one array."),
+    "loader": ("Pass a file's name|batch has shape|batch is a", "It reads batches. Give it a `DataLoader` of these."),
+    "axes": ("has shape", "A table has two axes, and this needs more."),
+}  # fmt: skip
+CALLS = {}
+
+
+def call(*names, **refused):
+    """`refused` gives, for each kind's class, the key of its reason."""
+
+    def register(run):
+        CALLS[names] = SimpleNamespace(run=run, refused=refused)
+        return run
+
+    return register
+
+
+def of_u(result):
+    return result["u"] if isinstance(result, dict) else result
+
+
+def band_of(kind, **options):
+    return cpfast.calibrate(kind.pred(PRED), kind.truth(TRUTH), 0.2, **kind.options | options)
+
+
+def new(kind):
+    return kind.pred(NEW_PRED, shuffled=True), kind.truth(NEW_TRUTH, shuffled=False)
+
+
+def figures(result):
+    return of_u(result).coverage, of_u(result).mean_width
+
+
+@call("calibrate", "Band.interval", "Band.corrected")
+def _bounds(kind):
+    band, (pred, _) = band_of(kind), new(kind)
+    return *band.interval(pred), band.corrected(pred)
+
+
+@call("Band.evaluate", "Band.contains")
+def _evaluate(kind):
+    strata = {"strata": kind.by_sample(np.arange(SAMPLES) % 2)}
+    band = band_of(kind, **strata)
+    return *figures(band.evaluate(*new(kind), **strata)), band.contains(*new(kind), **strata)
+
+
+@call("Band.to_dataset", Meshes="no Dataset")
+def _dataset(kind):
+    found = band_of(kind).to_dataset(kind.pred(NEW_PRED))
+    return [found.get("upper", found.get("u_upper")).values.ravel()]
+
+
+@call("Band.std", Meshes="by cell")
+def _std(kind):
+    if isinstance(kind, Members | PlainMembers):
+        return [band_of(kind).std(pred=new(kind)[0])]
+    band, scale = band_of(kind, scale=kind.array(STD, True)), kind.array(STD, True)
+    return [
+        band["u"].std(scale=scale["u"]) if isinstance(kind, Datasets) else band.std(scale=scale)
+    ]
+
+
+@call("Calibrator.update", "Evaluator.update")
+def _streams(kind):
+    calibrator = cpfast.Calibrator(0.2, max_samples=99, **kind.options)
+    band = calibrator.update(kind.pred(PRED), kind.truth(TRUTH)).update(*new(kind)).band()
+    return figures(cpfast.Evaluator(band).update(*new(kind)).result())
+
+
+@call("calibrate_shifted", "ShiftedBand.interval", "ShiftedBand.evaluate", "ShiftedBand.contains")
+def _shifted(kind):
+    ratio = {"ratio": kind.by_sample(RATIO)}
+    band = cpfast.calibrate_shifted(
+        kind.pred(PRED), kind.truth(TRUTH), 0.2, **ratio, **kind.options
+    )
+    arrays = [array["u"] for array in new(kind)] if isinstance(kind, Datasets) else new(kind)
+    band = of_u(band)
+    found = band.interval(arrays[0], **ratio)[1], band.contains(*arrays, **ratio)
+    return *found, *figures(band.evaluate(*arrays, **ratio))
+
+
+@call("OnlineBand.issue", "OnlineBand.observe", Meshes="by cell", Datasets="one field")
+def _online(kind):
+    online, (pred, truth) = cpfast.OnlineBand(band_of(kind)), map(kind.one, new(kind))
+    online.issue(pred)
+    online.observe(truth)
+    return [online.issue(pred)[1]]
+
+
+@call("fit_scale", "FittedScale.__call__", "FittedScale.corrected", Meshes="no fit")
+def _fit(kind):
+    method = "std" if isinstance(kind, Members | PlainMembers) else "profile"
+    fitted = of_u(cpfast.fit_scale(kind.pred(PRED), kind.truth(TRUTH), method, space=(), mesh=True))
+    pred = new(kind)[0]["u"] if isinstance(kind, Datasets) else new(kind)[0]
+    return fitted(pred), fitted.corrected(pred)
+
+
+@call("scores")
+def _scores(kind):
+    return [cpfast.scores(*new(kind))]
+
+
+@call("conformal_quantile", "kth_smallest", Meshes="no cells", Members="one array")
+def _select(kind):
+    return cpfast.conformal_quantile(kind.pred(PRED), 0.2), cpfast.kth_smallest(kind.pred(PRED), 3)
+
+
+@call("coverage", Meshes="no cells", Members="one array")
+def _coverage(kind):
+    lower, upper = kind.pred(PRED), kind.array(PRED + 3, True)
+    return [of_u(cpfast.coverage(lower, upper, kind.truth(TRUTH)))]
+
+
+@call("coverage_by_difficulty", Datasets="one field")
+def _difficulty(kind):
+    bins = cpfast.coverage_by_difficulty(
+        band_of(kind), *new(kind), difficulty=kind.array(STD), bins=3
+    )
+    return bins.coverage, bins.mean_width
+
+
+@call("trust_horizon", Meshes="points")
+def _horizon(kind):
+    return [cpfast.trust_horizon(kind.pred(PRED / 9), kind.truth(TRUTH), 3.5, 0.3)]
+
+
+@call("Monitor", "Monitor.p_value", "Monitor.explain", "Monitor.update", Meshes="no cells", Members="one array", Datasets="one field")  # fmt: skip
+def _monitor(kind):
+    features = {"features": kind.by_sample(RATIO)}
+    monitor, x = (
+        cpfast.Monitor(kind.pred(PRED), space=(), **features),
+        kind.pred(2 * NEW_PRED, True),
+    )
+    return monitor.p_value(x, **features), monitor.explain(x, **features).p_value
+
+
+@call("gaussian_metrics", "Recalibration.interval", Members="one array")
+def _gaussian(kind):
+    mean, std = kind.pred(PRED, True), kind.array(STD)
+    metrics = of_u(cpfast.gaussian_metrics(mean, std, kind.truth(TRUTH, False)))
+    arrays = (mean["u"], std["u"]) if isinstance(kind, Datasets) else (mean, std)
+    return metrics.crps, metrics.recalibration.interval(*arrays, 0.5)[1]
+
+
+@call("GaussianEvaluator.update", Members="one array", Datasets="one field")
+def _gaussian_stream(kind):
+    evaluator = cpfast.GaussianEvaluator().update(kind.pred(PRED), 2.0, kind.truth(TRUTH))
+    return [evaluator.update(new(kind)[0], 2.0, new(kind)[1]).result().crps]
+
+
+@call("ensemble_metrics", Meshes="ensemble", Tables="ensemble")
+def _ensemble(kind):
+    members = (
+        Members.oracle.pred(PRED)
+        if isinstance(kind, Tensors) or type(kind) in (Arrays, PlainMembers)
+        else None
+    )
+    if isinstance(kind, DataArrays):
+        array = Members().pred(PRED, True).array
+        stored = {Datasets: lambda: xr.Dataset({"u": array, "v": array}), Lazy: array.chunk}
+        members = cpfast.Members(stored.get(type(kind), array.copy)(), "member")
+    return [
+        of_u(cpfast.ensemble_metrics(members or kind.pred(PRED), kind.truth(TRUTH, False))).crps
+    ]
+
+
+@call("plot_band")
+def _plot_band(kind):
+    field = {"field": "u"} if isinstance(kind, Datasets) else {}
+    title = plots.plot_band(band_of(kind), kind.pred(NEW_PRED), kind.truth(NEW_TRUTH), **field)
+    return [int(word) for word in title.get_suptitle().split() if word.isdigit()]
+
+
+@call("plot_intervals", Members="one array", Datasets="one field")
+def _plot_intervals(kind):
+    figure = plots.plot_intervals(kind.pred(PRED), 2.0, kind.truth(TRUTH), points=999)
+    return [np.concatenate([line.get_ydata() for line in figure.axes[0].lines]).astype(float)]
+
+
+@call("plot_rollout", Members="one array", Datasets="one field", Meshes="no cells", Tables="axes")
+def _plot_rollout(kind):
+    figure = plots.plot_rollout(kind.pred(FRAMES), 1.0, kind.truth(FRAMES**2), leads=[2])
+    return [np.concatenate([np.ravel(x.get_array()) for ax in figure.axes for x in ax.images])]
+
+
+@call("calibrate_model", Tensors="loader", DataArrays="loader", Lazy="loader", Tables="loader", Datasets="loader", Members="loader", Meshes="loader")  # fmt: skip
+def _model(kind):
+    data = [torch.tensor(FRAMES)] if kind.__class__ is Arrays else kind.pred(FRAMES)
+    return [cpfast.calibrate_model(lambda x: x, data, 0.2, history=1, max_samples=SAMPLES).radius]
+
+
+FOR_MODELS = {"Datasets": "model", "Members": "model", "Meshes": "model", "Tables": "axes"}
+
+
+def with_dropout(x):
+    return torch.nn.functional.dropout(x[:, -1:], 0.5)
+
+
+@call("rollout", "predict", "ensemble", "mc_dropout", "symmetry_average", "equivariance_error", "train_snapshots", **FOR_MODELS)  # fmt: skip
+def _forecasts(kind):
+    flip, model = cpfast.Transform.reflection(0, ndim=1), lambda x: x[:, -1:].cumsum(-1)
+    drops = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Conv2d(LEADS, 1, 1))
+    drops[1].weight.data[:], drops[1].bias.data[:] = 1, 0
+    results = [
+        lambda x: cpfast.rollout(model, x, 2),
+        lambda x: cpfast.predict(model, x),
+        lambda x: cpfast.ensemble([model, lambda x: x[:, :1]], x, 2).std,
+        lambda x: cpfast.mc_dropout(drops, x, 1, samples=2, seed=0).std,
+        lambda x: cpfast.symmetry_average(model, x, 1, [flip]).mean,
+        lambda x: cpfast.equivariance_error(model, x, 1, flip),
+    ]
+    return [np.asarray(run(kind.pred(FRAMES))).ravel() for run in results]
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=lambda kind: type(kind).__name__)
+@pytest.mark.parametrize("names", CALLS, ids=lambda names: names[0])
+def test_a_call_gives_the_plain_result_or_its_reason(names, kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    entry = CALLS[names]
+    if reason := entry.refused.get(type(kind).__name__):
+        with pytest.raises((ValueError, TypeError), match=REASONS[reason][0]) as refusal:
+            entry.run(kind)
+        assert str(refusal.value).split(":")[0].split(".")[0] in {*cpfast.__all__, *plots.__all__}
+        return
+    expected = entry.run(kind.oracle)
+    for found, wanted in zip(entry.run(kind), expected, strict=True):
+        np.testing.assert_allclose(
+            kind.plain(found).ravel(), kind.oracle.plain(wanted).ravel(), 1e-6
+        )
+
+
+def resolved(name):
+    return reduce(getattr, name.split("."), plots if name.startswith("plot_") else cpfast)
+
+
+def test_every_public_call_that_takes_arrays_is_listed():
+    names = [*cpfast.__all__, *plots.__all__]
+    for name in [name for name in names if inspect.isclass(resolved(name))]:
+        names += [
+            f"{name}.{key}" for key in vars(resolved(name)) if key == "__call__" or key[0] != "_"
+        ]
+    samples = {
+        "pred",
+        "truth",
+        "history",
+        "x",
+        "mean",
+        "scores",
+        "reference",
+        "members",
+        "forecast",
+        "trajectories",
+    }
+    taking = {
+        name
+        for name in names
+        if inspect.isfunction(function := resolved(name))
+        and samples & {*inspect.signature(function).parameters}
+        and not name.startswith(
+            ("FieldBands.", "Score.")
+        )  # The first are reached through Datasets.
+    }
+    assert taking - {name for names in CALLS for name in names} == set()
+
+
+def table():
+    keys = [*REASONS]
+    lines = [f"| call | {' | '.join(KINDS)} | options |", "|---" * (len(KINDS) + 2) + "|"]
+    for names, entry in CALLS.items():
+        reasons = [entry.refused.get(type(kind).__name__) for kind in KINDS.values()]
+        cells = [f"no ({keys.index(reason) + 1})" if reason else "yes" for reason in reasons]
+        taken = {key for name in names for key in inspect.signature(resolved(name)).parameters}
+        options = [f"`{x}`" for x in ("strata", "confidence", "max_memory") if x in taken]
+        shown = ", ".join(f"`{name.removesuffix('.__call__')}`" for name in names)
+        lines.append(f"| {shown} | {' | '.join(cells)} | {', '.join(options)} |")
+    return "\n".join(
+        [*lines, "", *(f"{i}. {text}" for i, (_, text) in enumerate(REASONS.values(), 1))]
+    )
+
+
+def test_the_manual_has_this_table():
+    assert table() in (Path(__file__).parents[2] / "docs/reference/combinations.md").read_text()
+
+
+if __name__ == "__main__":
+    print(table())
