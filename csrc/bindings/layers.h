@@ -61,20 +61,44 @@ void bind_pointwise(py::module_& module) {
 
 template <class Backend>
 void bind_mix_modes(py::module_& module) {
-  module.def("mix_modes", [](py::handle context, int64_t rows, int64_t channels, int64_t width,
-                             int64_t places, int64_t modes, int64_t site_count, Address sites,
-                             Address reads, Address input, Address weights, Address result) {
+  module.def("mix_modes", [](py::handle context, int64_t rows, const std::array<int, 7>& sizes,
+                             Address sites, Address weights, Address input, Address result) {
+    const auto [channels, input_width, width, places, modes, site_count, paired_count] = sizes;
     const MixModesArgs args{rows,
                             channels,
+                            input_width,
                             width,
                             places,
                             modes,
                             site_count,
+                            paired_count,
                             at<int32_t>(sites),
-                            at<int32_t>(reads),
-                            at<float>(input),
                             at<float>(weights),
+                            at<float>(input),
                             at<float>(result)};
+    return Backend::run(args, context);
+  });
+}
+
+template <class Backend>
+void bind_truncated_dft(py::module_& module) {
+  module.def("truncated_dft", [](py::handle context, int64_t rows, int64_t planes, bool inverse,
+                                 const std::array<int, 6>& sizes, Address down, Address across,
+                                 Address input, Address result) {
+    const auto [points, height, length, kept_down, kept_across, diagonal] = sizes;
+    const TruncatedDftArgs args{rows,
+                                planes,
+                                inverse,
+                                points,
+                                height,
+                                length,
+                                kept_down,
+                                kept_across,
+                                diagonal != 0,
+                                at<float>(down),
+                                at<float>(across),
+                                at<float>(input),
+                                at<float>(result)};
     return Backend::run(args, context);
   });
 }

@@ -76,22 +76,53 @@ struct SpectralArgs {
   float* result;
 };
 
-// The product between two real Fourier transforms that someone else makes. Each site of the result
-// is one mode's product plus the conjugate of another's, which can keep a spectrum Hermitian.
-// Places that are no site are not written. Numbers are complex, as pairs of floats. CUDA only.
+// The next two operations are CUDA's. Their complex numbers are pairs of floats. A complex matrix
+// that is "tiled [i, j]" is stored as [j / 8, i, 8], and padded with zeros.
+
+// The product between two Fourier transforms. Each site of the result is one mode's product plus
+// the conjugate of another's, which can keep a spectrum Hermitian. Other places are not written.
 struct MixModesArgs {
+  // The rows of `sites`. A term has two: the place that it reads, and its mode. Both may be -1.
+  enum Table : int { kWritten = 0, kOwn = 1, kConjugated = 3, kTables = 5 };
+
   int64_t rows;
-  int64_t channels;
-  int64_t width;   // a multiple of 4
+  int channels;  // the first of `input_width`, which alone are read
+  int input_width;
+  int width;
   int64_t places;  // of one channel's spectrum; fewer than 2^31
-  int64_t modes;
-  int64_t site_count;
-  const int32_t*
-      sites;  // [3, site_count]: the place, the mode and the conjugated mode; -1 for none
-  const int32_t* reads;  // [modes], the place that each is read from
-  const float* input;    // [rows, width, places]
-  const float* weights;  // [channels, width, modes]
+  int modes;
+  int site_count;
+  int paired_count;      // the first sites, which alone have a conjugated term
+  const int32_t* sites;  // [kTables, site_count]
+  const float* weights;  // for each mode, tiled [width, channels], both padded to 8
+  const float* input;    // [rows, input_width, places]
   float* result;         // [rows, width, places]
+};
+
+// Takes each real plane to the spectrum
+//   spectrum[i, j] = sum of plane[line, column] * down[i, line] * across[j, column],
+// or, if `inverse`, each spectrum to the plane
+//   plane[line, column] = real part of the sum of spectrum[i, j] * conj(down[i, line] *
+//   across[j, column]).
+// Only the lines up to the middle are in `down`; their mirror images have the conjugates. The
+// forward transform counts a middle line twice.
+struct TruncatedDftArgs {
+  // A spectrum must fit in these, when it is padded to 16 by 4 modes.
+  static constexpr int kSpectrumBytes = 64 << 10;
+
+  int64_t rows;
+  int64_t planes;  // of each row
+  bool inverse;
+  int points;  // of a plane, whose last line may be short; fewer than 2^30
+  int height;
+  int length;     // of a line
+  int kept_down;  // at most 128
+  int kept_across;
+  bool diagonal;        // whether a spectrum holds only the modes with i = j
+  const float* down;    // tiled [i, line], or [line, i] if `inverse`, both padded to 16
+  const float* across;  // [j padded to 4, real and imaginary, column padded to 32]
+  const float* input;
+  float* result;
 };
 
 }  // namespace cpfast

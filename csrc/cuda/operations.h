@@ -30,6 +30,7 @@ void run(const EnsembleSumsArgs& args, void* stream);
 void run(const DropoutArgs& args, void* stream);
 void run(const PointwiseArgs& args, void* stream);
 void run(const MixModesArgs& args, void* stream);
+void run(const TruncatedDftArgs& args, void* stream);
 
 // Whether the pointwise kernel can hold this chain in shared memory. Only sizes are looked at.
 bool fits(const PointwiseArgs& args);

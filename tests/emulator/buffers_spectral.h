@@ -7,12 +7,20 @@
 namespace cpfast::emulated {
 
 inline void declare(const MixModesArgs& args) {
-  const int64_t bytes = 8 * args.rows * args.width * args.places;
-  input(args.sites, 3 * 4 * args.site_count);
-  input(args.reads, 4 * args.modes);
-  input(args.input, bytes);
-  input(args.weights, 8 * args.channels * args.width * args.modes);
-  updated(args.result, bytes);
+  input(args.sites, 4 * MixModesArgs::kTables * args.site_count);
+  input(args.weights, 8 * round_up(args.channels, 8) * round_up(args.width, 8) * args.modes);
+  input(args.input, 8 * args.rows * args.input_width * args.places);
+  updated(args.result, 8 * args.rows * args.width * args.places);
+}
+
+inline void declare(const TruncatedDftArgs& args) {
+  const int64_t modes = args.diagonal ? args.kept_down : args.kept_down * args.kept_across;
+  const int64_t plane_bytes = 4 * args.rows * args.planes * args.points;
+  const int64_t spectrum_bytes = 8 * args.rows * args.planes * modes;
+  input(args.down, 8 * round_up(args.kept_down, 16) * round_up(ceil_div(args.height, 2), 16));
+  input(args.across, 8 * round_up(args.kept_across, 4) * round_up(args.length, 32));
+  input(args.input, args.inverse ? spectrum_bytes : plane_bytes);
+  output(args.result, args.inverse ? plane_bytes : spectrum_bytes);
 }
 
 }  // namespace cpfast::emulated

@@ -1,9 +1,24 @@
-"""An inverse real Fourier transform that gives the same answer on every device."""
+"""The kept modes of a Fourier transform, and an inverse that is the same on every device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+
+class Modes(NamedTuple):
+    """Of `size` frequencies, `kept` are read from `read` on and written from `written` on."""
+
+    size: int
+    kept: int
+    read: int = 0
+    written: int = 0
+
+    def indices(self, first: int) -> NDArray[np.intp]:
+        return np.arange(first, first + self.kept) % self.size
 
 
 def real_inverse(
