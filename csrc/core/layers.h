@@ -82,17 +82,17 @@ struct SpectralArgs {
 // The product between two Fourier transforms. Each site of the result is one mode's product plus
 // the conjugate of another's, which can keep a spectrum Hermitian. Other places are not written.
 struct MixModesArgs {
-  // The rows of `sites`. A term has two: the place that it reads, and its mode. Both may be -1.
+  // The rows of `sites`. A term has two: the place that it reads, and its mode. -1 is for none.
   enum Table : int { kWritten = 0, kOwn = 1, kConjugated = 3, kTables = 5 };
 
   int64_t rows;
   int channels;  // the first of `input_width`, which alone are read
   int input_width;
   int width;
-  int64_t places;  // of one channel's spectrum; fewer than 2^31
+  int places;  // of one channel's spectrum
   int modes;
   int site_count;
-  int paired_count;      // the first sites, which alone have a conjugated term
+  int paired_count;      // the first sites, which alone may have a conjugated term
   const int32_t* sites;  // [kTables, site_count]
   const float* weights;  // for each mode, tiled [width, channels], both padded to 8
   const float* input;    // [rows, input_width, places]
@@ -120,7 +120,7 @@ struct TruncatedDftArgs {
   int kept_across;
   bool diagonal;        // whether a spectrum holds only the modes with i = j
   const float* down;    // tiled [i, line], or [line, i] if `inverse`, both padded to 16
-  const float* across;  // [j padded to 4, real and imaginary, column padded to 32]
+  const float* across;  // [j padded to 4, real and imaginary, column padded to 32, and by 4 more]
   const float* input;
   float* result;
 };

@@ -7,19 +7,21 @@
 // work.
 #include <algorithm>
 
-#include "cuda/mma.cuh"
+#include "cuda/regrouped.cuh"
 #include "cuda/team.cuh"
 
 namespace cpfast::cuda {
 namespace {
 
 constexpr int kStrip = 32;
-constexpr int kForwardWarps = 8;
+constexpr int kForwardWarps = 16;
 constexpr int kInverseWarps = 4;
+constexpr int kRunsInFlight = 5;  // of a spectrum, so that the usual 17 modes wait for memory once
 
 // The counts of tiles that follow from the arguments.
 struct Tiles {
   int strips;
+  int pitch;        // of the rows of `across`; its last 4 floats spread them over the cache's banks
   int folded;       // lines, from the first to the middle
   int line_runs;    // of 8 folded lines
   int down_runs;    // of 8 modes
@@ -37,19 +39,21 @@ struct Piece {
     return strip * kStrip + piece * (kAligned ? 4 : 1);
   }
 
-  // `room` is how many values exist from `first` on. The others read as 0.
-  static CPFAST_DEVICE Piece load(const float* first, int room = kStrip) {
+  // `first` is at `place` in an array of `size` values. Those outside it read as 0.
+  static CPFAST_DEVICE Piece load(const float* first, unsigned place = 0, unsigned size = kStrip) {
     if constexpr (kAligned) {
-      const float4 all = room > 0 ? __ldg(reinterpret_cast<const float4*>(first)) : float4{};
+      const float4 all = place < size ? __ldg(reinterpret_cast<const float4*>(first)) : float4{};
       return {{all.x, all.y, all.z, all.w}};
     } else {
+      const unsigned room = size - lesser(place, size);
       Piece piece;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) piece.at[j] = 8 * j < room ? __ldg(first + 8 * j) : 0;
+      for (unsigned j = 0; j < 4; ++j) piece.at[j] = 8 * j < room ? __ldg(first + 8 * j) : 0;
       return piece;
     }
   }
 
+  // `room` is how many columns there are from `first` on.
   CPFAST_DEVICE void store(float* first, int room) const {
     if constexpr (kAligned) {
       if (room > 0) *reinterpret_cast<float4*>(first) = {at[0], at[1], at[2], at[3]};
@@ -62,11 +66,22 @@ struct Piece {
   }
 };
 
-// How many values a line has from `column` on. It is 0 or less past the middle.
-CPFAST_DEVICE int room_of(const TruncatedDftArgs& args, const Tiles& tiles, int folded, int line,
-                          int column) {
-  return folded < tiles.folded ? lesser(args.length, args.points - line * args.length) - column : 0;
-}
+// A lane's place in a line and in that line's mirror image.
+template <class Float>
+struct Fold {
+  Float *upper, *lower;
+  int upper_place, lower_place;  // in the plane
+
+  static CPFAST_DEVICE Fold at(const TruncatedDftArgs& args, Float* plane, int line, int column) {
+    const int upper = line * args.length + column;
+    const int lower = (args.height - 1 - line) * args.length + column;
+    return {plane + upper, plane + lower, upper, lower};
+  }
+
+  CPFAST_DEVICE Fold inwards(int places) const {
+    return {upper + places, lower - places, upper_place + places, lower_place - places};
+  }
+};
 
 // The runs of modes across that meet the `count` modes down from `first` on.
 struct Runs {
@@ -86,31 +101,33 @@ CPFAST_DEVICE void sum_down(const TruncatedDftArgs& args, const Tiles& tiles, co
   using Values = Piece<kAligned>;
   const int lane = threadIdx.x % kWarp, column = Values::column(strip, lane / 4);
   const float4* waves = reinterpret_cast<const float4*>(args.down) + 4 * first_mode + lane;
+  auto next = Fold<const float>::at(args, plane, 2 * (lane % 4), column);
   Values upper[2], lower[2];
-  float4 wave[2];
+  // Past the middle or the end of a line the waves are 0, so any value of the plane will do.
   const auto fetch = [&](int run) {
+    const unsigned points = run < tiles.line_runs ? args.points : 0;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int line = 8 * run + 2 * (lane % 4) + i, mirror = args.height - 1 - line;
-      upper[i] = Values::load(plane + (line * args.length + column),
-                              room_of(args, tiles, line, line, column));
-      lower[i] = Values::load(plane + (mirror * args.length + column),
-                              room_of(args, tiles, line, mirror, column));
-      wave[i] = __ldg(waves + (run * static_cast<int>(round_up(tiles.down_runs, 2)) + i) * kWarp);
+      const auto fold = next.inwards(i * args.length);
+      upper[i] = Values::load(fold.upper, fold.upper_place, points);
+      lower[i] = Values::load(fold.lower, fold.lower_place, points);
     }
+    next = next.inwards(8 * args.length);
   };
   fetch(0);
 #pragma unroll 1
   for (int run = 1; run <= tiles.line_runs; ++run) {
-    const Left real = fragment(wave[0].x, wave[1].x, wave[0].z, wave[1].z);
-    const Left imaginary = fragment(wave[0].y, wave[1].y, wave[0].w, wave[1].w);
+    const float4 top = __ldg(waves), bottom = __ldg(waves + kWarp);
+    waves += (tiles.down_runs + 1) / 2 * 2 * kWarp;
     float even[4][2], odd[4][2];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       even[i / 2][i % 2] = upper[i % 2].at[i / 2] + lower[i % 2].at[i / 2];
       odd[i / 2][i % 2] = upper[i % 2].at[i / 2] - lower[i % 2].at[i / 2];
     }
-    if (run < tiles.line_runs) fetch(run);
+    fetch(run);
+    const Left real = regrouped(top.x, bottom.x, top.z, bottom.z);
+    const Left imaginary = regrouped(top.y, bottom.y, top.w, bottom.w);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       add_product(sums[0][j], real, fragment(even[j][0], even[j][1]));
@@ -122,12 +139,12 @@ CPFAST_DEVICE void sum_down(const TruncatedDftArgs& args, const Tiles& tiles, co
 // A block takes a plane, with a team of warps for every 16 modes down. A team shares out the
 // strips. Shared memory holds each member's sums, as [member][run across][mode down][4].
 template <bool kAligned>
-__global__ void __launch_bounds__(kForwardWarps* kWarp, 2)
-    forward_dft_kernel(const TruncatedDftArgs args, const Tiles tiles, const int members) {
+__global__ void __launch_bounds__(kForwardWarps* kWarp, 1)
+    forward_dft_kernel(const TruncatedDftArgs args, const Tiles tiles, const unsigned members) {
   using Values = Piece<kAligned>;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   const int member = warp % members, first_mode = warp / members * 16;
-  const int run_size = static_cast<int>(round_up(args.kept_down, 16)) * 4;
+  const int run_size = (tiles.down_runs + 1) / 2 * 16 * 4;
   const int share_size = tiles.across_runs * run_size;
   float2* const shares = &shared_memory<float2>();
   const float* const plane = args.input + int64_t{blockIdx.x} * args.points;
@@ -139,15 +156,15 @@ __global__ void __launch_bounds__(kForwardWarps* kWarp, 2)
     sum_down<kAligned>(args, tiles, plane, strip, first_mode, columns);
 #pragma unroll 1
     for (int run = runs.begin; run < runs.end; ++run) {
-      const float* waves = args.across + (8 * run + lane / 4) * tiles.strips * kStrip;
+      const float* waves = args.across + (8 * run + lane / 4) * tiles.pitch;
       const Values even = Values::load(waves + Values::column(strip, lane % 4 * 2));
       const Values odd = Values::load(waves + Values::column(strip, lane % 4 * 2 + 1));
       float sums[2][4]{};
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float* left = columns[i % 2][i / 2];
-        add_product(sums[i % 2], fragment(left[0], left[2], left[1], left[3]),
-                    fragment(even.at[i / 2], odd.at[i / 2]));
+        add_product(sums[i % 2], regrouped(left[0], left[2], left[1], left[3]),
+                    regrouped(even.at[i / 2], odd.at[i / 2]));
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -161,18 +178,25 @@ __global__ void __launch_bounds__(kForwardWarps* kWarp, 2)
   }
   __syncthreads();
 
-  const int count = tiles.modes;
-  float2* const spectrum = reinterpret_cast<float2*>(args.result) + int64_t{blockIdx.x} * count;
+  float2* spectrum = reinterpret_cast<float2*>(args.result) + int64_t{blockIdx.x} * tiles.modes;
+  // Each thread steps through the modes without a division. A diagonal has one mode to a line.
+  const unsigned width = args.diagonal ? 1 : args.kept_across;
+  const unsigned step_down = blockDim.x / width, step_across = blockDim.x % width;
+  unsigned down = threadIdx.x / width, rest = threadIdx.x % width;
 #pragma unroll 1
-  for (unsigned mode = threadIdx.x; mode < static_cast<unsigned>(count); mode += blockDim.x) {
-    const unsigned down = args.diagonal ? mode : mode / args.kept_across;
-    const unsigned across = mode % args.kept_across;
+  for (int mode = threadIdx.x; mode < tiles.modes; mode += blockDim.x) {
+    const unsigned across = args.diagonal ? down : rest;
     const float2* share = shares + across / 4 * run_size + 4 * down + across % 4;
-    float2 sum{};
+    float2 sum = *share;
 #pragma unroll 1
-    for (int i = 0; i < members; ++i, share += share_size)
+    for (unsigned i = 1; i < members; ++i) {
+      share += share_size;
       sum = {sum.x + share->x, sum.y + share->y};
+    }
     spectrum[mode] = sum;
+    const bool wraps = rest + step_across >= width;
+    down += step_down + wraps;
+    rest += step_across - (wraps ? width : 0);
   }
 }
 
@@ -186,29 +210,32 @@ CPFAST_DEVICE void spread_across(const TruncatedDftArgs& args, const Tiles& tile
   using Values = Piece<kAligned>;
   const int lane = threadIdx.x % kWarp, down = first_mode + lane / 4;
   const Runs runs(args, tiles, first_mode, 8);
-  const auto fetch = [&](int run) {
-    const int across = 4 * run + lane % 4;
-    const bool kept =
-        down < args.kept_down && (args.diagonal ? across == down : across < args.kept_across);
-    return kept ? __ldg(spectrum + (args.diagonal ? 0 : down * args.kept_across) + across)
-                : float2{};
-  };
+  // The modes across that this lane's mode down has.
+  const int begin = args.diagonal ? down : 0;
+  const unsigned count = down >= args.kept_down ? 0 : args.diagonal ? 1 : args.kept_across;
+  const float2* const line = spectrum + down * count;
+  const float* waves =
+      args.across + 2 * (4 * runs.begin + lane % 4) * tiles.pitch + Values::column(strip, lane / 4);
   float sums[2][2][4]{};
-  float2 next = fetch(runs.begin);
 #pragma unroll 1
-  for (int run = runs.begin; run < runs.end; ++run) {
-    const int stride = tiles.strips * kStrip;
-    const float* waves =
-        args.across + 2 * (4 * run + lane % 4) * stride + Values::column(strip, lane / 4);
-    const Values real = Values::load(waves), imaginary = Values::load(waves + stride);
-    const float2 mode = next;
-    next = fetch(run + 1);
+  for (int run = runs.begin; run < runs.end; run += kRunsInFlight) {
+    float2 modes[kRunsInFlight];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int j = 2 * half;
-      const Left wave = fragment(real.at[j], real.at[j + 1], imaginary.at[j], imaginary.at[j + 1]);
-      add_product(sums[0][half], wave, fragment(mode.x, mode.y));
-      add_product(sums[1][half], wave, fragment(mode.y, -mode.x));
+    for (int i = 0; i < kRunsInFlight; ++i) {
+      const unsigned across = 4 * (run + i) + lane % 4 - begin;
+      modes[i] = across < count ? __ldg(line + across) : float2{};
+    }
+#pragma unroll
+    for (int i = 0; i < kRunsInFlight; ++i, waves += 8 * tiles.pitch) {
+      if (run + i == runs.end) break;
+      const Values real = Values::load(waves), imaginary = Values::load(waves + tiles.pitch);
+#pragma unroll
+      for (int j = 0; j < 4; j += 2) {
+        const Left wave =
+            regrouped(real.at[j], real.at[j + 1], imaginary.at[j], imaginary.at[j + 1]);
+        add_product(sums[0][j / 2], wave, fragment(modes[i].x, modes[i].y));
+        add_product(sums[1][j / 2], wave, regrouped(modes[i].y, -modes[i].x));
+      }
     }
   }
 #pragma unroll
@@ -228,20 +255,23 @@ CPFAST_DEVICE void spread_down(const TruncatedDftArgs& args, const Tiles& tiles,
   const float4* waves = reinterpret_cast<const float4*>(args.down) + first_run * kWarp + lane;
   float sums[2][2][2][4]{};  // [run of lines][part][half]
 #pragma unroll 1
-  for (int run = 0; run < tiles.down_runs; ++run, waves += round_up(tiles.line_runs, 2) * kWarp) {
+  for (int run = 0; run < tiles.down_runs; ++run, waves += (tiles.line_runs + 1) / 2 * 2 * kWarp) {
     const float4 wave[2] = {__ldg(waves), __ldg(waves + kWarp)};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int part = i / 4, half = i / 2 % 2;
       const float4 left = amplitudes[run][part][half][lane], right = wave[i % 2];
       add_product(sums[i % 2][part][half], fragment(left.x, left.y, left.z, left.w),
-                  part ? fragment(right.y, right.w) : fragment(right.x, right.z));
+                  part ? regrouped(right.y, right.w) : regrouped(right.x, right.z));
     }
   }
+  const int first_line = 8 * first_run + 2 * (lane % 4);
+  const auto first = Fold<float>::at(args, plane, first_line, column);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int line = 8 * (first_run + i / 2) + 2 * (lane % 4) + i % 2;
-    const int mirror = args.height - 1 - line;
+    const int lines = i / 2 * 8 + i % 2;
+    const auto fold = first.inwards(lines * args.length);
+    const int room = first_line + lines < tiles.folded ? args.length - column : 0;
     Values upper, lower;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -250,9 +280,8 @@ CPFAST_DEVICE void spread_down(const TruncatedDftArgs& args, const Tiles& tiles,
       upper.at[j] = even + odd;
       lower.at[j] = even - odd;
     }
-    upper.store(plane + (line * args.length + column), room_of(args, tiles, line, line, column));
-    lower.store(plane + (mirror * args.length + column),
-                room_of(args, tiles, line, mirror, column));
+    upper.store(fold.upper, lesser(room, args.points - fold.upper_place));
+    lower.store(fold.lower, lesser(room, args.points - fold.lower_place));
   }
 }
 
@@ -280,16 +309,23 @@ int count_of(int size, int tile) { return static_cast<int>(ceil_div(size, tile))
 }  // namespace
 
 void run(const TruncatedDftArgs& args, void* stream) {
-  const int folded = count_of(args.height, 2);
-  const Tiles tiles{
-      count_of(args.length, kStrip), folded,
-      count_of(folded, 8),           count_of(args.kept_down, 8),
-      count_of(args.kept_across, 4), args.kept_down * (args.diagonal ? 1 : args.kept_across)};
+  const int strips = count_of(args.length, kStrip), folded = count_of(args.height, 2);
+  const int modes = args.kept_down * (args.diagonal ? 1 : args.kept_across);
+  const Tiles tiles{strips,
+                    strips * kStrip + 4,
+                    folded,
+                    count_of(folded, 8),
+                    count_of(args.kept_down, 8),
+                    count_of(args.kept_across, 4),
+                    modes};
   const auto address = reinterpret_cast<uintptr_t>(args.inverse ? args.result : args.input);
   const bool aligned = address % 16 == 0 && args.length % 4 == 0 && args.points % 4 == 0;
   const int64_t planes = args.rows * args.planes;
   if (args.inverse) {
-    const int warps = lesser(std::max(tiles.down_runs, count_of(folded, 16)), kInverseWarps);
+    // A warp with no lines to write is mostly idle, but must be had where shared memory is the
+    // limit.
+    const int warps =
+        lesser(std::max(count_of(folded, 16), count_of(tiles.down_runs, 4)), kInverseWarps);
     launch({"truncated_dft", planes * tiles.strips, warps * kWarp,
             tiles.down_runs * sizeof(Amplitudes)},
            stream, aligned ? inverse_dft_kernel<true> : inverse_dft_kernel<false>, args, tiles,
@@ -298,11 +334,13 @@ void run(const TruncatedDftArgs& args, void* stream) {
   }
   const int teams = count_of(args.kept_down, 16);
   const int share_bytes = teams * tiles.across_runs * 16 * 4 * sizeof(float2);
-  const int most = lesser(kForwardWarps / teams, TruncatedDftArgs::kSpectrumBytes / share_bytes);
+  // Two blocks on a multiprocessor fill each other's pauses, if there are enough planes for that.
+  const int warps = planes > current_card().multiprocessors ? kForwardWarps / 2 : kForwardWarps;
+  const int most = lesser(warps / teams, TruncatedDftArgs::kSpectrumBytes / share_bytes);
   const int members = count_of(tiles.strips, count_of(tiles.strips, most));
   launch({"truncated_dft", planes, teams * members * kWarp, size_t{1} * members * share_bytes},
          stream, aligned ? forward_dft_kernel<true> : forward_dft_kernel<false>, args, tiles,
-         members);
+         static_cast<unsigned>(members));
 }
 
 }  // namespace cpfast::cuda

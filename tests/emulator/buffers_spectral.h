@@ -18,7 +18,7 @@ inline void declare(const TruncatedDftArgs& args) {
   const int64_t plane_bytes = 4 * args.rows * args.planes * args.points;
   const int64_t spectrum_bytes = 8 * args.rows * args.planes * modes;
   input(args.down, 8 * round_up(args.kept_down, 16) * round_up(ceil_div(args.height, 2), 16));
-  input(args.across, 8 * round_up(args.kept_across, 4) * round_up(args.length, 32));
+  input(args.across, 8 * round_up(args.kept_across, 4) * (round_up(args.length, 32) + 4));
   input(args.input, args.inverse ? spectrum_bytes : plane_bytes);
   output(args.result, args.inverse ? plane_bytes : spectrum_bytes);
 }

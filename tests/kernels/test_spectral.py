@@ -82,6 +82,19 @@ def test_each_way_equals_numpy(backend, way, case):
     assert error <= 5e-6 * np.abs(expected).max()
 
 
+def test_a_wide_spectrum_fits_a_card_with_little_shared_memory(backend):
+    if backend.name != "emulated":
+        pytest.skip("only the emulator's card can be chosen")
+    axes = [Modes(1, 1), Modes(512, 33)]
+    x, weight = problem(axes, 1, 1)
+    backend.module.set_card(40, 64 << 10)
+    try:
+        found = convolved(backend, "truncated", axes, x, weight)
+    finally:
+        backend.module.set_card(2, 227 << 10)
+    np.testing.assert_allclose(found, by_numpy(axes, x, weight), atol=1e-5)
+
+
 def test_a_field_need_not_be_aligned(backend):
     axes = [centred(8, 4), Modes(8, 3)]
     x, weight = problem(axes, 1, 4)
@@ -91,7 +104,8 @@ def test_a_field_need_not_be_aligned(backend):
 
 @every_way
 @pytest.mark.parametrize(
-    "axes", [[Modes(37, 3)], [Modes(5, 3, 4, 4), Modes(7, 3)], [Modes(3, 2), Modes(1, 1), Modes(2, 1)]]
+    "axes",
+    [[Modes(37, 3)], [Modes(5, 3, 4, 4), Modes(7, 3)], [Modes(3, 2), Modes(1, 1), Modes(2, 1)]],
 )
 def test_a_failed_value_stays_in_its_row(backend, way, axes):
     x, weight = problem(axes, 3, 4)

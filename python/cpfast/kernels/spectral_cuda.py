@@ -16,8 +16,8 @@ from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace, padded_width
 
 # A warp's product takes as long as moving this many values, with tensor cores and without.
-_VALUES_A_PRODUCT = 20
-_VALUES_A_PLAIN_PRODUCT = 80
+_VALUES_A_PRODUCT = 34
+_VALUES_A_PLAIN_PRODUCT = 100
 
 
 class _Sites(NamedTuple):
@@ -95,14 +95,19 @@ def _hermitian_sites(axes: tuple[Modes, ...], device: torch.device) -> tuple[_Si
     written = (kept + first_written) % sizes
     paired = 2 * written[-1] % last.size == 0
     mirrored = np.vstack([-written[:-1], written[-1:]])[:, paired]
-    own, conjugated = np.full((2, math.prod(shape)), -1)
+    count = math.prod(shape)
+    own, conjugated = terms = np.full((2, count + -count % 4), -1)
     own[np.ravel_multi_index(tuple(written), shape)] = np.arange(len(paired))
     conjugated[np.ravel_multi_index(tuple(mirrored), shape, "wrap")] = np.flatnonzero(paired)
-    places = np.r_[np.flatnonzero(conjugated >= 0), np.flatnonzero((own >= 0) & (conjugated < 0))]
-    own, conjugated = own[places], conjugated[places]
+    # A block of the kernel takes four sites, and is fastest if they fill one sector of memory.
+    has_own, has_conjugated = (terms >= 0).reshape(2, -1, 4).any(2)
+    sectors = np.r_[np.flatnonzero(has_conjugated), np.flatnonzero(has_own & ~has_conjugated)]
+    places = (4 * sectors[:, None] + np.arange(4)).ravel()
+    own, conjugated = terms[:, places]
+    places[places >= count] = -1
     table = _uploaded(np.stack([places, reads[own], own, reads[conjugated], conjugated]), device)
     factors = np.where(paired, 0.5, 1) / math.prod(axis.size for axis in axes)
-    return _Sites(table, int(paired.sum()), math.prod(shape)), _uploaded(factors, device)
+    return _Sites(table, 4 * int(has_conjugated.sum()), count), _uploaded(factors, device)
 
 
 class _Plane(NamedTuple):
@@ -117,7 +122,7 @@ class _Plane(NamedTuple):
 
     @classmethod
     def of(cls, axes: Sequence[Modes]) -> "_Plane":
-        """A single axis is cut into lines. Its modes are then those with one frequency both ways."""
+        """A single axis is cut into lines, and its modes are the diagonal of their spectrum."""
         if len(axes) == 1:
             size, kept = axes[0].size, axes[0].kept
             length = 32 * math.ceil(size / 4096)
@@ -130,16 +135,21 @@ class _Plane(NamedTuple):
         return self.kept_down * (1 if self.diagonal else self.kept_across)
 
     @property
+    def tiles(self) -> tuple[int, int]:
+        """The forward kernel's teams, of 16 modes down, and its runs, of 4 modes across."""
+        return math.ceil(self.kept_down / 16), math.ceil(self.kept_across / 4)
+
+    @property
     def fits(self) -> bool:
-        teams, runs = math.ceil(self.kept_down / 16), math.ceil(self.kept_across / 4)
+        teams, runs = self.tiles
         return teams <= 8 and teams * runs <= 128 and self.points < 2**30
 
     @property
     def products(self) -> int:
-        """Those of a warp, in one transform."""
-        runs = math.ceil(min(self.kept_across, 16 if self.diagonal else math.inf) / 4)
-        teams, strips = math.ceil(self.kept_down / 16), math.ceil(self.length / 32)
-        return 8 * teams * strips * (math.ceil(self.height / 16) + runs)
+        """The products of csrc/cuda/mma.cuh in one transform."""
+        teams, runs = self.tiles
+        down, across = teams * math.ceil(self.height / 16), runs * (1 if self.diagonal else teams)
+        return 8 * math.ceil(self.length / 32) * (down + across)
 
 
 class Truncated:
@@ -190,7 +200,7 @@ def _waves(axis: Modes, first: int, positions: NDArray[Any]) -> NDArray[np.compl
 
 @functools.lru_cache(maxsize=16)
 def _plane_waves(axes: tuple[Modes, ...], device: torch.device) -> tuple[Tensor, ...]:
-    """TruncatedDftArgs's `down` each way and its `across`, and the factor of each mode's weights."""
+    """The kernels' `down` for each direction, their `across`, and a factor for each mode."""
     plane, last = _Plane.of(axes), axes[-1]
     down, pitch = (last, plane.length) if plane.diagonal else (axes[-2], 1)
     middle = (plane.height - 1) / 2 * pitch
@@ -199,7 +209,7 @@ def _plane_waves(axes: tuple[Modes, ...], device: torch.device) -> tuple[Tensor,
     inverse = _waves(down, down.written, lines).T
     waves = _waves(last, 0, np.arange(plane.length))
     across = np.stack([waves.real, waves.imag], axis=1)
-    across = np.pad(across, [(0, -last.kept % 4), (0, 0), (0, -plane.length % 32)])
+    across = np.pad(across, [(0, -last.kept % 4), (0, 0), (0, -plane.length % 32 + 4)])
     # The weights make up for phases that count from the middle line.
     read, written = (_waves(down, first, np.array([middle])) for first in (down.read, down.written))
     phases = (read / written)[:, 0] if plane.diagonal else read / written
