@@ -8,7 +8,7 @@ import torch
 import cpfast
 from cpfast.forecast.fast.capture import family
 from cpfast.kernels.layout import Workspace, laid_out
-from cpfast.kernels.operations.spectral import Modes, spectral
+from cpfast.kernels.operations.spectral import Modes, spectral, spectral_ways
 from handwritten import Handwritten, Style
 
 pytest.importorskip("neuralop")
@@ -36,17 +36,30 @@ def test_a_planned_step_of_the_papers_fno(stand_in):
     assert syncs == 0
 
 
+@pytest.mark.neuraloperator2
+def test_a_planned_step_with_few_modes_needs_no_cufft(stand_in):
+    model = cpfast.build_operator("fno", modes=(4, 4), width=8, in_channels=2, out_channels=1)
+    model, history = model.cuda(), torch.randn(8, 2, 1, 32, 32).cuda()
+    _, stock_bytes, _ = cost_of_a_step(stand_in, model, history, fast=False)
+    stand_in.emulated_rows = 1
+    launches, moved, syncs = cost_of_a_step(stand_in, model, history)
+    assert stand_in.launches.count("truncated_dft") == 2 * stand_in.launches.count("mix_modes") > 0
+    assert launches <= 21
+    assert moved <= 0.2 * stock_bytes
+    assert syncs == 0
+
+
+@pytest.mark.parametrize("way", ["cuFFT", "torch"])
 @pytest.mark.parametrize(
     "axes", [[Modes(8, 5)], [Modes(6, 4, 4, 4), Modes(8, 5)], [Modes(5, 4, 3, 2), Modes(7, 3)]]
 )
-def test_the_plans_convolution_gives_cufft_nothing_to_leak(stand_in, axes):
+def test_the_plans_convolution_gives_cufft_nothing_to_leak(stand_in, axes, way):
     stand_in.leaky_fft = True
     weight = torch.randn(16, 16, *(axis.kept for axis in axes), dtype=torch.complex64)
     field = torch.randn(2, torch.Size(axis.size for axis in axes).numel(), 16)
-    found, expected = (
-        spectral(axes, weight.to(device))(x := laid_out(field.to(device)), x.clone(), Workspace())
-        for device in ("cuda", "cpu")
-    )
+    x = laid_out(field.cuda())
+    found = spectral_ways(axes, weight.cuda())[way]()(x, x.clone(), Workspace())
+    expected = spectral(axes, weight)(field, field.clone(), Workspace())
     torch.testing.assert_close(found.cpu(), expected)
 
 
