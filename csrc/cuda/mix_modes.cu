@@ -130,7 +130,7 @@ CPFAST_DEVICE void add_term(const MixModesArgs& args, const Corner& corner, int 
 }
 
 template <int kRuns>
-__global__ void __launch_bounds__(kThreads, kRuns == 1 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, 2)
     mix_modes_kernel(const MixModesArgs args, const unsigned across, const unsigned groups) {
   const int64_t first_row = int64_t{blockIdx.x / across / groups} * 8 * kRuns;
   const Corner corner{first_row, static_cast<int>(blockIdx.x % across * kSide),

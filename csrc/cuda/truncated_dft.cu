@@ -3,8 +3,7 @@
 // as the left operand of the next, and the plane itself goes straight between memory and registers.
 //
 // Phases down a plane count from its middle, so a line and its mirror image have conjugate waves.
-// Their sum meets the waves' real parts, and their difference the imaginary ones, for half the
-// work.
+// That halves the work: their sum meets the real parts, and their difference the imaginary ones.
 #include <algorithm>
 
 #include "cuda/regrouped.cuh"
@@ -322,8 +321,7 @@ void run(const TruncatedDftArgs& args, void* stream) {
   const bool aligned = address % 16 == 0 && args.length % 4 == 0 && args.points % 4 == 0;
   const int64_t planes = args.rows * args.planes;
   if (args.inverse) {
-    // A warp with no lines to write is mostly idle, but must be had where shared memory is the
-    // limit.
+    // A warp for every 16 folded lines, and more only where a block takes much shared memory.
     const int warps =
         lesser(std::max(count_of(folded, 16), count_of(tiles.down_runs, 4)), kInverseWarps);
     launch({"truncated_dft", planes * tiles.strips, warps * kWarp,

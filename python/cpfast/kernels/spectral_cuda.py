@@ -31,26 +31,28 @@ class _Sites(NamedTuple):
 class _Mixing:
     """The kernel that multiplies each mode by its matrix; `weight` is [modes, out, in]."""
 
-    def __init__(self, weight: Tensor, sites: _Sites, input_width: int) -> None:
-        modes, width, channels = weight.shape
+    def __init__(self, weight: Tensor, sites: _Sites, input_width: int, width: int) -> None:
+        modes, _, channels = weight.shape
         self._sites, paired, places = sites
         self._sizes = (channels, input_width, width, places, modes, self._sites.shape[1], paired)
-        self._weight = _tiled(weight, 8)
+        self._weight = _tiled(weight, 8, width)
+
+    @classmethod
+    def of_layer(cls, weight: Tensor, factors: Tensor, sites: _Sites) -> "_Mixing":
+        """For a layer's weights, with a factor for each mode."""
+        width = padded_width(len(weight), weight.device)
+        return cls((weight.flatten(2) * factors).permute(2, 1, 0), sites, width, width)
 
     def __call__(self, rows: int, spectrum: Tensor, result: Tensor) -> None:
         tensors = (self._sites, self._weight, spectrum, result)
         native.launch(spectrum, "mix_modes", rows, self._sizes, *tensors)
 
 
-def _matrices(weight: Tensor, factors: Tensor) -> Tensor:
-    """A layer's weights as [modes, out, in], scaled by mode, with outputs for a field's padding."""
-    padding = padded_width(len(weight), weight.device) - len(weight)
-    return functional.pad((weight.flatten(2) * factors).permute(2, 1, 0), (0, 0, 0, padding))
-
-
-def _tiled(matrices: Tensor, multiple: int) -> Tensor:
-    height, width = matrices.shape[-2:]
-    padded = functional.pad(matrices, (0, -width % multiple, 0, -height % multiple))
+def _tiled(matrices: Tensor, multiple: int, height: int) -> Tensor:
+    """As the kernels read them, padded to `height` rows and then to a `multiple` each way."""
+    rows, columns = matrices.shape[-2:]
+    sides = (0, -columns % multiple, 0, height + -height % multiple - rows)
+    padded = functional.pad(matrices, sides) if any(sides) else matrices
     return padded.unflatten(-1, (-1, 8)).transpose(-2, -3).contiguous()
 
 
@@ -66,8 +68,7 @@ class ByCufft:
         self._axes, self._space = axes, [axis.size for axis in axes]
         self._dims = list(range(-len(axes), 0))
         sites, factors = _hermitian_sites(axes, weight.device)
-        matrices = _matrices(weight, factors)
-        self._mix = _Mixing(matrices, sites, matrices.shape[1])
+        self._mix = _Mixing.of_layer(weight, factors, sites)
 
     def __call__(self, field: Tensor, result: Tensor, workspace: Workspace) -> Tensor:
         rows, _, width = field.shape
@@ -158,21 +159,20 @@ class Truncated:
     def __init__(self, axes: tuple[Modes, ...], weight: Tensor) -> None:
         device, self._plane = weight.device, _Plane.of(axes)
         self._down, self._up, self._across, factors = _plane_waves(axes, device)
-        matrices, places = _matrices(weight, factors), self._plane.modes
-        modes, width, _ = matrices.shape
-        mix = _Mixing(matrices, _plain_sites(modes, True, device), width)
+        mix = _Mixing.of_layer(weight, factors, _plain_sites(len(factors), True, device))
+        width = padded_width(len(weight), device)
         # Each comes with the number of its rows that one row of the field has.
         self._mixings, self._planes = [(mix, 1)], width
         if len(axes) == 3:
-            first, sites = axes[0], _plain_sites(places, False, device)
+            first, sites = axes[0], _plain_sites(self._plane.modes, False, device)
             there, back = (
                 _uploaded(_waves(first, start, np.arange(first.size))[None], device)
                 for start in (first.read, first.written)
             )
             self._mixings = [
-                (_Mixing(there, sites, first.size), width),
+                (_Mixing(there, sites, first.size, first.kept), width),
                 (mix, 1),
-                (_Mixing(back.mH.resolve_conj(), sites, first.kept), width),
+                (_Mixing(back.mH.resolve_conj(), sites, first.kept, first.size), width),
             ]
             self._planes *= first.size
 
@@ -217,7 +217,7 @@ def _plane_waves(axes: tuple[Modes, ...], device: torch.device) -> tuple[Tensor,
     counts = np.where(2 * last.indices(0) % last.size == 0, 1, 2)
     factors = np.broadcast_to(phases * counts, [axis.kept for axis in axes]).ravel()
     return (
-        *(_tiled(_uploaded(table, device), 16) for table in (forward, inverse)),
+        *(_tiled(_uploaded(table, device), 16, len(table)) for table in (forward, inverse)),
         _uploaded(across, device),
         _uploaded(factors / math.prod(axis.size for axis in axes), device),
     )

@@ -102,8 +102,11 @@ def _trial(device: torch.device) -> Iterator[Tensor]:
     ]:
         weight = noise(channels, channels, *(axis.kept for axis in axes), dtype=torch.complex64)
         field = noise_field(math.prod(axis.size for axis in axes), channels, device)
-        convolve = spectral(axes, weight.to(device) / channels)
-        yield convolve(field, torch.empty_like(field), Workspace())[..., :channels]
+        ways = spectral_ways(axes, weight.to(device) / channels)
+        # Either of a GPU's ways may be chosen for a job. Other devices repeat their first.
+        for name in ("truncated", "cuFFT"):
+            convolve = ways.get(name, next(iter(ways.values())))()
+            yield convolve(field, torch.empty_like(field), Workspace())[..., :channels]
 
 
 OPERATION = Operation("spectral", _trial, exact=False)
