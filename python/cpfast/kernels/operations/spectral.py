@@ -77,8 +77,8 @@ class _ByTorch:
         spectrum = torch.fft.rfftn(field[..., : self._channels].unflatten(1, self._space), dim=dims)
         mixed = spectrum[:, *self._read].movedim(0, -2) @ self._weight
         # The last axis is inverted last, so the others need not transform its zeros.
-        spectrum = torch.zeros_like(spectrum[..., : self._weight.shape[-3], :])
-        spectrum[:, *self._written] = mixed.movedim(-2, 0)
+        spectrum = torch.zeros_like(spectrum.narrow(-2, 0, self._weight.shape[-3]))
+        spectrum.movedim(0, -2)[self._written] = mixed
         values = real_inverse(spectrum, self._space, dims).flatten(1, -2)
         if padding := field.shape[2] - self._channels:
             values = functional.pad(values, (0, padding))
