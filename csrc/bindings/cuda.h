@@ -136,6 +136,7 @@ void bind_cuda(py::module_& module) {
   bind_dropout<Backend>(module);
   bind_pointwise<Backend>(module);
   bind_mix_modes<Backend>(module);
+  bind_truncated_dft<Backend>(module);
   module.def("chain_fits", chain_fits);
   module.def("plan", describe_plan, "operation"_a, "rows"_a, "cols"_a, py::kw_only(),
              "float64"_a = false, "depth"_a = 1, "group"_a = 1, "per_row"_a = false,
