@@ -15,12 +15,28 @@ CPFAST_INLINE uint64_t scramble(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// What the masks of all rows share. The host works it out for a GPU, on which doubles may be slow.
+struct MaskRule {
+  uint64_t offset = 0;
+  uint32_t threshold = 0;
+  float scale = 1;
+
+  MaskRule() = default;
+  CPFAST_INLINE MaskRule(const Dropout& dropout)
+      : offset(dropout.draw * 0x9E3779B97F4A7C15u),
+        threshold(static_cast<uint32_t>(dropout.rate * 0x1p24)),
+        scale(dropout.rate < 1 ? static_cast<float>(1 / (1 - dropout.rate)) : 0) {}
+
+  // A rate too small to have a threshold also has a scale of 1.
+  CPFAST_INLINE bool changes_nothing() const { return threshold == 0; }
+};
+
 class Mask {
  public:
-  CPFAST_INLINE Mask(int64_t key, const Dropout& dropout)
-      : state_(scramble(static_cast<uint64_t>(key) + dropout.draw * 0x9E3779B97F4A7C15u)),
-        threshold_(static_cast<uint32_t>(dropout.rate * 0x1p24)),
-        scale_(dropout.rate < 1 ? static_cast<float>(1 / (1 - dropout.rate)) : 0) {}
+  CPFAST_INLINE Mask(int64_t key, const MaskRule& rule)
+      : state_(scramble(static_cast<uint64_t>(key) + rule.offset)),
+        threshold_(rule.threshold),
+        scale_(rule.scale) {}
 
   // 0 or 1 / (1 - rate), for one uint32_t place or a vector of them. As in torch it multiplies
   // the value, so a NaN is never dropped.

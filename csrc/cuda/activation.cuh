@@ -1,4 +1,4 @@
-// The activations of core/activation.h on a thread's values.
+// Activations on a thread's values.
 #pragma once
 
 #include <math.h>
@@ -10,20 +10,35 @@ namespace cpfast::cuda {
 
 struct FloatLane : OneLane<float> {
   static CPFAST_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
-
-  static CPFAST_INLINE float divide(float a, float b) {
-#ifdef __CUDA_ARCH__
-    return __fdividef(a, b);  // Within two units in the last place, and far cheaper than a / b.
-#else
-    return a / b;
-#endif
-  }
 };
+
+// One instruction, where exp2f takes four to serve results that are subnormal.
+CPFAST_INLINE float power_of_two(float exponent) {
+#ifdef __CUDA_ARCH__
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+#else
+  return exp2f(exponent);
+#endif
+}
+
+// GELU(x) = max(x, 0) - |x| Q(|x|), as in core/activation.h. A GPU has an instruction for powers,
+// so it needs fewer with a fit of log2 Q. That falls without end, and an infinity gives NaN.
+template <int n>
+CPFAST_INLINE void gelu_by_power(float* x) {
+  float size[n], exponent[n];
+  for (int i = 0; i < n; ++i) size[i] = fabsf(x[i]);
+  polynomial<FloatLane, n>(size, exponent, -5e-07f, 3.18205202e-05f, -0.000737164402f,
+                           0.00795932021f, -0.053217981f, -0.458917081f, -1.15115297f,
+                           -0.99999845f);
+  for (int i = 0; i < n; ++i) x[i] = fmaf(-size[i], power_of_two(exponent[i]), fmaxf(x[i], 0));
+}
 
 template <int n>
 CPFAST_INLINE void activate(Activation activation, float* values) {
   if (activation == Activation::gelu) {
-    gelu<FloatLane, n>(values);
+    gelu_by_power<n>(values);
   } else if (activation == Activation::relu) {
     for (int i = 0; i < n; ++i) values[i] = relu(values[i]);
   }

@@ -12,11 +12,11 @@ constexpr int kValuesPerThread = 4;
 constexpr int kRun = kDropoutThreads * kValuesPerThread;
 
 __global__ void __launch_bounds__(kDropoutThreads)
-    dropout_kernel(const DropoutArgs args, const unsigned runs_per_row) {
+    dropout_kernel(const DropoutArgs args, const MaskRule rule, const unsigned runs_per_row) {
   const int64_t row = blockIdx.x / runs_per_row, size = args.points * args.channels;
   const int64_t first = int64_t{blockIdx.x % runs_per_row} * kRun + threadIdx.x;
   const uint32_t points = args.points, channels = args.channels;
-  const Mask mask(args.keys[row], args.dropout);
+  const Mask mask(args.keys[row], rule);
   // All loads come before the first store, so that they are in flight together.
   float values[kValuesPerThread];
 #pragma unroll
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kDropoutThreads)
 void run(const DropoutArgs& args, void* stream) {
   const int64_t runs = ceil_div(args.points * args.channels, kRun);
   launch({"dropout", args.rows * runs, kDropoutThreads}, stream, dropout_kernel, args,
-         static_cast<unsigned>(runs));
+         MaskRule(args.dropout), static_cast<unsigned>(runs));
 }
 
 }  // namespace cpfast::cuda
