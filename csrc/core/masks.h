@@ -27,8 +27,7 @@ struct MaskRule {
         threshold(static_cast<uint32_t>(dropout.rate * 0x1p24)),
         scale(dropout.rate < 1 ? static_cast<float>(1 / (1 - dropout.rate)) : 0) {}
 
-  // A rate too small to have a threshold also has a scale of 1.
-  CPFAST_INLINE bool changes_nothing() const { return threshold == 0; }
+  CPFAST_INLINE bool changes_nothing() const { return threshold == 0 && scale == 1; }
 };
 
 class Mask {

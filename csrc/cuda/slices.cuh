@@ -6,6 +6,8 @@
 // exchange.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/mma.cuh"
 #include "cuda/patch.cuh"
 
@@ -63,11 +65,11 @@ struct Tile {
 
   CPFAST_DEVICE unsigned point(int which) const { return first + which * (paired ? 1 : 8); }
 
-  // Reads from channel `start` on. What lies outside the field is 0.
+  // Reads channels from `start` on. Those from `end` on are 0, and so are points past the last.
   template <int kSlices>
-  CPFAST_DEVICE void read(const float* field, int width, int start, Slice* slices) const {
+  CPFAST_DEVICE void read(const float* field, int width, int start, int end, Slice* slices) const {
     walk<kSlices>(
-        field, width, start,
+        field, width, start, end,
         [&](int s, int i, const float* address, bool inside) {
           const float2 pair = inside ? __ldg(reinterpret_cast<const float2*>(address)) : float2{};
           slices[s](i, 0) = pair.x, slices[s](i, 1) = pair.y;
@@ -80,9 +82,10 @@ struct Tile {
   template <int kSlices>
   CPFAST_DEVICE void write(float* field, int width, const Slice* slices) const {
     walk<kSlices>(
-        field, width, 0,
+        field, width, 0, width,
         [&](int s, int i, float* address, bool inside) {
-          if (inside) *reinterpret_cast<float2*>(address) = {slices[s](i, 0), slices[s](i, 1)};
+          if (inside)
+            __stwb(reinterpret_cast<float2*>(address), float2{slices[s](i, 0), slices[s](i, 1)});
         },
         [&](int s, int i, int which, float* address, bool inside) {
           if (inside) *address = slices[s](i, which);
@@ -92,19 +95,25 @@ struct Tile {
  private:
   // Edges cost predicates and no branches, so that all the loads are in flight together.
   template <int kSlices, class Float, class Pair, class Single>
-  CPFAST_DEVICE void walk(Float* field, int width, int start, Pair pair, Single single) const {
+  CPFAST_DEVICE void walk(Float* field, int width, int start, int end, Pair pair,
+                          Single single) const {
     const int channel = start + first_channel();
-    Float* const corner = field + (uint64_t{row} * width + channel) * points + first;
-    const auto address = [&](int i) { return corner + uint64_t{points} * (4 * i); };
-    const int room = first < points ? width - channel : 0;
+    // One address is stepped, where all of them at once would crowd out the registers.
+    Float* address = field + (uint64_t{row} * width + channel) * points + first;
+    const int64_t step = unhoisted(int64_t{4} * points);
+    const int room = first < points ? end - channel : 0;
     if (paired) {
-      unrolled<4 * kSlices>([&](int i) { pair(i / 4, i % 4, address(i), 4 * i < room); });
+      unrolled<4 * kSlices>([&](int i) {
+        pair(i / 4, i % 4, address, 4 * i < room);
+        address += step;
+      });
       return;
     }
     const int second_room = first + 8 < points ? room : 0;
     unrolled<4 * kSlices>([&](int i) {
-      single(i / 4, i % 4, 0, address(i), 4 * i < room);
-      single(i / 4, i % 4, 1, address(i) + 8, 4 * i < second_room);
+      single(i / 4, i % 4, 0, address, 4 * i < room);
+      single(i / 4, i % 4, 1, address + 8, 4 * i < second_room);
+      address += step;
     });
   }
 };
@@ -130,58 +139,76 @@ struct Shelf {
         [&](int i, int point) { slice(i, point) = halves[i / 2].at[i % 2 * 2 + point]; });
     return slice;
   }
+
+  // Sets the last slice's channels from `width` on to 0. Padding may hold anything, and a weight of
+  // 0 would not stop a NaN.
+  CPFAST_DEVICE void clear_padding(int width) const {
+    if (width % kSlice == 0) return;
+    Slice last = get(width / kSlice);
+    for_each_value([&](int i, int point) {
+      if (4 * i + first_channel() >= width % kSlice) last(i, point) = 0;
+    });
+    put(width / kSlice, last);
+  }
 };
 
 // Weights in shared memory are cut in blocks of kSlice x kColumns, with a quad of each for a lane.
-// These are the blocks side by side, for a width.
-CPFAST_INLINE int blocks_across(int width) { return width <= kColumns ? 1 : 2 * slices_in(width); }
-
-// A lane's quad of one block of the `depth` x `width` corner of a matrix. The rest is 0.
-CPFAST_DEVICE Quad read_block(const float* matrix, int stride, int depth, int width, int block) {
-  const int across = blocks_across(width), place = lane_index() / 4;
-  const int row = block / across * kSlice + first_channel();
-  const int column = block % across * kColumns + place / 2 + place % 2 * 4;
+// This is a lane's quad of the block at (`top`, `left`). Outside `depth` x `width` it has zeros.
+CPFAST_DEVICE Quad read_block(const float* matrix, int stride, int depth, int width, int top,
+                              int left) {
+  const int place = lane_index() / 4;
+  const int row = top + first_channel(), column = left + place / 2 + place % 2 * 4;
   Quad quad;
   unrolled<4>([&](int i) {
     const bool inside = row + 4 * i < depth && column < width;
-    quad.at[i] = inside ? __ldg(matrix + (row + 4 * i) * stride + column) : 0;
+    quad.at[i] = inside ? __ldg(matrix + ((row + 4 * i) * stride + column)) : 0;
   });
   return quad;
 }
 
-// A tensor core rounds its sums toward zero, which would shrink a long one by parts in a million.
-// So it sums only one slice's terms, and ordinary additions do the rest.
-template <int kBlocks>
-CPFAST_DEVICE void add_blocks(Slice* sums, const Left* left, const Quad* blocks) {
-  Quad weights[kBlocks];
-  float terms[kBlocks][4] = {};
-  unrolled<kBlocks>([&](int b) { weights[b] = blocks[b * kWarp]; });
-  unrolled<2>([&](int half) {
-    unrolled<kBlocks>([&](int b) {
-      const float* const pair = weights[b].at + 2 * half;
-      add_product(terms[b], left[half], fragment(pair[0], pair[1]));
-    });
-  });
-  unrolled<4 * kBlocks>([&](int i) { sums[i / 8].values[i % 8] += terms[i / 4][i % 4]; });
+// A product's loop has no branch for its width: it is compiled for each quarter of `room` slices.
+// These are the blocks side by side that it then reads.
+inline int blocks_for(int width, int room) {
+  const int quarter = room / 2;
+  return static_cast<int>(ceil_div(width, quarter * kColumns)) * quarter;
 }
 
-// Adds the product of `source` and a row of blocks to the first `width` channels of `sums`.
-template <int kSlices>
-CPFAST_DEVICE void add_slice_product(Slice* sums, int width, const Slice& source,
-                                     const Quad* blocks) {
-  const Left left[] = {fragment(source(0, 0), source(0, 1), source(1, 0), source(1, 1)),
-                       fragment(source(2, 0), source(2, 1), source(3, 0), source(3, 1))};
-  if (width <= kColumns) return add_blocks<1>(sums, left, blocks);
-  // Four blocks at a time are enough independent sums to keep a tensor core busy.
-#pragma unroll
-  for (int s = 0; s < kSlices; s += 2) {
-    const Quad* const next = blocks + 2 * s * kWarp;
-    if (width > (s + 1) * kSlice) {
-      add_blocks<4>(sums + s, left, next);
-    } else if (s == 0 || width > s * kSlice) {
-      add_blocks<2>(sums + s, left, next);
-    }
+// Calls visit(count) with a constant: `blocks`, or as many as fill kRoom slices if that is less.
+template <int kRoom, int kQuarters = 4, class Visit>
+CPFAST_DEVICE void with_blocks(int blocks, Visit visit) {
+  constexpr int kQuarter = kRoom / 2;
+  if constexpr (kQuarters > 1) {
+    if (blocks <= (kQuarters - 1) * kQuarter)
+      return with_blocks<kRoom, kQuarters - 1>(blocks, visit);
   }
+  visit(std::integral_constant<int, kQuarters * kQuarter>{});
+}
+
+// Adds the product of `source` and a row of blocks to `sums`.
+//
+// A tensor core rounds toward zero, which would shrink a long sum by parts in a million. So it sums
+// only this slice's terms, and ordinary additions do the rest.
+template <int kBlocks>
+CPFAST_DEVICE void add_slice_product(Slice* sums, const Slice& source, const Quad* blocks) {
+  const Left halves[] = {fragment(source(0, 0), source(0, 1), source(1, 0), source(1, 1)),
+                         fragment(source(2, 0), source(2, 1), source(3, 0), source(3, 1))};
+  // A few blocks go together, so that no product waits for the one before it.
+  constexpr int kGroup = kBlocks > 4 ? kBlocks / 2 : kBlocks;
+  unrolled<kBlocks / kGroup>([&](int group) {
+    Quad weights[kGroup];
+    float terms[kGroup][4] = {};
+    unrolled<kGroup>([&](int b) { weights[b] = blocks[(group * kGroup + b) * kWarp]; });
+    unrolled<2>([&](int half) {
+      unrolled<kGroup>([&](int b) {
+        const float* const pair = weights[b].at + 2 * half;
+        add_product(terms[b], halves[half], fragment(pair[0], pair[1]));
+      });
+    });
+    unrolled<4 * kGroup>([&](int i) {
+      const int at = 4 * kGroup * group + i;
+      sums[at / 8].values[at % 8] += terms[i / 4][i % 4];
+    });
+  });
 }
 
 }  // namespace cpfast::cuda

@@ -13,9 +13,10 @@ from torch.nn import functional
 
 from cpfast.kernels.layout import Workspace, laid_out, padded_width
 from cpfast.kernels.operations.dropout import Activation, dropout, split
-from cpfast.kernels.operations.pointwise import Stage, pointwise
+from cpfast.kernels.operations.pointwise import Stage, is_fused, pointwise, pointwise_by_torch
 from cpfast.kernels.operations.spectral import Modes, spectral
 from cpfast.kernels.trials import noise
+from kernel_support import Backend
 
 
 def kept(key, draw, place, rate):
@@ -125,6 +126,142 @@ def test_a_failed_value_passes_through_weights_of_zero(backend):
     result = Workspace().field("result", field.device, 1, 9, stage.width)
     failed = pointwise(field, field, [stage], result).cpu()[0, :, :2].isnan()
     assert failed.tolist() == [[point == 4] * 2 for point in range(9)]
+
+
+# The input's channels, then each stage as its kind and its result's channels. Together they take
+# every width of the CUDA kernel's products, with and without a hidden layer.
+CHAINS = {
+    "block of 20": (20, "skip 20, layer 10, layer 20, gate 20"),
+    "block of 47": (47, "skip 47, layer 23, layer 47, gate 47, scale 47"),
+    "block of 128": (128, "skip 128, layer 64, layer 128, gate 128"),
+    "skips apart": (70, "scale 70, gate 70, skip 70, layer 110, layer 70, skip 70"),
+    "lifting": (3, "layer 150, layer 90"),
+    "projection": (130, "layer 45, layer 1"),
+    "two hidden layers": (7, "layer 56, layer 30, layer 72, layer 7, skip 7"),
+    "activations alone": (5, "scale 5, scale 5"),
+}
+POINTWISE = pytest.mark.parametrize("way", [pointwise, pointwise_by_torch])
+
+
+class Case:
+    """A chain with each activation in turn, and dropout in every second stage."""
+
+    keys = (4, -5)
+
+    def __init__(self, backend, name, points, rate=0.25):
+        self.backend, (channels, text) = backend, CHAINS[name]
+        self.x, self.start = noise(4, points, channels).chunk(2)
+        self.layers, self.stages, depth = [], [], channels
+        for draw, (kind, width) in enumerate(map(str.split, text.split(","))):
+            skip, width = kind in ("skip", "gate"), int(width)
+            bias, weight = noise(width), noise(draw + 2, width)[-1]
+            if kind in ("layer", "skip"):
+                weight = noise(channels if skip else depth, width) / math.sqrt(depth)
+            activation = Activation((draw + 1) % 3)
+            layer = Stage(weight, bias, skip, activation, rate * (draw % 2 == 0), draw)
+            laid = Stage.of(backend.put(weight), backend.put(bias))
+            self.layers.append(layer)
+            self.stages.append(replace(layer, weight=laid.weight, bias=laid.bias))
+            depth = width
+
+    def found(self, way=pointwise):
+        field, value = padded(self.backend, self.x), padded(self.backend, self.start)
+        result = Workspace().field("result", field.device, *field.shape[:2], self.stages[-1].width)
+        keys = self.backend.put(torch.tensor(self.keys))
+        found = way(field, value, self.stages, value if self.stages[0].skip else result, keys, 9)
+        assert laid_out(found).data_ptr() == found.data_ptr()
+        return found.cpu()[..., : self.layers[-1].width]
+
+    def expected(self):
+        value, points = self.start.double(), self.x.shape[1]
+        for layer in self.layers:
+            source, weight = self.x.double() if layer.skip else value, layer.weight.double()
+            product = (source @ weight if weight.ndim == 2 else source * weight) + layer.bias
+            value = layer.activation(value + product if layer.skip else product)
+            if layer.rate:
+                places = range(points * layer.width)
+                mask = [[kept(k, 9 + layer.draw, p, layer.rate) for p in places] for k in self.keys]
+                value = value * torch.tensor(mask).view(2, -1, points).mT / (1 - layer.rate)
+        return value
+
+    def check(self, way=pointwise):
+        expected = self.expected()
+        # One product in TF32 would be off by 1e-4.
+        assert (self.found(way) - expected).abs().max() <= 2e-6 * expected.abs().max()
+
+
+@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("points", [11, 18])
+def test_chains_have_float32_accuracy(backend, name, points):
+    case = Case(backend, name, points)
+    assert backend.name == "reference" or is_fused(case.stages[0].bias.device, 1, case.stages)
+    case.check()
+
+
+@pytest.mark.parametrize("name", ["block of 47", "projection"])
+def test_torchs_products_run_a_chain_too(backend, name):
+    Case(backend, name, 11).check(pointwise_by_torch)
+
+
+@pytest.mark.cuda
+@POINTWISE
+def test_a_chain_ignores_the_tf32_flag(way):
+    torch.set_float32_matmul_precision("high")
+    try:
+        Case(Backend.named("cuda"), "block of 20", 11).check(way)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("name", "points", "kib", "fused"),
+    [
+        ("block of 20", 200, 48, True),  # More tiles than warps.
+        ("block of 47", 18, 48, True),  # The input is read twice.
+        ("skips apart", 11, 163, True),
+        ("block of 128", 11, 99, False),
+    ],
+)
+def test_a_card_with_little_shared_memory(name, points, kib, fused):
+    backend = Backend.named("emulated")
+    backend.module.set_card(1, kib << 10)
+    try:
+        with backend.forced():
+            case = Case(backend, name, points)
+            assert is_fused(torch.device("cpu"), case.x.shape[2], case.stages) == fused
+            case.check()
+    finally:
+        backend.module.set_card(2, 227 << 10)
+
+
+@pytest.mark.parametrize("name", ["block of 20", "projection"])
+@pytest.mark.parametrize("failure", [math.inf, -math.inf, math.nan])
+def test_a_failed_value_stays_in_its_point(backend, name, failure):
+    case = Case(backend, name, 18, rate=0)
+    sound = case.found()
+    case.start[1, 6, 2] = failure
+    found = case.found()
+    assert not found[1, 6].isfinite().any()
+    found[1, 6] = sound[1, 6]
+    assert torch.equal(found, sound)
+
+
+def test_a_product_reads_no_padding(backend):
+    x, up, down = noise(1, 5, 13), noise(13, 13), noise(13, 3)
+    field = padded(backend, x)
+    field[..., 13:] = math.nan
+    stages = [Stage.of(backend.put(up), skip=True), Stage.of(backend.put(down))]
+    result = Workspace().field("result", field.device, 1, 5, stages[1].width)
+    found = pointwise(field, field, stages, result).cpu()[..., :3]
+    assert torch.allclose(found, (x + x @ up) @ down, atol=1e-4)
+
+
+def test_fields_need_no_alignment(backend):
+    x, weight = padded(backend, noise(1, 6, 16)), noise(16, 16)
+    field = x.new_empty(x.numel() + 1).as_strided(x.shape, x.stride(), 1).copy_(x)
+    found = pointwise(x, field, [Stage.of(backend.put(weight), skip=True)], field)
+    assert torch.allclose(found.cpu(), x.cpu() + x.cpu() @ weight, atol=1e-5)
 
 
 @st.composite

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cpfast.kernels import backends, native
-from cpfast.kernels.layout import laid_out, padded_width
+from cpfast.kernels.layout import laid_out, new_field, padded_width
 from cpfast.kernels.operation import Operation
 from cpfast.kernels.operations.dropout import Activation, dropout
 from cpfast.kernels.trials import noise, noise_field
@@ -62,7 +62,8 @@ def is_fused(device: torch.device, width: int, stages: Sequence[Stage]) -> bool:
     """Whether one kernel runs the chain. On a GPU, a very wide one is left to torch's products."""
     if not backends.runs_cuda(device):
         return backends.has_native(device)
-    return backends.module_for(device).chain_fits(width, _chain(stages, 0))
+    with torch.cuda.device_of(stages[0].weight):  # Cards differ in their shared memory.
+        return backends.module_for(device).chain_fits(width, _chain(stages, 0))
 
 
 def _chain(stages: Sequence[Stage], first_draw: int) -> list[tuple[float, ...]]:
@@ -81,20 +82,56 @@ def pointwise_by_torch(
     keys: Tensor | None = None,
     first_draw: int = 0,
 ) -> Tensor:
-    """`pointwise` by torch's own products, a stage at a time."""
+    """`pointwise` by torch's own products, a stage at a time and in the fields' own layout."""
     for stage in stages:
-        source, weight = field if stage.skip else value, stage.weight
-        if weight.ndim == 2:
-            product = functional.linear(source[..., : len(weight)], weight.T, stage.bias)
+        source = field if stage.skip else value
+        addend = value + stage.bias if stage.skip else stage.bias
+        if stage.weight.ndim == 2:
+            value = _add_product(addend, source[..., : len(stage.weight)], stage.weight)
         else:
-            product = torch.addcmul(stage.bias, source, weight)
-        value = product.add_(value) if stage.skip else product
+            value = torch.addcmul(addend, source, stage.weight)
         if stage.rate > 0:
             assert keys is not None
-            value = dropout(value, keys, first_draw + stage.draw, stage.rate, stage.activation)
+            value = _dropped(value, keys, first_draw + stage.draw, stage)
         else:
             value = stage.activation(value)
     return laid_out(value)
+
+
+def _add_product(addend: Tensor, source: Tensor, weight: Tensor) -> Tensor:
+    """`addend + source @ weight`, which overwrites `addend` if that is a field."""
+    total = addend
+    if addend.ndim == 1:
+        total = new_field(source.device, *source.shape[:2], len(addend)).copy_(addend)
+    terms = [(source, weight)]
+    if source.is_cuda and _allows_tf32():
+        # The flag belongs to every thread, so it stays. The parts lose next to nothing to it.
+        source_top, weight_top = _tf32_part(source), _tf32_part(weight)
+        terms = [(source - source_top, weight), (source_top, weight - weight_top)]
+        terms.append((source_top, weight_top))
+    for left, right in terms:
+        # cuBLAS takes each operand either way round, so torch copies none.
+        total.baddbmm_(left, right.expand(len(left), -1, -1))
+    return total
+
+
+def _allows_tf32() -> bool:
+    # From torch 2.9 on, the older flag raises an error once a program has set the newer.
+    flags = torch.backends.cuda.matmul
+    precision = getattr(flags, "fp32_precision", None)
+    return bool(flags.allow_tf32 if precision is None else precision == "tf32")
+
+
+def _tf32_part(values: Tensor) -> Tensor:
+    return (values.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
+def _dropped(value: Tensor, keys: Tensor, draw: int, stage: Stage) -> Tensor:
+    if value.is_contiguous():
+        return dropout(value, keys, draw, stage.rate, stage.activation)
+    # A mask numbers its places channel by channel, which is how these values lie.
+    line = value.mT.flatten(1).unsqueeze(2)
+    return dropout(line, keys, draw, stage.rate, stage.activation).view(value.mT.shape).mT
 
 
 def _trial(device: torch.device) -> Iterator[Tensor]:
