@@ -27,7 +27,8 @@ struct MaskRule {
         threshold(static_cast<uint32_t>(dropout.rate * 0x1p24)),
         scale(dropout.rate < 1 ? static_cast<float>(1 / (1 - dropout.rate)) : 0) {}
 
-  CPFAST_INLINE bool changes_nothing() const { return threshold == 0 && scale == 1; }
+  // A rate with a threshold above 0 has a scale other than 1.
+  CPFAST_INLINE bool changes_nothing() const { return scale == 1; }
 };
 
 class Mask {

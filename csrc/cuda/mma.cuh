@@ -42,16 +42,36 @@ __device__ __forceinline__ void add_product(float* sum, const Left& left, const 
 
 #else
 
+// Two floats of each lane, which the whole warp reads. A shuffle is slow under the emulator, so
+// there they are all fetched at once.
+struct Pairs {
+#ifdef __CUDACC__
+  const float* own;
+
+  __device__ __forceinline__ float at(int lane, int i) const {
+    return __shfl_sync(kAllLanes, own[i], lane);
+  }
+#else
+  float all[32][2];
+
+  Pairs(const float* own) {
+    uint64_t bits;
+    memcpy(&bits, own, sizeof bits);
+    memcpy(all, emulator::exchange(kAllLanes, bits, __LINE__), sizeof all);
+  }
+  float at(int lane, int i) const { return all[lane][i]; }
+#endif
+};
+
 // Cards before sm_80 have no TF32, and nor has the emulator. Their lanes exchange the entries.
 __device__ __forceinline__ void add_product(float* sum, const Left& left, const Right& right) {
   const int row = threadIdx.x % 32 / 4 * 4, column = threadIdx.x % 4 * 8;
+  const Pairs lefts[2] = {{left.value}, {left.value + 2}}, rights{right.value};
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
     const int t = k % 4, half = k / 4;
-    const float top = __shfl_sync(kAllLanes, left.value[2 * half], row + t);
-    const float bottom = __shfl_sync(kAllLanes, left.value[2 * half + 1], row + t);
-    const float even = __shfl_sync(kAllLanes, right.value[half], column + t);
-    const float odd = __shfl_sync(kAllLanes, right.value[half], column + 4 + t);
+    const float top = lefts[half].at(row + t, 0), bottom = lefts[half].at(row + t, 1);
+    const float even = rights.at(column + t, half), odd = rights.at(column + 4 + t, half);
     sum[0] = fmaf(top, even, sum[0]);
     sum[1] = fmaf(top, odd, sum[1]);
     sum[2] = fmaf(bottom, even, sum[2]);

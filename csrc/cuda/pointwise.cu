@@ -132,14 +132,11 @@ struct Passage {
       const Layer& inner = chain.layers[index];
       index += inner.hidden;
       const Layer& layer = chain.layers[index];
-      if (inner.unread) {
-        shelve_field(inner);
-      } else if (inner.replaces_value()) {
-        shelve_value(inner);
-      }
+      if (inner.unread) shelve_field(inner);
       if (layer.depth == 0) {
         layer.skip ? add_scaled_input(layer) : scale(layer);
       } else {
+        if (!layer.skip && !inner.unread) shelve_value(inner);
         layer.skip ? add_bias(layer) : set_to_bias<kSlices>(value, layer, 0);
         multiply(inner, layer);
       }

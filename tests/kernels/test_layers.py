@@ -55,7 +55,9 @@ def test_gelu_is_accurate_to_float_precision(backend):
 
 def test_gelu_of_an_infinity_is_not_finite(backend):
     values, key = backend.put(torch.tensor([[[-math.inf, math.inf]]])), torch.tensor([1])
-    assert not dropout(values, backend.put(key), 0, 0.0, Activation.GELU).isfinite().any()
+    found = dropout(values, backend.put(key), 0, 0.0, Activation.GELU)
+    # torch's own GELU, which the reference calls, may keep +inf.
+    assert (~found.isfinite() if backend.name == "reference" else found.isnan()).all()
 
 
 @pytest.mark.parametrize("activation", list(Activation))
