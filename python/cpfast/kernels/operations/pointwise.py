@@ -59,7 +59,7 @@ def pointwise(
 
 
 def is_fused(device: torch.device, width: int, stages: Sequence[Stage]) -> bool:
-    """Whether one kernel runs the chain. On a GPU, a very wide one is left to torch's products."""
+    """Whether one kernel runs the chain. A GPU leaves one that it cannot hold to torch."""
     if not backends.runs_cuda(device):
         return backends.has_native(device)
     with torch.cuda.device_of(stages[0].weight):  # Cards differ in their shared memory.
@@ -138,7 +138,7 @@ def _trial(device: torch.device) -> Iterator[Tensor]:
     def weights(*shape: int) -> Tensor:
         return noise(*shape).to(device)
 
-    for points, channels, hidden in [(1, 3, 40), (71, 19, 7), (48, 32, 16)]:
+    for points, channels, hidden in [(1, 3, 40), (71, 19, 7), (18, 40, 70), (16, 72, 16)]:
         stages = [
             replace(Stage.of(weights(channels, channels) / channels, skip=True), rate=0.25),
             Stage.of(weights(channels, hidden) / channels, weights(hidden)),
