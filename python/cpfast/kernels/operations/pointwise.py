@@ -102,7 +102,8 @@ def _add_product(addend: Tensor, source: Tensor, weight: Tensor) -> Tensor:
     """`addend + source @ weight`, which overwrites `addend` if that is a field."""
     total = addend
     if addend.ndim == 1:
-        total = new_field(source.device, *source.shape[:2], len(addend)).copy_(addend)
+        rows, points, _ = source.shape
+        total = new_field(source.device, rows, points, len(addend)).copy_(addend)
     terms = [(source, weight)]
     if source.is_cuda and _allows_tf32():
         # The flag belongs to every thread, so it stays. The parts lose next to nothing to it.
