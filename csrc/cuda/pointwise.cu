@@ -1,198 +1,276 @@
-// A block takes a tile of points through the whole chain in shared memory, so a field is read once
-// and written once. In each stage a thread has four channels of four points in registers.
-#include "core/masks.h"
+// A warp takes a tile of points through the whole chain, so a field is read once and written once.
+// The running value stays in registers. A block copies the weights to shared memory once, and then
+// its warps work apart, so that one's products overlap another's activations and loads.
 #include "cuda/activation.cuh"
-#include "cuda/patch.cuh"
+#include "cuda/chain.cuh"
 
 namespace cpfast::cuda {
 namespace {
 
-constexpr int kSide = kWidth<float>;
-constexpr int kTilePoints = kWarp;
-constexpr int kAcross = kTilePoints / kSide;  // threads side by side
-constexpr int kMaxStages = 16;
-constexpr int kMaxWarps = 8;
-
-// Shared memory is a stack of lines, each with one channel of the tile's points.
-using Line = Piece<float>[kAcross];
-
-struct Step {
-  Stage stage;
-  int from, to;  // the first lines of its source and of its result
+struct Tiling {
+  unsigned count, per_row, per_block;
+  bool paired;  // as in Tile
 };
 
-struct Chain {
-  int count;
-  int value;  // the first line of the running value's start; the input's is 0
-  int lines;
-  int widest;
-  Step steps[kMaxStages];
-};
+CPFAST_DEVICE Quad* shared_quads(int at) { return &shared_memory<Quad>() + at; }
 
-// A layer's result goes to the stack that the running value is not on. The others work in place.
-Chain lay_out(const PointwiseArgs& args) {
-  Chain chain{};
-  chain.count = static_cast<int>(args.stage_count);
-  int64_t heights[2] = {args.width, 0};
-  int sides[kMaxStages + 1] = {0};
-  for (int i = 0; i < chain.count; ++i) {
-    const Stage& stage = args.stages[i];
-    if (stage.skip) chain.value = static_cast<int>(args.width);
-    sides[i + 1] = stage.skip || stage.depth == 0 ? sides[i] : 1 - sides[i];
-    heights[sides[i + 1]] = greater(heights[sides[i + 1]], stage.width);
-    chain.widest = greater(chain.widest, static_cast<int>(stage.width));
-  }
-  const auto line_of = [&](int side) { return chain.value + side * static_cast<int>(heights[0]); };
-  for (int i = 0; i < chain.count; ++i) {
-    const Stage& stage = args.stages[i];
-    chain.steps[i] = {stage, stage.skip ? 0 : line_of(sides[i]), line_of(sides[i + 1])};
-  }
-  chain.lines = line_of(1) + static_cast<int>(heights[1]);
-  return chain;
+// The entries of a bias or a diagonal for the lane's channels of a slice.
+CPFAST_DEVICE Quad& vector_quad(int at, int slice) {
+  return *shared_quads(at + 4 * slice + first_channel());
 }
 
-CPFAST_DEVICE Piece<float> load_piece(const float* address) {
-  return bit_cast<Piece<float>>(load_aligned<kPieceBytes>(address));
+// The lane's quad of a block. Those of the next blocks in the row follow at steps of kWarp.
+CPFAST_DEVICE Quad* weight_blocks(const Layer& layer, int row, int block) {
+  return shared_quads(layer.weight_at + (row * layer.blocks + block) * kWarp + lane_index());
 }
 
-// A thread's four points of a tile, in a field [rows, width, points].
-struct Spot {
-  int64_t row, points, first;
-  int x, channel, channel_step;
-
-  CPFAST_DEVICE bool is_whole(const float* field) const {
-    return first < points &&
-           are_aligned(reinterpret_cast<const char*>(field), points * 4, kPieceBytes);
-  }
-
-  CPFAST_DEVICE void read(const float* field, int width, Line* lines) const {
-    const float* const corner = field + row * width * points + first;
-    if (is_whole(field)) {
-#pragma unroll 4
-      for (int i = channel; i < width; i += channel_step)
-        lines[i][x] = load_piece(corner + i * points);
-      return;
-    }
+CPFAST_DEVICE void copy_vector(const Layer& layer, const float* vector, int at) {
 #pragma unroll 1
-    for (int i = channel; i < width; i += channel_step) {
-#pragma unroll
-      for (int j = 0; j < kSide; ++j)
-        lines[i][x].at[j] = first + j < points ? corner[i * points + j] : 0;
-    }
-  }
-
-  CPFAST_DEVICE void write(float* field, int width, const Line* lines) const {
-    float* const corner = field + row * width * points + first;
-    const bool whole = is_whole(field);
-#pragma unroll 1
-    for (int i = channel; i < width; i += channel_step) {
-      const Piece<float> piece = lines[i][x];
-      if (whole) {
-        __stwb(reinterpret_cast<uint4*>(corner + i * points), bit_cast<uint4>(piece));
-        continue;
-      }
-#pragma unroll
-      for (int j = 0; j < kSide; ++j) {
-        if (first + j < points) corner[i * points + j] = piece.at[j];
-      }
-    }
-  }
-};
-
-// values[kSide * i + j] is channel `channel + i` of point j.
-CPFAST_DEVICE void multiply(const Step& step, const Line* lines, int x, int channel,
-                            float* values) {
-  const Stage& stage = step.stage;
-  const Piece<float> bias = load_piece(stage.bias + channel);
-  for_each_entry<float>([&](int i, int j) { values[kSide * i + j] = bias.at[i]; });
-  if (stage.skip) {
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) {
-      const Piece<float> addend = lines[step.to + channel + i][x];
-#pragma unroll
-      for (int j = 0; j < kSide; ++j) values[kSide * i + j] += addend.at[j];
-    }
-  }
-  const float* weight = stage.weight + channel;
-  if (stage.depth == 0) {
-    const Piece<float> gate = load_piece(weight);
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) {
-      const Piece<float> source = lines[step.from + channel + i][x];
-#pragma unroll
-      for (int j = 0; j < kSide; ++j) {
-        values[kSide * i + j] = fmaf(source.at[j], gate.at[i], values[kSide * i + j]);
-      }
-    }
-    return;
-  }
-  const int depth = static_cast<int>(stage.depth), width = static_cast<int>(stage.width);
-#pragma unroll 4
-  for (int k = 0; k < depth; ++k, weight += width) {
-    const Piece<float> source = lines[step.from + k][x], factors = load_piece(weight);
-    for_each_entry<float>([&](int i, int j) {
-      values[kSide * i + j] = fmaf(source.at[j], factors.at[i], values[kSide * i + j]);
+  for (int slice = lane_index() / 4; slice < layer.vector_slices; slice += kWarp / 4) {
+    Quad quad;
+    unrolled<4>([&](int i) {
+      const int channel = slice * kSlice + 4 * i + first_channel();
+      quad.at[i] = channel < layer.width ? __ldg(vector + channel) : 0;
     });
+    vector_quad(at, slice) = quad;
   }
 }
 
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 3)
-    pointwise_kernel(const PointwiseArgs args, const __grid_constant__ Chain chain,
-                     const unsigned tiles_per_row) {
-  Line* const lines = reinterpret_cast<Line*>(block_memory);
-  const int x = threadIdx.x % kAcross;
-  const Spot spot{blockIdx.x / tiles_per_row,
-                  args.points,
-                  int64_t{blockIdx.x % tiles_per_row} * kTilePoints + x * kSide,
-                  x,
-                  static_cast<int>(threadIdx.x / kAcross),
-                  static_cast<int>(blockDim.x / kAcross)};
-  if (chain.value > 0) spot.read(args.input, static_cast<int>(args.width), lines);
-  spot.read(args.value, static_cast<int>(args.width), lines + chain.value);
+// The pieces of work go round the warps, so that small layers are all copied at once.
+CPFAST_DEVICE void copy_weights(const Chain& chain, int warp) {
+  constexpr int kBatch = 4;  // blocks whose loads are in flight together
+  int piece = warp;
 #pragma unroll 1
   for (int index = 0; index < chain.count; ++index) {
-    const Step& step = chain.steps[index];
-    const Stage& stage = step.stage;
-    __syncthreads();
+    const Layer& layer = chain.layers[index];
+    const int batches = (layer.blocks + kBatch - 1) / kBatch;  // in a row of blocks
+    const int bias_piece = layer.depth > 0 ? slices_in(layer.depth) * batches : 1;
 #pragma unroll 1
-    for (int channel = spot.channel * kSide; channel < stage.width;
-         channel += spot.channel_step * kSide) {
-      float values[kSide * kSide];
-      multiply(step, lines, x, channel, values);
-      activate<kSide * kSide>(stage.activation, values);
-      if (stage.dropout.rate > 0) {
-        const Mask mask(args.keys[spot.row], stage.dropout);
-        const uint32_t points = args.points, corner = channel * points + spot.first;
-        for_each_entry<float>([&](int i, int j) {
-          values[kSide * i + j] *= mask.factor<float>(corner + i * points + j);
+    for (; piece <= bias_piece; piece += chain.warps) {
+      if (piece == bias_piece) {
+        copy_vector(layer, layer.bias, layer.bias_at);
+      } else if (layer.depth == 0) {
+        copy_vector(layer, layer.weight, layer.weight_at);
+      } else {
+        const int row = piece / batches, first = piece % batches * kBatch;
+        Quad quads[kBatch];
+        unrolled<kBatch>([&](int i) {
+          quads[i] = read_block(layer.weight, layer.stride, layer.depth, layer.width, row * kSlice,
+                                (first + i) * kColumns);
+        });
+        unrolled<kBatch>([&](int i) {
+          if (first + i < layer.blocks) *weight_blocks(layer, row, first + i) = quads[i];
         });
       }
-#pragma unroll
-      for (int i = 0; i < kSide; ++i) {
-        const float* const own = values + kSide * i;
-        lines[step.to + channel + i][x] = {{own[0], own[1], own[2], own[3]}};
+    }
+    piece -= bias_piece + 1;
+  }
+}
+
+// In these functions, `sums` are kCount slices of the layer's result, from slice `first` on.
+
+template <int kCount>
+CPFAST_DEVICE void set_to_bias(Slice* sums, const Layer& layer, int first) {
+  unrolled<kCount>([&](int s) {
+    const Quad bias = vector_quad(layer.bias_at, first + s);
+    for_each_value([&](int i, int point) { sums[s](i, point) = bias.at[i]; });
+  });
+}
+
+// Multiplies the first `depth` slices of `source` by the rows of blocks from `row` on.
+template <int kCount>
+CPFAST_DEVICE void add_products(Slice* sums, const Layer& layer, int first, const Shelf& source,
+                                int row, int depth) {
+  with_blocks<kCount>(layer.blocks - 2 * first, [&](auto blocks) {
+    const Quad* weights = weight_blocks(layer, row, 2 * first);
+    const int step = layer.blocks * kWarp;
+    int s = 0;
+#pragma unroll 1
+    do {
+      add_slice_product<decltype(blocks)::value>(sums, source.get(s), weights);
+      weights += step;
+    } while (++s < depth);
+  });
+}
+
+template <int kCount>
+CPFAST_DEVICE void activate_and_drop(Slice* sums, const Layer& layer, int first, const Tile& tile,
+                                     const int64_t* keys) {
+  const int width = layer.width - first * kSlice;
+  if (layer.activation == Activation::gelu) {
+    for_each_slice<kCount>(width, [&](int s) { gelu_by_power<8>(sums[s].values); });
+  } else if (layer.activation == Activation::relu) {
+    for_each_slice<kCount>(width, [&](int s) { activate<8>(Activation::relu, sums[s].values); });
+  }
+  if (layer.mask.changes_nothing()) return;
+  const Mask mask(__ldg(keys + tile.row), layer.mask);
+  const unsigned points = static_cast<unsigned>(unhoisted(tile.points));
+  const unsigned corner = (first * kSlice + first_channel()) * points;
+  for_each_slice<kCount>(width, [&](int s) {
+    for_each_value([&](int i, int point) {
+      const unsigned place = corner + (s * kSlice + 4 * i) * points + tile.point(point);
+      sums[s](i, point) *= mask.factor<float>(place);
+    });
+  });
+}
+
+// A tile on its way through the chain.
+template <int kSlices>
+struct Passage {
+  static constexpr int kBatch = batch_slices(kSlices);
+  const PointwiseArgs& args;
+  const Tile tile;
+  Quad* const shelves;
+  Slice value[kSlices];
+
+  CPFAST_DEVICE void run(const Chain& chain) {
+    const int width = static_cast<int>(args.width);
+    if (!chain.layers[0].replaces_value()) tile.read<kSlices>(args.value, width, 0, width, value);
+#pragma unroll 1
+    for (int index = 0; index < chain.count; ++index) {
+      // These are one layer, unless the first is hidden.
+      const Layer& inner = chain.layers[index];
+      index += inner.hidden;
+      const Layer& layer = chain.layers[index];
+      if (inner.unread) shelve_field(inner);
+      if (layer.depth == 0) {
+        layer.skip ? add_scaled_input(layer) : scale(layer);
+      } else {
+        if (!layer.skip && !inner.unread) shelve_value(inner);
+        layer.skip ? add_bias(layer) : set_to_bias<kSlices>(value, layer, 0);
+        multiply(inner, layer);
       }
+      activate_and_drop<kSlices>(value, layer, 0, tile, args.keys);
+    }
+    tile.write<kSlices>(args.result, chain.layers[chain.count - 1].width, value);
+  }
+
+  CPFAST_DEVICE Shelf source_of(const Layer& layer) const { return {shelves + layer.source_at}; }
+
+  CPFAST_DEVICE void shelve_field(const Layer& layer) const {
+    const Shelf shelf = source_of(layer);
+#pragma unroll 1
+    for (int first = 0; first * kSlice < layer.shelved; first += kBatch) {
+      Slice slices[kBatch];
+      tile.read<kBatch>(layer.unread, static_cast<int>(args.width), first * kSlice, layer.shelved,
+                        slices);
+      for_each_slice<kBatch>(layer.shelved - first * kSlice,
+                             [&](int s) { shelf.put(first + s, slices[s]); });
     }
   }
+
+  CPFAST_DEVICE void shelve_value(const Layer& layer) const {
+    const Shelf shelf = source_of(layer);
+    for_each_slice<kSlices>(layer.depth, [&](int s) { shelf.put(s, value[s]); });
+    shelf.clear_padding(layer.depth);
+  }
+
+  CPFAST_DEVICE void add_bias(const Layer& layer) {
+    unrolled<kSlices>([&](int s) {
+      const Quad bias = vector_quad(layer.bias_at, s);
+      for_each_value([&](int i, int point) { value[s](i, point) += bias.at[i]; });
+    });
+  }
+
+  CPFAST_DEVICE void scale(const Layer& layer) {
+    unrolled<kSlices>([&](int s) {
+      const Quad gate = vector_quad(layer.weight_at, s), bias = vector_quad(layer.bias_at, s);
+      for_each_value([&](int i, int point) {
+        value[s](i, point) = fmaf(value[s](i, point), gate.at[i], bias.at[i]);
+      });
+    });
+  }
+
+  CPFAST_DEVICE void add_scaled_input(const Layer& layer) {
+    add_bias(layer);
+    for_each_slice<kSlices>(layer.width, [&](int s) {
+      const Quad gate = vector_quad(layer.weight_at, s);
+      const Slice input = source_of(layer).get(s);
+      for_each_value([&](int i, int point) {
+        value[s](i, point) = fmaf(input(i, point), gate.at[i], value[s](i, point));
+      });
+    });
+  }
+
+  // Adds the layer's product to the value: at once, or for each part of a hidden layer in turn.
+  CPFAST_DEVICE void multiply(const Layer& inner, const Layer& layer) {
+    const Shelf source = source_of(layer);
+    const int depth = slices_in(layer.depth), step = inner.hidden ? kHidden : depth;
+#pragma unroll 1
+    for (int row = 0; row < depth; row += step) {
+      if (inner.hidden) {
+        Slice hidden[kHidden];
+        set_to_bias<kHidden>(hidden, inner, row);
+        add_products<kHidden>(hidden, inner, row, source_of(inner), 0, slices_in(inner.depth));
+        activate_and_drop<kHidden>(hidden, inner, row, tile, args.keys);
+        if (kSlices == 2 && layer.is_narrow()) {  // No layer is narrow in the wider kernels.
+          for_each_slice<kHidden>(layer.depth - row * kSlice, [&](int s) {
+            add_slice_product<1>(value, hidden[s], weight_blocks(layer, row + s, 0));
+          });
+          continue;
+        }
+        unrolled<kHidden>([&](int s) { source.put(s, hidden[s]); });
+      }
+      unrolled<kSlices / kBatch>([&](int batch) {
+        const int first = batch * kBatch;
+        if (first == 0 || first * kSlice < layer.width)
+          add_products<kBatch>(value + first, layer, first, source, row, lesser(step, depth - row));
+      });
+    }
+  }
+};
+
+template <int kSlices, int kThreads = max_warps(kSlices) * kWarp>
+__global__ void __launch_bounds__(kThreads, 1)
+    pointwise_kernel(const __grid_constant__ PointwiseArgs args,
+                     const __grid_constant__ Chain chain, const Tiling tiling) {
+  // The shuffle tells the compiler that the lanes agree, and so that their branches do.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  unsigned& taken = shared_memory<unsigned>();
+  if (threadIdx.x == 0) taken = chain.warps;
+  copy_weights(chain, warp);
   __syncthreads();
-  const Step& last = chain.steps[chain.count - 1];
-  spot.write(args.result, static_cast<int>(last.stage.width), lines + last.to);
+  Quad* const shelves = shared_quads(chain.shelves_at + warp * chain.shelf_quads + lane_index());
+  const unsigned begin = blockIdx.x * tiling.per_block;
+  const unsigned end = lesser(begin + tiling.per_block, tiling.count);
+#pragma unroll 1
+  for (unsigned index = begin + warp; index < end;) {
+    const Tile tile(index / tiling.per_row, static_cast<unsigned>(args.points),
+                    index % tiling.per_row * kTilePoints, tiling.paired);
+    Passage<kSlices>{args, tile, shelves, {}}.run(chain);
+    // Warps go at different speeds, so each takes the next tile when it is ready.
+    index = begin + __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(&taken, 1u) : 0, 0);
+  }
+}
+
+// Each multiprocessor gets one block, and an equal run of the tiles.
+Tiling tile_points(const PointwiseArgs& args, const Card& card) {
+  const int64_t per_row = ceil_div(args.points, kTilePoints), count = args.rows * per_row;
+  if (per_row * kTilePoints > UINT32_MAX || count > INT32_MAX)
+    throw std::length_error("pointwise: the field has too many points");
+  const auto bits = [](const float* field) { return reinterpret_cast<uintptr_t>(field); };
+  const bool aligned = (bits(args.input) | bits(args.value) | bits(args.result)) % 8 == 0;
+  return {static_cast<unsigned>(count), static_cast<unsigned>(per_row),
+          static_cast<unsigned>(ceil_div(count, card.multiprocessors)),
+          aligned && args.points % 2 == 0};
 }
 
 }  // namespace
 
-bool fits(const PointwiseArgs& args) {
-  return args.stage_count <= kMaxStages && lay_out(args).lines * sizeof(Line) <= kMaxSharedBytes;
-}
+bool fits(const PointwiseArgs& args) { return lay_out(args, current_card()).has_value(); }
 
 void run(const PointwiseArgs& args, void* stream) {
-  if (!fits(args)) throw std::length_error("pointwise: the chain does not fit in shared memory");
-  const Chain chain = lay_out(args);
-  const int64_t tiles = ceil_div(args.points, kTilePoints);
-  // A warp has 16 channels at a time. Most stages are half as wide as the widest.
-  const int warps = lesser(static_cast<int>(ceil_div(chain.widest, 32)), kMaxWarps);
-  launch({"pointwise", args.rows * tiles, warps * kWarp, chain.lines * sizeof(Line)}, stream,
-         pointwise_kernel, args, chain, static_cast<unsigned>(tiles));
+  const Card card = current_card();
+  const std::optional<Chain> chain = lay_out(args, card);
+  if (!chain) throw std::length_error("pointwise: the chain does not fit on this card");
+  const Tiling tiling = tile_points(args, card);
+  if (tiling.count == 0) return;
+  const auto kernel = chain->slices == 2   ? pointwise_kernel<2>
+                      : chain->slices == 4 ? pointwise_kernel<4>
+                                           : pointwise_kernel<8>;
+  const size_t bytes = (chain->shelves_at + chain->warps * chain->shelf_quads) * sizeof(Quad);
+  launch({"pointwise", ceil_div(tiling.count, tiling.per_block), chain->warps * kWarp, bytes},
+         stream, kernel, args, *chain, tiling);
 }
 
 }  // namespace cpfast::cuda
