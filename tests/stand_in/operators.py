@@ -13,7 +13,7 @@ SYNCS = {
 }  # fmt: skip
 FREE = {"_unsafe_view", "set_", "resize_", "lift_fresh"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot"}
+MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "baddbmm_", "mv", "dot"}
 
 
 class Operators(TorchDispatchMode):
@@ -40,7 +40,8 @@ class Operators(TorchDispatchMode):
             return func(*args, **kwargs)
         self._refuse(name, args, kwargs, inputs)
         if _takes_tf32(name):
-            args = tree_map_only(torch.Tensor, _as_tf32, args)
+            sums = int("add" in name)  # What a product is added to is not rounded.
+            args = (*args[:sums], *tree_map_only(torch.Tensor, _as_tf32, args[sums:]))
         result = func(*args, **kwargs)
         if name == "_fft_c2r" and self.ledger.leaky_fft:
             result += _leak(*args)
