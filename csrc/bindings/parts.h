@@ -17,29 +17,41 @@ inline Meshes unpack(const PyMeshes& given, Address parts) {
   return meshes;
 }
 
+// The pools, the shift, the bins, and the address of the arrays, which follow one another.
+using PyMeshDigit = std::tuple<int64_t, int, int, Address>;
+
+inline MeshDigit unpack(const PyMeshDigit& given) {
+  const auto& [pools, shift, bins, address] = given;
+  if (bins > kMaxMeshBins) throw std::length_error("A digit of a mesh's scores has too many bins.");
+  int64_t* const arrays = at<int64_t>(address);
+  return {pools, shift, bins, at<uint64_t>(address), arrays + pools, arrays + 2 * pools};
+}
+
 template <class Backend>
 void bind_parts(py::module_& module) {
   module.def("reduce_meshes", [](py::handle context, const PyMeshes& meshes, Address parts,
-                                 int reduction, Address values, Address totals) {
+                                 int reduction, Address by_part, Address values, Address totals) {
     const ReduceMeshesArgs args{unpack(meshes, parts), static_cast<Reduction>(reduction),
-                                at<double>(values), at<double>(totals)};
+                                at<Reduced>(by_part), at<double>(values), at<double>(totals)};
     return Backend::run(args, context);
   });
-  module.def("bin_meshes",
-             [](py::handle context, const PyMeshes& meshes, Address parts, Address units,
-                Address lows, int shift, int bins, Address histograms) {
-               if (bins > kMaxMeshBins) throw std::length_error("bin_meshes: too many bins");
-               const BinMeshesArgs args{
-                   unpack(meshes, parts),  at<double>(units), at<int64_t>(lows), shift, bins,
-                   at<int64_t>(histograms)};
-               return Backend::run(args, context);
-             });
+  module.def("bin_meshes", [](py::handle context, const PyMeshes& meshes, Address parts,
+                              Address units, const PyMeshDigit& digit) {
+    const BinMeshesArgs args{unpack(meshes, parts), at<double>(units), unpack(digit)};
+    return Backend::run(args, context);
+  });
+  module.def("pick_digits", [](py::handle context, int compute, const PyMeshDigit& digit,
+                               Address ranks, Address totals, Address values) {
+    const PickDigitsArgs args{static_cast<DType>(compute), unpack(digit), at<int64_t>(ranks),
+                              at<int64_t>(totals), at(values)};
+    return Backend::run(args, context);
+  });
   module.def("ensemble_sums",
-             [](py::handle context, const std::array<int64_t, 5>& sizes, int compute, int count,
+             [](py::handle context, const std::array<int64_t, 4>& sizes, int compute, int count,
                 int64_t stride, const std::array<PyMatrix, 4>& matrices,
                 const std::array<int64_t, 4>& group_strides, Address sums, Address rank_steps) {
-               const auto& [groups, rows, cols, part_rows, part_cols] = sizes;
-               if (count > kMaxMembers || part_rows * part_cols > kMaxEnsemblePart) {
+               const auto& [groups, rows, cols, parts] = sizes;
+               if (count > kMaxMembers || rows * cols > parts * kMaxEnsemblePart) {
                  throw std::length_error("ensemble_sums: too many members, or too large a part");
                }
                const auto volume = [&](int i) {
@@ -48,8 +60,7 @@ void bind_parts(py::module_& module) {
                const EnsembleSumsArgs args{groups,
                                            rows,
                                            cols,
-                                           part_rows,
-                                           part_cols,
+                                           parts,
                                            static_cast<DType>(compute),
                                            count,
                                            stride,

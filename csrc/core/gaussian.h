@@ -27,6 +27,7 @@ CPFAST_INLINE int bin_of(double z, const double* edges, int edge_count) {
 
 // Adds to sums[kGaussianSums]: absolute error, squared error, variance, negative log likelihood,
 // CRPS, and the function of (std, |error|) that `table` makes linear in each bin. Returns the bin.
+// Without a table, that is all it does.
 CPFAST_INLINE int add_gaussian_terms(double mean, double std, double truth, const double* edges,
                                      int edge_count, const double* table, double* sums) {
   constexpr double root_half = 0.70710678118654752440;
@@ -35,6 +36,7 @@ CPFAST_INLINE int add_gaussian_terms(double mean, double std, double truth, cons
   const double z = error / std;
   const double exponent = 0.5 * z * z;
   const int bin = bin_of(z, edges, edge_count);
+  if (!table) return bin;
   sums[0] += error;
   sums[1] += error * error;
   sums[2] += std * std;

@@ -59,7 +59,7 @@ class Summer {
         blocks_(static_cast<int>(ceil_div(count_, kBlock))),
         length_(sorting_network(blocks_, nullptr)),
         // An odd number of cache lines spreads a cell's members over the cache's sets.
-        stride_((ceil_div(lesser(kSegment, args.part_cols) * sizeof(C), 64) | 1) * 64 / sizeof(C)),
+        stride_((ceil_div(lesser(kSegment, args.cols) * sizeof(C), 64) | 1) * 64 / sizeof(C)),
         network_(length_),
         rows_(blocks_ * kBlock * stride_),
         sorted_(blocks_ * kBlock) {
@@ -69,14 +69,16 @@ class Summer {
   }
 
   void run(int64_t index) {
-    const EnsemblePart part = part_at(args_, index);
     steps_ = args_.rank_steps + index * (count_ + 2);
     fill<int64_t>(steps_, count_ + 2, 0);
     fill<Doubles>(sums_, kEnsembleSums, Doubles{});
-    const Region region{part.row, part.rows, part.col, part.cols};
-    region.for_segments(0, region.segments(), [&](const Segment& segment, const Segment&) {
-      add_segment(part.group, segment);
-    });
+    const Region region{0, args_.rows, 0, args_.cols};
+    const int64_t group = index / args_.parts, part = index % args_.parts;
+    const int64_t each = region.segments() / args_.parts, spare = region.segments() % args_.parts;
+    const int64_t begin = part * each + lesser(part, spare);
+    region.for_segments(
+        begin, begin + each + (part < spare),
+        [&](const Segment& segment, const Segment&) { add_segment(group, segment); });
     for (int i = 0; i < kEnsembleSums; ++i) {
       args_.sums[index * kEnsembleSums + i] = sum_of_lanes(sums_[i]);
     }
@@ -208,7 +210,7 @@ class Summer {
 void ensemble_sums(const EnsembleSumsArgs& args, int threads) {
   const int64_t values = args.groups * args.rows * args.cols * args.member_count;
   visit_compute(args.compute, [&](auto zero) {
-    parallel_for(part_count(args), threads_for(values, threads),
+    parallel_for(args.groups * args.parts, threads_for(values, threads),
                  [&](int64_t begin, int64_t end, int) {
                    Summer<decltype(zero)> summer(args);
                    for (int64_t index = begin; index < end; ++index) summer.run(index);

@@ -57,8 +57,7 @@ bool find_largest_error(const ReduceMeshesArgs& args, int64_t index) {
   add_line(half - kLine), add_line(source.cols - kLine);
   KeyOf<C> bits = 0;
   for (int lane = 0; lane < L::width; ++lane) bits = greater(bits, most[lane]);
-  args.values[index] = bit_cast<C>(bits);
-  args.totals[index] = static_cast<double>(source.cols);
+  args.by_part[index] = {bit_cast<C>(bits), static_cast<double>(source.cols)};
   return bit_cast<C>(bits) < infinity<OneLane<C>>();
 }
 
@@ -77,8 +76,7 @@ void find_largest(const ReduceMeshesArgs& args, int64_t index) {
   });
   KeyOf<C> key = largest[0];
   for (int lane = 1; lane < L::width; ++lane) key = greater(key, largest[lane]);
-  args.values[index] = from_key<OneLane<C>>(key);
-  args.totals[index] = static_cast<double>(sum_of_lanes(observed));
+  args.by_part[index] = {from_key<OneLane<C>>(key), static_cast<double>(sum_of_lanes(observed))};
 }
 
 template <class C, bool of_squares>
@@ -112,8 +110,21 @@ void reduce_by_weight(const ReduceMeshesArgs& args, int64_t index) {
   });
   double most = largest[0];
   for (int lane = 1; lane < kWidth; ++lane) most = greater(most, largest[lane]);
-  args.values[index] = of_squares ? sum_of_lanes(squares) : most;
-  args.totals[index] = any(least < zero) ? not_a_number<OneLane<double>>() : sum_of_lanes(total);
+  args.by_part[index] = {of_squares ? sum_of_lanes(squares) : most,
+                         any(least < zero) ? not_a_number<OneLane<double>>() : sum_of_lanes(total)};
+}
+
+void reduce_owners(const ReduceMeshesArgs& args) {
+  const MeshPart* const parts = args.meshes.parts;
+  for (int64_t first = 0; first < args.meshes.count; first += parts[first].leads) {
+    Reduced all = args.by_part[first];
+    for (int64_t i = first + 1; i < first + parts[first].leads; ++i) {
+      const auto [value, total] = args.by_part[i];
+      all = {args.reduction == Reduction::maximum ? greater(all.value, value) : all.value + value,
+             all.total + total};
+    }
+    write_owner(args, parts[first].owner, all);
+  }
 }
 
 // whole_units for a segment. Adding 2^52 rounds a double to an integer, which its low bits hold.
@@ -135,11 +146,12 @@ void bin_part(const BinMeshesArgs& args, int64_t index) {
   using K = KeyOf<C>;
   using Bits = typename Limits<C>::Unsigned;
   const Matrix given = operand_of(args.meshes, args.meshes.parts[index], kWeights);
-  const Bits low = static_cast<Bits>(args.lows[index]), bins = args.bins;
-  const double unit = args.units[index];
-  const int shift = args.shift;
-  int64_t* const histogram = args.histograms + index * args.bins;
-  fill<int64_t>(histogram, args.bins, 0);
+  const int64_t owner = args.meshes.parts[index].owner, pool = owner % args.digit.pools;
+  const Bits low = least_key<C>(args.digit, pool), bins = args.digit.bins;
+  const double unit = args.units[owner];
+  const int shift = args.digit.shift;
+  int64_t histogram[kMaxMeshBins];
+  fill<int64_t>(histogram, bins, 0);
   Key<L> lanes;
   for (int lane = 0; lane < L::width; ++lane) lanes[lane] = lane;
   Scratch<K> found;
@@ -181,6 +193,23 @@ void bin_part(const BinMeshesArgs& args, int64_t index) {
       add([&](Bits i) { return whole_units(weights[i * given.col_stride], unit); });
     }
   });
+  // Other threads may have parts of this pool.
+  int64_t* const totals = args.digit.histograms + pool * bins;
+  for (Bits bin = 0; bin < bins; ++bin) {
+    if (histogram[bin]) __atomic_fetch_add(totals + bin, histogram[bin], __ATOMIC_RELAXED);
+  }
+}
+
+template <class C>
+void pick_digit(const PickDigitsArgs& args, int64_t pool) {
+  const int64_t bins = args.digit.bins, rank = args.ranks[pool];
+  int64_t* const histogram = args.digit.histograms + pool * bins;
+  int64_t passed = args.digit.passed[pool];
+  int bin = 0;
+  while (bin < bins && passed + histogram[bin] < rank) passed += histogram[bin++];
+  if (bin < bins) take_digit<C>(args, pool, bin, passed);
+  settle_if_unreachable<C>(args, pool);
+  fill<int64_t>(histogram, bins, 0);
 }
 
 }  // namespace
@@ -194,12 +223,24 @@ void reduce_meshes(const ReduceMeshesArgs& args, int threads) {
       weighted ? reduce_by_weight<C, false>(args, index) : find_largest<C>(args, index);
     });
   });
+  reduce_owners(args);
 }
 
 void bin_meshes(const BinMeshesArgs& args, int threads) {
   visit_compute(args.meshes.compute, [&](auto zero) {
     for_each_part(args.meshes, threads,
                   [&](int64_t index) { bin_part<decltype(zero)>(args, index); });
+  });
+}
+
+void pick_digits(const PickDigitsArgs& args, int threads) {
+  const int64_t pools = args.digit.pools;
+  visit_compute(args.compute, [&](auto zero) {
+    parallel_for(pools, threads_for(pools * args.digit.bins, threads),
+                 [&](int64_t begin, int64_t end, int) {
+                   for (int64_t pool = begin; pool < end; ++pool)
+                     pick_digit<decltype(zero)>(args, pool);
+                 });
   });
 }
 

@@ -1,5 +1,5 @@
+#include "cuda/entry.cuh"
 #include "cuda/parts.h"
-#include "cuda/team.cuh"
 
 namespace cpfast::cuda {
 namespace {
@@ -9,19 +9,31 @@ __global__ void __launch_bounds__(kBlock) clear_kernel(uint64_t* words, int64_t 
   if (index < count) words[index] = 0;
 }
 
+template <class T>
+using WarpResults = T[kBlock / kWarp];
+
+// `lanes` threads share a result: one, a warp or the block.
 template <class T, class Combine>
 __global__ void __launch_bounds__(kBlock)
-    combine_kernel(const T* partial, int64_t parts, int64_t size, int lanes, T value,
+    combine_kernel(const T* partial, int64_t parts, int64_t size, int lanes, T nothing,
                    Combine combine, T* results) {
-  const int64_t index = (int64_t{blockIdx.x} * kBlock + threadIdx.x) / lanes;
-  const int lane = threadIdx.x % lanes;
-  if (index < size) {
-#pragma unroll 8
-    for (int64_t part = lane; part < parts; part += lanes) {
-      value = combine(value, __ldg(partial + part * size + index));
+  constexpr int kInFlight = 8;
+  const int64_t index = (int64_t{blockIdx.x} * kBlock + threadIdx.x) >> (__ffs(lanes) - 1);
+  const int lane = threadIdx.x & (lanes - 1);
+  T value = nothing;
+#pragma unroll 1
+  for (int64_t first = lane; index < size && first < parts; first += kInFlight * lanes) {
+    T loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int64_t part = first + i * lanes;
+      loaded[i] = part < parts ? __ldg(partial + part * size + index) : nothing;
     }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) value = combine(value, loaded[i]);
   }
-  value = combine_lanes(value, lanes, combine);
+  value = lanes == kBlock ? combine_block<kBlock>(value, shared_memory<WarpResults<T>>(), combine)
+                          : combine_lanes(value, lanes, combine);
   if (index < size && lane == 0) results[index] = value;
 }
 
@@ -29,9 +41,9 @@ template <class T, class Combine>
 void combine_parts(const T* partial, int64_t parts, int64_t size, T nothing, Combine combine,
                    T* results, void* stream) {
   // A thread for each result coalesces, but many parts mean few results and a long chain.
-  const int lanes = parts <= kWarp ? 1 : kWarp;
-  launch({"combine", ceil_div(size * lanes, kBlock), kBlock}, stream, combine_kernel<T, Combine>,
-         partial, parts, size, lanes, nothing, combine, results);
+  const int lanes = parts <= kWarp ? 1 : parts <= kWarp * kWarp ? kWarp : kBlock;
+  launch({"combine", ceil_div(size * lanes, kBlock), kBlock, sizeof(WarpResults<T>)}, stream,
+         combine_kernel<T, Combine>, partial, parts, size, lanes, nothing, combine, results);
 }
 
 }  // namespace

@@ -26,17 +26,33 @@ inline void declare(const Meshes& meshes) {
   }
 }
 
+inline int64_t owner_count(const Meshes& meshes) {
+  return meshes.parts[meshes.count - 1].owner + 1;
+}
+
 inline void declare(const ReduceMeshesArgs& args) {
   declare(args.meshes);
-  output(args.values, 8 * args.meshes.count);
-  output(args.totals, 8 * args.meshes.count);
+  output(args.by_part, args.meshes.count * sizeof(Reduced));
+  output(args.values, 8 * owner_count(args.meshes));
+  output(args.totals, 8 * owner_count(args.meshes));
 }
 
 inline void declare(const BinMeshesArgs& args) {
+  const MeshDigit& digit = args.digit;
   declare(args.meshes);
-  input(args.units, 8 * args.meshes.count);
-  input(args.lows, 8 * args.meshes.count);
-  output(args.histograms, 8 * args.meshes.count * args.bins);
+  input(args.units, 8 * owner_count(args.meshes));
+  input(digit.prefixes, 8 * digit.pools);
+  updated(digit.histograms, 8 * digit.pools * digit.bins);
+}
+
+inline void declare(const PickDigitsArgs& args) {
+  const MeshDigit& digit = args.digit;
+  input(args.ranks, 8 * digit.pools);
+  input(args.totals, 8 * digit.pools);
+  updated(digit.prefixes, 8 * digit.pools);
+  updated(digit.passed, 8 * digit.pools);
+  updated(digit.histograms, 8 * digit.pools * digit.bins);
+  output(args.values, element_size(args.compute) * digit.pools);
 }
 
 inline void declare(const EnsembleSumsArgs& args) {
@@ -47,8 +63,8 @@ inline void declare(const EnsembleSumsArgs& args) {
       inputs(args, {moved_by(group_of(args.members, group), k * args.member_stride)});
     }
   }
-  output(args.sums, 8 * part_count(args) * kEnsembleSums);
-  output(args.rank_steps, 8 * part_count(args) * (args.member_count + 2));
+  output(args.sums, 8 * args.groups * args.parts * kEnsembleSums);
+  output(args.rank_steps, 8 * args.groups * args.parts * (args.member_count + 2));
 }
 
 }  // namespace cpfast::emulated

@@ -41,10 +41,7 @@ def strided(rng, tensor):
 def assert_as_defined(backend, *operands):
     sums, ranks = map(as_numpy, kernels.ensemble_sums(*map(backend.put, operands)))
     expected_sums, expected_ranks = by_definition(*operands)
-    # CUDA subtracts two members in the compute type, and all else is in double.
-    exact, rounded = [0, 1, 2, 4, 5], 1e-12 if operands[0].dtype == torch.float64 else 1e-6
-    np.testing.assert_allclose(sums[:, exact], expected_sums[:, exact], rtol=1e-9, atol=1e-12)
-    np.testing.assert_allclose(sums[:, 3], expected_sums[:, 3], rtol=rounded, atol=1e-12)
+    np.testing.assert_allclose(sums, expected_sums, rtol=1e-9, atol=1e-12)
     np.testing.assert_allclose(ranks, expected_ranks, rtol=1e-9, atol=1e-7)
 
 
@@ -78,8 +75,20 @@ def test_parts_cover_each_cell_once(backend, shape):
     assert_as_defined(backend, members, truth, mask, weights)
 
 
-def test_the_most_members_are_sorted(backend):
-    ordered = torch.arange(MAX_MEMBERS, dtype=torch.float32)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_members_are_sorted_in_runs_of_every_length_and_number(backend, dtype):
+    rng = np.random.default_rng(0)
+    for count in (1, 5, 12, 13, 17, 24, 25, 32, 33, 64, 65, 97, 150, 200, 256, 257):
+        members, truth = values(rng, (count, 1, 1, 9), "normal", dtype), torch.zeros(1, 1, 9)
+        members[..., :3], members[..., 3], members[..., 4] = members[..., :3].round(), 0, 1
+        truth[..., 5], truth[..., 6] = -1e30, 100
+        for cells in (slice(5), slice(5, None)):
+            assert_as_defined(backend, members[..., cells], truth[..., cells], None, None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_most_members_are_sorted(backend, dtype):
+    ordered = torch.arange(MAX_MEMBERS, dtype=dtype)
     members = ordered[np.random.default_rng(0).permutation(MAX_MEMBERS)].view(-1, 1, 1, 1)
     truth = torch.full((1, 1, 1), MAX_MEMBERS - 1.0)
     sums, ranks = kernels.ensemble_sums(backend.put(members), backend.put(truth), None, None)
@@ -93,7 +102,7 @@ def test_float32_neither_cancels_nor_overflows(backend, offset, size):
     truth, members = torch.from_numpy(noise).float().split([1, 20])
     sums = kernels.ensemble_sums(backend.put(members), backend.put(truth[0]), None, None)[0]
     np.testing.assert_allclose(
-        as_numpy(sums), by_definition(members, truth[0], None, None)[0], rtol=1e-6
+        as_numpy(sums), by_definition(members, truth[0], None, None)[0], rtol=1e-9
     )
 
 

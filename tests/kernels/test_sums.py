@@ -86,6 +86,33 @@ def test_moments_refuse_another_shape():
         moments.update(torch.zeros(2, 4))
 
 
+def assert_gaussian_sums_as_defined(backend, mean, std, truth, mask, group, edges, table):
+    operands = (mean, std, truth, mask, group, edges, table)
+    sums, counts, invalid = map(as_numpy, kernels.gaussian_sums(*map(backend.put, operands)))
+    in_float32 = backend.name in ("emulated", "cuda") and truth.dtype != torch.float64
+    cdf = np.vectorize(NormalDist().cdf, otypes=[float])
+    for index in range(truth.shape[1] // group):
+        columns = slice(index * group, (index + 1) * group)
+        m, s, y = (as_numpy(each, np.float64)[:, columns] for each in (mean, std, truth))
+        observed = ~np.isnan(y) & (True if mask is None else mask.numpy()[:, columns])
+        valid = observed & np.isfinite(m) & (s > 0)
+        error, s = np.abs(m - y)[valid], s[valid]
+        z = error / s
+        bins = (edges < z[:, None]).sum(1)
+        log_density = -(z**2) / 2 - math.log(2 * math.pi) / 2
+        crps = s * (z * (2 * cdf(z) - 1) + 2 * np.exp(log_density) - math.pi**-0.5)
+        linear = table[bins, 0] * s + table[bins, 1] * error
+        terms = np.array([error, error**2, s**2, np.log(s) - log_density, crps, linear])
+        slack = 1e-10 * np.abs(terms.sum(1))
+        if in_float32:  # Only the terms of the log likelihood can cancel.
+            bulk = terms.sum(1)
+            bulk[3] = np.sum(np.abs(np.log(s)) - log_density)
+            slack = 1e-6 * bulk
+        assert (np.abs(sums[index] - terms.sum(1)) <= slack).all(), (sums[index], terms.sum(1))
+        np.testing.assert_array_equal(counts[index], np.bincount(bins, minlength=len(edges) + 1))
+        assert invalid[index] == (observed & ~valid).sum()
+
+
 @pytest.mark.parametrize(
     ("shape", "group", "edge_count", "dtype"),
     [
@@ -103,22 +130,28 @@ def test_gaussian_sums_match_the_definitions(backend, shape, group, edge_count, 
         tensor[torch.from_numpy(rng.random(shape) < 0.02)] = odd
     mask = random_source(rng, shape, ScoreKind.VALUE, "normal", dtype, masked=True).mask
     edges, table = np.linspace(0, 3, edge_count), rng.random((edge_count + 1, 2))
-    operands = (*(laid_out(rng, each) for each in (mean, std, truth)), mask, group, edges, table)
-    sums, counts, invalid = map(as_numpy, kernels.gaussian_sums(*map(backend.put, operands)))
+    operands = (laid_out(rng, each) for each in (mean, std, truth))
+    assert_gaussian_sums_as_defined(backend, *operands, mask, group, edges, table)
 
-    cdf = np.vectorize(NormalDist().cdf, otypes=[float])
-    for index in range(shape[1] // group):
-        columns = slice(index * group, (index + 1) * group)
-        m, s, y = (as_numpy(each, np.float64)[:, columns] for each in (mean, std, truth))
-        observed = ~np.isnan(y) & mask.numpy()[:, columns]
-        valid = observed & np.isfinite(m) & (s > 0)
-        error, s = np.abs(m - y)[valid], s[valid]
-        z = error / s
-        bins = (edges < z[:, None]).sum(1)
-        log_density = -(z**2) / 2 - math.log(2 * math.pi) / 2
-        crps = s * (z * (2 * cdf(z) - 1) + 2 * np.exp(log_density) - math.pi**-0.5)
-        linear = table[bins, 0] * s + table[bins, 1] * error
-        terms = [error, error**2, s**2, np.log(s) - log_density, crps, linear]
-        np.testing.assert_allclose(sums[index], np.sum(terms, axis=1), rtol=1e-10)
-        np.testing.assert_array_equal(counts[index], np.bincount(bins, minlength=edge_count + 1))
-        assert invalid[index] == (observed & ~valid).sum()
+
+def test_gaussian_bins_are_exact_where_float32_cannot_tell(backend):
+    rng = np.random.default_rng(0)
+    mean, std, truth = (values(rng, (2, 125), "normal") for _ in range(3))
+    std, truth[:, :3] = std.abs(), mean[:, :3]
+    z = ((mean.double() - truth.double()).abs() / std.double()).flatten().numpy()
+    offsets = rng.choice([0, 2e-16, 1e-9, 3e-8, 1e-7, 5e-7, 2e-6], z.size)
+    edges = np.sort(
+        [*z * (1 + offsets * rng.choice([-1, 1], z.size)), -1e-300, -0.0, 1e-300, 1e300]
+    )
+    table = rng.random((len(edges) + 1, 2))
+    assert_gaussian_sums_as_defined(backend, mean, std, truth, None, 125, edges, table)
+
+
+def test_each_gaussian_term_is_accurate_over_all_of_float32(backend):
+    scales = [1e-44, 1e-30, 3e-19, 1e-18, 1e-9, 1, 1e9, 1e18, 3e19, 3e38]
+    cases = [(error, std, 0) for error in [0, *scales] for std in scales]
+    cases += [(3e38, 1, -3e38), (3e38, 3e38, -3e38), (1e30, 1e-3, 1e30), (1e7 + 1, 0.7, 1e7)]
+    cases += [(z, 0.39, 0) for z in np.linspace(0, 3, 40)]
+    mean, std, truth = torch.tensor(cases, dtype=torch.float32).T[:, None]
+    edges, table = np.linspace(0, 3, 7), np.random.default_rng(0).random((8, 2))
+    assert_gaussian_sums_as_defined(backend, mean, std, truth, None, 1, edges, table)

@@ -1,7 +1,7 @@
 """Samples of different sizes, and the table through which the kernels read them in place."""
 
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -64,14 +64,14 @@ class MeshTable:
         self.compute = torch.float64 if torch.float64 in dtypes[:4] else torch.float32
         sizes = np.array([each.shape[0] for each in meshes.truth]).repeat(self.shape[1])
         longest = _CUDA_PART if backends.runs_cuda(self.device) else _CPU_PART
-        self._lengths = -(-sizes // longest)
-        self._owners = np.arange(len(sizes)).repeat(self._lengths)
-        self.count, self.cells = len(self._owners), int(sizes.sum())
-        first = (self._lengths.cumsum() - self._lengths)[self._owners]
-        starts = (np.arange(self.count) - first) * longest
-        table = np.zeros((self.count, 1 + 2 * len(dtypes)), np.int64)
-        table[:, 0] = np.minimum(longest, sizes[self._owners] - starts)
-        sample, group = np.divmod(self._owners, self.shape[1])
+        lengths = -(-sizes // longest)
+        owners = np.arange(len(sizes)).repeat(lengths)
+        self.count, self.cells = len(owners), int(sizes.sum())
+        starts = (np.arange(self.count) - (lengths.cumsum() - lengths)[owners]) * longest
+        table = np.zeros((self.count, 3 + 2 * len(dtypes)), np.int64)
+        table[:, 0], table[:, 1] = np.minimum(longest, sizes[owners] - starts), owners
+        table[starts == 0, 2] = lengths
+        sample, group = np.divmod(owners, self.shape[1])
         for place, tensors in enumerate(self._operands):
             if tensors is not None:
                 for each in {each.device: each for each in tensors}.values():
@@ -80,25 +80,13 @@ class MeshTable:
                 strides = np.fromiter(chain(*map(Tensor.stride, tensors)), np.int64)
                 down, across = strides.reshape(len(tensors), -1)[sample].T[[0, -1]]
                 offsets = (starts * down + group * across) * dtypes[place].itemsize
-                table[:, 1 + 2 * place], table[:, 2 + 2 * place] = address + offsets, down
+                table[:, 3 + 2 * place], table[:, 4 + 2 * place] = address + offsets, down
         codes = [native.DTYPES[dtype] for dtype in dtypes]
         self._header = (self.count, native.DTYPES[self.compute], int(meshes.score), codes)
         self.parts = to_device(torch.from_numpy(table), self.device)
 
     def launch(self, operation: str, *arguments: object) -> None:
         native.launch(self.parts, operation, self._header, self.parts, *arguments)
-
-    @cached_property
-    def owners(self) -> Tensor:
-        """[parts]: the place of each among the samples' groups, [n, groups] flattened."""
-        return to_device(torch.from_numpy(self._owners), self.device)
-
-    def combined(self, by_part: Tensor, how: str) -> Tensor:
-        """[parts] as [n, groups], by "sum" or "max", in a fixed order."""
-        if self.count > len(self._lengths):
-            lengths = to_device(torch.from_numpy(self._lengths), self.device)
-            by_part = torch.segment_reduce(by_part, how, lengths=lengths, unsafe=True)
-        return by_part.view(self.shape)
 
 
 def _of_one_dtype(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

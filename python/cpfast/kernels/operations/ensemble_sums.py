@@ -14,7 +14,7 @@ from cpfast.kernels.trials import noise
 
 MAX_MEMBERS = 4096
 _RANK_UNIT = 2.0**40
-_CPU_PART, _CUDA_PART = 8192, 1024
+_CPU_PART = 8192
 
 
 def ensemble_sums(
@@ -28,21 +28,27 @@ def ensemble_sums(
     return OPERATION.call(members, truth, mask, weights)
 
 
+def _cuda_part(cells: int) -> int:
+    """A power of two near √cells / 4, so that the blocks and their work grow together.
+
+    Too few blocks would leave a GPU idle, and too many would spend their time on starting.
+    """
+    return 1 << min(max((cells.bit_length() - 3) // 2, 3), 13)
+
+
 def _by_kernel(
     run: Run, members: Tensor, truth: Tensor, mask: Tensor | None, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     count, groups, rows, cols = members.shape
-    cells = _CUDA_PART if backends.runs_cuda(truth.device) else _CPU_PART
-    part_cols = min(cols, cells)
-    part_rows = cells // part_cols
-    parts = -(-rows // part_rows) * -(-cols // part_cols)
+    cells = _cuda_part(truth.numel()) if backends.runs_cuda(truth.device) else _CPU_PART
+    parts = -(-rows * cols // cells)
     sums = truth.new_empty((groups, parts, 6), dtype=torch.float64)
     steps = truth.new_empty((groups, parts, count + 2), dtype=torch.int64)
     volumes = (members[0], truth, mask, weights)
     run(
         truth,
         "ensemble_sums",
-        (groups, rows, cols, part_rows, part_cols),
+        (groups, rows, cols, parts),
         DTYPES[compute_dtype((members, truth))],
         count,
         members.stride(0),

@@ -25,7 +25,11 @@ def gaussian_sums(
     edges: Tensor,
     table: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sums [groups, 6], counts [groups, bins] and invalid entries [groups]."""
+    """Sums [groups, 6], counts [groups, bins] and invalid entries [groups].
+
+    Counts are the same on every device. Unless an operand is float64, a GPU works out the terms in
+    float32, so the numbers in `table` must be 0 or of a size from 1e-18 to 1e18.
+    """
     # A plain copy to a GPU would wait for all that its stream has queued.
     edges, table = (
         each.double().to(truth.device, non_blocking=truth.is_cuda) for each in (edges, table)

@@ -6,7 +6,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor, inf, nan
 
-from cpfast.kernels import backends
+from cpfast.kernels import backends, native
 from cpfast.kernels.inputs import Rank, Reduction, ScoreKind, compute_dtype
 from cpfast.kernels.mesh_table import Meshes, MeshTable, by_rows
 from cpfast.kernels.operation import Operation
@@ -27,13 +27,12 @@ def reduce_meshes(meshes: Meshes, reduction: Reduction) -> tuple[Tensor, Tensor]
     if not backends.has_native(meshes.truth[0].device):
         samples = [_reduced(*each, reduction) for each in _plain_samples(meshes)]
         values, totals = map(torch.stack, zip(*samples, strict=True))
-    else:
-        table = MeshTable(meshes)
-        values, totals = table.parts.new_empty((2, table.count), dtype=torch.float64)
-        table.launch("reduce_meshes", int(reduction), values, totals)
-        values = table.combined(values, "max" if reduction == Reduction.MAXIMUM else "sum")
-        totals = table.combined(totals, "sum")
-    return values.where(totals > 0, nan), totals
+        return values.where(totals > 0, nan), totals
+    table = MeshTable(meshes)
+    by_part = table.parts.new_empty((table.count, 2), dtype=torch.float64)
+    values, totals = by_part.new_empty((2, *table.shape))
+    table.launch("reduce_meshes", int(reduction), by_part, values, totals)
+    return values, totals
 
 
 def whole_units(weights: Tensor, units: Tensor) -> Tensor:
@@ -54,32 +53,28 @@ def select_meshes(
         return _select_by_sorting(meshes, units, rank_of, per_sample)
     table = MeshTable(meshes)
     shape = table.shape if per_sample else (1, table.shape[1])
-    pools = table.owners if per_sample else table.owners % shape[1]
-    units = units.reshape(-1)[table.owners]
-    # The histograms stay far smaller than the scores.
-    wanted = (table.cells // table.count).bit_length() - 5
+    pools, units = shape[0] * shape[1], units.contiguous()
+    # The histograms stay smaller than the scores. On a CPU, going through them costs more.
+    wanted = (table.cells // table.count).bit_length() - (
+        3 if backends.runs_cuda(table.device) else 5
+    )
     digit_bits = min(max(wanted, _DIGIT_BITS[0]), _DIGIT_BITS[-1])
-    keys = torch.int32 if table.compute == torch.float32 else torch.int64
-    limits = torch.iinfo(keys)
-    low = pools.new_full((shape[0] * shape[1],), limits.min)
-    memory, shift = pools.new_empty(table.count << digit_bits), limits.bits
+    # The arrays of a MeshDigit, as csrc/core/meshes.h describes them.
+    state = table.parts.new_zeros((2 + (1 << digit_bits)) * pools)
+    values = state.new_empty(shape, dtype=table.compute)
+    shift = key_bits = 8 * table.compute.itemsize
     while shift:
-        first, bits = shift == limits.bits, min(digit_bits, shift)
+        first, bits = shift == key_bits, min(digit_bits, shift)
         shift -= bits
-        bins = memory[: table.count << bits].view(table.count, -1)
-        table.launch("bin_meshes", units, low[pools], shift, 1 << bits, bins)
-        if not per_sample or table.count > len(low):
-            bins = bins.new_zeros((len(low), 1 << bits)).index_add_(0, pools, bins)
-        reached = bins.cumsum_(1)
+        digit = (pools, shift, 1 << bits, state.data_ptr())
+        table.launch("bin_meshes", units, digit)
         if first:
-            totals = reached[:, -1].clone().view(shape)
-            ranks = rank_of(totals)
-            left = ranks.reshape(-1, 1)
-        digit = torch.searchsorted(reached, left.contiguous()).clamp_(max=(1 << bits) - 1)
-        left = left - reached.gather(1, (digit - 1).clamp_(min=0)) * (digit > 0)
-        low += digit[:, 0] << shift
-    values = low.where(low >= 0, low ^ limits.max).to(keys).view(table.compute)
-    return or_unreachable(values.view(shape), ranks, totals), totals
+            totals = state[2 * pools :].view(*shape, -1).sum(2)
+            ranks = rank_of(totals).contiguous()
+        native.launch(
+            state, "pick_digits", native.DTYPES[table.compute], digit, ranks, totals, values
+        )
+    return values, totals
 
 
 def _plain_samples(meshes: Meshes) -> Iterator[tuple[Tensor, Tensor]]:
