@@ -15,9 +15,8 @@ constexpr int kRunBytes = 128;
 // A run's length is a multiple of this.
 constexpr int kRunStep = 4;
 // A tile's runs take no more than this, unless they are those of one cell.
-constexpr int kTileBytes = 40 << 10;
-// With more members than this, a cell is so much work that its rank can be counted in global
-// memory.
+constexpr int kTileBytes = 45 << 10;
+// With more members, a cell is so much work that its rank can be counted in global memory.
 constexpr int kMaxSharedRanks = 256;
 
 // Unlike a key, a member needs no conversion. `real` is false for the padding with which a network
@@ -70,7 +69,7 @@ struct Run {
 };
 
 // The runs come after this in shared memory.
-struct EnsembleMemory {
+struct alignas(kPieceBytes) EnsembleMemory {
   double offsets[kThreads];
   double results[kEnsembleSums][kThreads / kWarp];
   unsigned low[kMaxSharedRanks + 2], high[kMaxSharedRanks + 2];  // the words of the rank steps
@@ -130,12 +129,15 @@ class Cell {
     __syncthreads();
     if (runs_ == 1) return;
     const int top = 1 << (31 - __clz(runs_ - 1));
-    int turn = lane_;  // It moves on, so that no warp always has the most pairs.
+    // Each stage starts at another warp, so that none always has the most pairs.
+    const int warp_lanes = greater(lanes_ / (kThreads / kWarp), 1);
+    int turn = lane_;
     for (int p = top; p > 0; p /= 2) {
       for (int q = top, r = 0, d = p; d > 0; d = q - p, q /= 2, r = p) {
+        turn += warp_lanes;
 #pragma unroll 1
-        for (int pair = ++turn & (lanes_ - 1);; pair += lanes_) {
-          const int run = pair + (pair & -p) + r;
+        for (int pair = turn & (lanes_ - 1);; pair += lanes_) {
+          const int run = pair + (pair & -p) + r;  // These are the runs for which (run & p) == r.
           if (run + d >= runs_) break;
           merge(at(run), at(run + d));
         }
@@ -250,7 +252,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 5 : 4)
   const Cell<C, length> cell(tile, tiling, count);
   const unsigned parts = static_cast<unsigned>(args.parts), group = blockIdx.x / parts;
   const int64_t cells = args.rows * args.cols;
-  const double one_member = 1.0 / count;
+  const double per_member = 1.0 / count;
   double sums[kEnsembleSums] = {};
   int observed = 0;
 #pragma unroll 1
@@ -279,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 5 : 4)
     const double offsets = cell.sum_over_threads(cell.add_offsets(origin, terms), memory.offsets);
     if (index >= cells || truth != truth || !unmasked || weight == 0) continue;
     if (cell.is_first_thread()) {
-      const double outside = double{origin} - truth, mean = offsets * one_member;
+      const double outside = double{origin} - truth, mean = offsets * per_member;
       ++observed;
       terms[kWeight] = 1;
       terms[kError] += count * fabs(outside);

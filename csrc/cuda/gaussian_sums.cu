@@ -1,5 +1,5 @@
-// A warp sums each part of a group. Float32 input has its terms worked out in float32, which most
-// cards do 64 times as fast as float64. An entry that float32 could get wrong is redone in float64.
+// A warp sums each part of a group. Float32 input has its terms worked out in float32, which a card
+// does up to 64 times as fast. An entry that float32 could get wrong is redone in float64.
 #include "core/gaussian.h"
 #include "cuda/entry.cuh"
 #include "cuda/parts.h"
@@ -7,6 +7,7 @@
 namespace cpfast::cuda {
 namespace {
 
+constexpr int kWarps = kBlock / kWarp;
 constexpr int kLevels = 8;
 constexpr int kLeaves = 1 << kLevels;
 static_assert(kLeaves == kMaxEdges + 1);
@@ -23,7 +24,7 @@ struct GaussianMemory {
   float tree[kLeaves];
   float2 table[kLeaves];
   // One for each warp. The last place takes the entries that are not counted, which saves a branch.
-  unsigned histograms[kBlock / kWarp][kLeaves + 1];
+  unsigned histograms[kWarps][kLeaves + 1];
 };
 
 struct Totals {
@@ -47,7 +48,7 @@ CPFAST_DEVICE void fill_tables(const GaussianSumsArgs& args, GaussianMemory& mem
   memory.tree[bin < kMaxEdges ? node : 0] = edge < 0 ? -1 : fabsf(static_cast<float>(edge));
 }
 
-// The card's own approximations, within 2^-22. Their arguments here are never subnormal.
+// The card's own approximations, within 2^-22 for the normal numbers that count here.
 #ifdef __CUDA_ARCH__
 CPFAST_DEVICE float quick_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -187,7 +188,7 @@ CPFAST_DEVICE void add_patch(const GaussianSumsArgs& args, const Patch<C, pieces
 
 // Writes args.sums with a leading axis of parts, and adds to args.counts and args.invalid.
 template <class C>
-__global__ void __launch_bounds__(kBlock, 2)
+__global__ void __launch_bounds__(kBlock, sizeof(C) == 4 ? 2 : 3)
     gaussian_kernel(const GaussianSumsArgs args, const Grid grid) {
   // The terms need most of the registers, so patches are small.
   constexpr int pieces = sizeof(C) == 4 ? 2 : 1;
@@ -198,7 +199,8 @@ __global__ void __launch_bounds__(kBlock, 2)
   if constexpr (sizeof(C) == 4) fill_tables(args, memory);
   __syncthreads();
   // With one group, the warps count together, so that fewer atomics queue for its counts.
-  Totals totals{{}, 0, grid.tiles() == 1 ? memory.histograms[0] : histogram};
+  const bool together = grid.tiles() == 1 && grid.rows.part * grid.cols.part <= UINT32_MAX / kWarps;
+  Totals totals{{}, 0, together ? memory.histograms[0] : histogram};
   for_each_patch<C, pieces>(
       grid, team, [&](const Patch<C, pieces>& patch) { add_patch(args, patch, memory, totals); });
   __syncthreads();

@@ -86,6 +86,14 @@ def test_members_are_sorted_in_runs_of_every_length_and_number(backend, dtype):
             assert_as_defined(backend, members[..., cells], truth[..., cells], None, None)
 
 
+@pytest.mark.parametrize("count", [50, 160, 257])
+def test_a_large_fields_parts_hold_several_wide_tiles(backend, monkeypatch, count):
+    monkeypatch.setattr("cpfast.kernels.operations.ensemble_sums._cuda_part", lambda _: 256)
+    rng = np.random.default_rng(0)
+    members, truth = values(rng, (count, 1, 2, 131), "normal"), values(rng, (1, 2, 131), "normal")
+    assert_as_defined(backend, members, truth, None, torch.from_numpy(rng.random(truth.shape)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_the_most_members_are_sorted(backend, dtype):
     ordered = torch.arange(MAX_MEMBERS, dtype=dtype)

@@ -57,7 +57,7 @@ def _by_kernel(
         sums,
         steps,
     )
-    return sums.sum(1), steps[..., :-1].cumsum(2).sum(1, dtype=torch.float64) / _RANK_UNIT
+    return sums.sum(1), steps.cumsum_(2)[..., :-1].sum(1, dtype=torch.float64) / _RANK_UNIT
 
 
 def _by_torch(

@@ -53,11 +53,10 @@ def select_meshes(
         return _select_by_sorting(meshes, units, rank_of, per_sample)
     table = MeshTable(meshes)
     shape = table.shape if per_sample else (1, table.shape[1])
-    pools, units = shape[0] * shape[1], units.contiguous()
+    pools, compute = shape[0] * shape[1], native.DTYPES[table.compute]
     # The histograms stay smaller than the scores. On a CPU, going through them costs more.
-    wanted = (table.cells // table.count).bit_length() - (
-        3 if backends.runs_cuda(table.device) else 5
-    )
+    spare_bits = 3 if backends.runs_cuda(table.device) else 5
+    wanted = (table.cells // table.count).bit_length() - spare_bits
     digit_bits = min(max(wanted, _DIGIT_BITS[0]), _DIGIT_BITS[-1])
     # The arrays of a MeshDigit, as csrc/core/meshes.h describes them.
     state = table.parts.new_zeros((2 + (1 << digit_bits)) * pools)
@@ -67,13 +66,11 @@ def select_meshes(
         first, bits = shift == key_bits, min(digit_bits, shift)
         shift -= bits
         digit = (pools, shift, 1 << bits, state.data_ptr())
-        table.launch("bin_meshes", units, digit)
+        table.launch("bin_meshes", native.dense(units, torch.float64), digit)
         if first:
             totals = state[2 * pools :].view(*shape, -1).sum(2)
-            ranks = rank_of(totals).contiguous()
-        native.launch(
-            state, "pick_digits", native.DTYPES[table.compute], digit, ranks, totals, values
-        )
+            ranks = native.dense(rank_of(totals), torch.int64)
+        native.launch(state, "pick_digits", compute, digit, ranks, totals, values)
     return values, totals
 
 
