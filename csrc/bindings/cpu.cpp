@@ -41,6 +41,7 @@ auto kernel_for(const Kernels& k, const UpdateMomentsArgs&) { return k.update_mo
 auto kernel_for(const Kernels& k, const GaussianSumsArgs&) { return k.gaussian_sums; }
 auto kernel_for(const Kernels& k, const ReduceMeshesArgs&) { return k.reduce_meshes; }
 auto kernel_for(const Kernels& k, const BinMeshesArgs&) { return k.bin_meshes; }
+auto kernel_for(const Kernels& k, const PickDigitsArgs&) { return k.pick_digits; }
 auto kernel_for(const Kernels& k, const EnsembleSumsArgs&) { return k.ensemble_sums; }
 auto kernel_for(const Kernels& k, const DropoutArgs&) { return k.dropout; }
 auto kernel_for(const Kernels& k, const PointwiseArgs&) { return k.pointwise; }

@@ -29,6 +29,7 @@ struct Kernels {
   void (*gaussian_sums)(const GaussianSumsArgs&, int threads);
   void (*reduce_meshes)(const ReduceMeshesArgs&, int threads);
   void (*bin_meshes)(const BinMeshesArgs&, int threads);
+  void (*pick_digits)(const PickDigitsArgs&, int threads);
   void (*ensemble_sums)(const EnsembleSumsArgs&, int threads);
   void (*dropout)(const DropoutArgs&, int threads);
   void (*pointwise)(const PointwiseArgs&, int threads);

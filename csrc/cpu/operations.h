@@ -21,6 +21,7 @@ void update_moments(const UpdateMomentsArgs& args, int threads);
 void gaussian_sums(const GaussianSumsArgs& args, int threads);
 void reduce_meshes(const ReduceMeshesArgs& args, int threads);
 void bin_meshes(const BinMeshesArgs& args, int threads);
+void pick_digits(const PickDigitsArgs& args, int threads);
 void ensemble_sums(const EnsembleSumsArgs& args, int threads);
 void dropout(const DropoutArgs& args, int threads);
 void pointwise(const PointwiseArgs& args, int threads);

@@ -26,6 +26,7 @@ void run(const UpdateMomentsArgs& args, const Job& job);
 void run(const GaussianSumsArgs& args, const Job& job);
 void run(const ReduceMeshesArgs& args, void* stream);
 void run(const BinMeshesArgs& args, void* stream);
+void run(const PickDigitsArgs& args, void* stream);
 void run(const EnsembleSumsArgs& args, void* stream);
 void run(const DropoutArgs& args, void* stream);
 void run(const PointwiseArgs& args, void* stream);

@@ -159,7 +159,7 @@ class Planner {
     parts = greater(parts, ceil_div(tile_entries(grid), kMaxPartEntries));
     const int64_t part_rows = round_up(ceil_div(grid.rows.tile, parts), kPieces);
     const Axis rows = cut(grid.rows.size, grid.rows.tile, part_rows);
-    const int64_t col_parts = part_rows > kPieces ? 1 : ceil_div(parts, rows.parts);
+    const int64_t col_parts = part_rows > kPieces ? 1 : greater<int64_t>(parts / rows.parts, 1);
     const int64_t part_cols = round_up(ceil_div(grid.cols.tile, col_parts), kWarp);
     return arrange(rows, cut(grid.cols.size, grid.cols.tile, part_cols), grid.lanes);
   }

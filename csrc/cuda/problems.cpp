@@ -53,7 +53,10 @@ Problem problem_of(const UpdateMomentsArgs& args) {
 }
 
 Problem problem_of(const GaussianSumsArgs& args) {
-  Problem problem{Operation::gaussian_sums, args.rows, args.cols};
+  Problem problem{Operation::gaussian_sums, args.rows, args.cols, DType::float32};
+  for (const Matrix& operand : {args.mean, args.std, args.truth}) {
+    if (operand.dtype == DType::float64) problem.compute = DType::float64;
+  }
   problem.group = args.group;
   return problem;
 }

@@ -263,7 +263,8 @@ def test_gaussian_sums(compare, algorithm, rows, groups, group):
         case.run("gaussian_sums", *inputs, count, edges, table, sums, counts, invalid)
         return [counts, invalid], [sums]
 
-    compare(call, rows, groups * group, algorithm, gaussian_part_entries=64)
+    # Without a float64 operand, CUDA works out the terms in float32.
+    compare(call, rows, groups * group, algorithm, rtol=1e-6, gaussian_part_entries=64)
 
 
 @pytest.mark.parametrize("algorithm", ["top", "top_split"])

@@ -76,18 +76,20 @@ def gaussian_sums(
     /,
 ) -> str: ...
 def reduce_meshes(
-    context: _Context, meshes: _Meshes, parts: int, reduction: int, values: int, totals: int, /
-) -> str: ...
-def bin_meshes(
     context: _Context,
     meshes: _Meshes,
     parts: int,
-    units: int,
-    lows: int,
-    shift: int,
-    bins: int,
-    histograms: int,
+    reduction: int,
+    by_part: int,
+    values: int,
+    totals: int,
     /,
+) -> str: ...
+def bin_meshes(
+    context: _Context, meshes: _Meshes, parts: int, units: int, digit: Sequence[int], /
+) -> str: ...
+def pick_digits(
+    context: _Context, compute: int, digit: Sequence[int], ranks: int, totals: int, values: int, /
 ) -> str: ...
 def ensemble_sums(
     context: _Context,
