@@ -16,7 +16,7 @@ using cpu::Algorithm;
 using cpu::Kernels;
 
 // In the order of Algorithm.
-constexpr std::array<const char*, 5> kAlgorithms{"auto", "network", "bisect", "bracket", "radix"};
+constexpr std::array kAlgorithms{"auto", "network", "bytes", "bisect", "bracket", "radix"};
 
 const Kernels& kernels_named(const std::string& name) {
   for (const Kernels* const* found = cpu::supported_kernels(); *found; ++found) {
@@ -81,7 +81,7 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("algorithms", [] {
     return std::map<std::string, std::vector<std::string>>{
-        {"select", {"network", "bisect", "bracket", "radix"}},
+        {"select", {"network", "bytes", "bisect", "bracket", "radix"}},
         {"select_pooled", {"bisect", "bracket", "radix"}}};
   });
 #ifdef _OPENMP

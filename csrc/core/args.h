@@ -167,7 +167,7 @@ struct GaussianSumsArgs {
   int64_t group;
   int edge_count;
   const double* edges;  // [edge_count], ascending
-  const double* table;  // [edge_count + 1, 2]
+  const double* table;  // [edge_count + 1, 2]; if null, only counts are wanted and the sums are 0
   double* sums;         // [groups, kGaussianSums]
   int64_t* counts;      // [groups, edge_count + 1], the entries in each bin
   int64_t* invalid;     // [groups]

@@ -31,8 +31,15 @@ struct Batch {
   }
 };
 
-// The usual batch: contiguous rows of T, with no scale or mask, whose score is the absolute error.
-// T is the compute type, or uint16_t for bfloat16, which is widened in registers.
+// The usual source: contiguous rows, with no scale or mask, whose score is the absolute error.
+CPFAST_INLINE bool is_plain(const Source& source, DType dtype) {
+  const auto dense = [dtype](const Matrix& m) { return m.dtype == dtype && m.col_stride == 1; };
+  return source.score == Score::absolute && !source.scale.data && !source.mask.data &&
+         dense(source.truth) && dense(source.pred);
+}
+
+// A batch of such rows. T is the compute type, or uint16_t for bfloat16, which is widened in
+// registers.
 template <class C, class T>
 struct PlainBatch {
   using L = Simd<C>;
@@ -42,9 +49,7 @@ struct PlainBatch {
 
   static bool serves(const Source& source, const Segment& first) {
     const DType dtype = sizeof(T) == sizeof(C) ? Limits<C>::dtype : DType::bfloat16;
-    const auto dense = [dtype](const Matrix& m) { return m.dtype == dtype && m.col_stride == 1; };
-    return source.score == Score::absolute && !source.scale.data && !source.mask.data &&
-           dense(source.truth) && dense(source.pred) && first.row + kBatchRows <= source.rows;
+    return is_plain(source, dtype) && first.row + kBatchRows <= source.rows;
   }
 
   PlainBatch(const Source& source, const Segment& first)

@@ -12,6 +12,7 @@ struct Totals {
 };
 
 // Adds the sums that need no bin. An entry that does not count gets a z of -1 and a std of 0.
+template <bool summed>
 CPFAST_INLINE void add_plain_terms(const double* means, const double* stds, const double* truths,
                                    int64_t size, double* zs, double* spreads, double* errors,
                                    Totals& totals) {
@@ -32,20 +33,22 @@ CPFAST_INLINE void add_plain_terms(const double* means, const double* stds, cons
     const Doubles spread = std > 0 ? std : zero, z = error / divisor;
     counted -= std > 0;
     observed -= truth == truth;
+    store(zs + i, std > 0 ? z : zero - 1);
+    if constexpr (!summed) continue;
     absolute += error;
     square += error * error;
     variance += spread * spread;
     exponent += 0.5 * z * z;
     logs.add(divisor);
-    store(zs + i, std > 0 ? z : zero - 1);
     store(spreads + i, spread);
     store(errors + i, error);
   }
+  totals.invalid += sum_of_lanes(observed - counted);
+  if constexpr (!summed) return;
   totals.sums[0] += sum_of_lanes(absolute);
   totals.sums[1] += sum_of_lanes(square);
   totals.sums[2] += sum_of_lanes(variance);
   totals.sums[3] += kHalfLogTwoPi * sum_of_lanes(counted) + logs.total() + sum_of_lanes(exponent);
-  totals.invalid += sum_of_lanes(observed - counted);
 }
 
 CPFAST_INLINE double sum_of_crps(const double* zs, const double* stds, const double* errors,
@@ -67,6 +70,7 @@ CPFAST_INLINE double sum_of_crps(const double* zs, const double* stds, const dou
   return sum_of_lanes(sum);
 }
 
+template <bool summed>
 void add_segment(const GaussianSumsArgs& args, const Bins& bins, const Segment& segment,
                  Totals& totals) {
   Scratch<double> scratch[3];
@@ -75,15 +79,15 @@ void add_segment(const GaussianSumsArgs& args, const Bins& bins, const Segment& 
   const double* truth = read_masked(args.truth, args.mask, segment, scratch[2]);
   double *const zs = scratch[0].values, *const stds = scratch[1].values;
   double* const errors = scratch[2].values;
-  add_plain_terms(mean, std, truth, segment.size, zs, stds, errors, totals);
-  totals.sums[4] += sum_of_crps(zs, stds, errors, segment.size);
+  add_plain_terms<summed>(mean, std, truth, segment.size, zs, stds, errors, totals);
+  if constexpr (summed) totals.sums[4] += sum_of_crps(zs, stds, errors, segment.size);
   const double* const table = args.table;
   double linear = 0;
   for (int64_t i = 0, size = segment.size; i < size; ++i) {
     if (zs[i] < 0) continue;
     const int bin = bins.of(zs[i]);
     ++totals.counts[bin];
-    linear += table[2 * bin] * stds[i] + table[2 * bin + 1] * errors[i];
+    if constexpr (summed) linear += table[2 * bin] * stds[i] + table[2 * bin + 1] * errors[i];
   }
   totals.sums[5] += linear;
 }
@@ -94,7 +98,7 @@ void sum_group(const GaussianSumsArgs& args, const Bins& bins, int64_t group, in
   fill<Totals>(parts, threads, {});
   parallel_for(region.segments(), threads, [&](int64_t begin, int64_t end, int part) {
     region.for_segments(begin, end, [&](const Segment& segment, const Segment&) {
-      add_segment(args, bins, segment, parts[part]);
+      (args.table ? add_segment<true> : add_segment<false>)(args, bins, segment, parts[part]);
     });
   });
   const int bin_count = args.edge_count + 1;

@@ -10,17 +10,6 @@ inline namespace CPFAST_TARGET {
 using Doubles = Vector<double>;
 constexpr int kDoubles = Simd<double>::width;
 
-// a * b + c, in one instruction on the x86 targets that have one.
-CPFAST_INLINE Doubles fused(Doubles a, Doubles b, Doubles c) {
-#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
-  return _mm512_fmadd_pd(a, b, c);
-#elif defined(__FMA__) && CPFAST_VECTOR_BYTES == 32
-  return _mm256_fmadd_pd(a, b, c);
-#else
-  return a * b + c;
-#endif
-}
-
 // The sum of logarithms, as the logarithm of a product whose exponent is kept apart. It holds a
 // segment's factors.
 class LogSum {

@@ -11,6 +11,7 @@ namespace cpfast::cpu {
 enum class Algorithm : int {
   automatic,
   network,  // select: each cell's largest scores, kept by sorting networks
+  bytes,    // select: a byte for each score, counted in the cache
   bisect,   // select, select_pooled: the answer's bits, one count of all keys each
   bracket,  // select, select_pooled: one pass that keeps what lies between two sampled pivots
   radix,    // select, select_pooled: histograms of the keys' digits

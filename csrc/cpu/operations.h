@@ -11,7 +11,8 @@ inline namespace CPFAST_TARGET {
 void scores(const ScoresArgs& args, int threads);
 void select(const SelectArgs& args, cpu::Algorithm algorithm, int threads);
 void select_by_network(const SelectArgs& args, int threads);
-void select_by_bisection(const SelectArgs& args, int threads);
+void select_by_bytes(const SelectArgs& args, int threads);
+void select_by_bisection(const SelectArgs& args, int64_t first_col, int64_t cols, int threads);
 void select_pooled(const SelectPooledArgs& args, cpu::Algorithm algorithm, int threads);
 void keep_largest(const KeepLargestArgs& args, int threads);
 void reduce_groups(const ReduceGroupsArgs& args, int threads);

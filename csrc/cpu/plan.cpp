@@ -37,6 +37,8 @@ Algorithm plan(const SelectArgs& args, Algorithm wanted) {
     return Algorithm::bracket;
   }
   const int64_t depth = depth_needed(args);
+  if (wanted == Algorithm::bytes || (wanted == Algorithm::automatic && depth > 16 && rows >= 128))
+    return Algorithm::bytes;
   const bool pays = depth <= greater(kShallow, rows / kRowsPerKept);
   const bool network = wanted == Algorithm::network || (wanted == Algorithm::automatic && pays);
   if (network && depth <= kDeepest) return Algorithm::network;

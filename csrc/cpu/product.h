@@ -2,10 +2,6 @@
 // whichever block it falls in, so results do not depend on the batch or the threads.
 #pragma once
 
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
 #include "cpu/simd.h"
 
 namespace cpfast {
@@ -16,19 +12,6 @@ constexpr int kFloats = Simd<float>::width;
 
 // Subtracting zero, unlike adding it, changes no float and so compiles to nothing.
 CPFAST_INLINE Floats splat(float x) { return x - Floats{}; }
-
-// a * b + c, in one instruction where there is one. The build never fuses of its own accord.
-CPFAST_INLINE Floats fused(Floats a, Floats b, Floats c) {
-#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
-  return _mm512_fmadd_ps(a, b, c);
-#elif defined(__FMA__) && CPFAST_VECTOR_BYTES == 32
-  return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__)
-  return vfmaq_f32(c, a, b);
-#else
-  return a * b + c;
-#endif
-}
 
 CPFAST_INLINE void prefetch(const float* values, int64_t count) {
   for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(values + at, 0, 2);

@@ -63,6 +63,26 @@ void pad(const Segment& segment, C* values) {
   for (int64_t i = segment.size; i < end; ++i) values[i] = not_a_number<OneLane<C>>();
 }
 
+// Copies entries of an operand side by side. The loop is short, so many loads wait at once.
+Matrix gathered(const Matrix& matrix, const Entry* entries, int64_t count, void* room) {
+  const auto copy = [&](auto zero) {
+    using T = decltype(zero);
+    const char* from = static_cast<const char*>(matrix.data);
+    const int64_t down = matrix.row_stride * sizeof(T), right = matrix.col_stride * sizeof(T);
+    for (int64_t i = 0; i < count; ++i) {
+      __builtin_memcpy(static_cast<T*>(room) + i,
+                       from + entries[i].row * down + entries[i].col * right, sizeof(T));
+    }
+  };
+  if (!matrix.data) return matrix;
+  const int64_t bytes = element_size(matrix.dtype);
+  bytes == 8   ? copy(double{})
+  : bytes == 4 ? copy(float{})
+  : bytes == 2 ? copy(int16_t{})
+               : copy('0');
+  return {room, matrix.dtype, 0, 1};
+}
+
 }  // namespace
 
 template <class C>
@@ -124,6 +144,24 @@ ReadKeys<C> key_reader(const Source& source) {
   });
 }
 
+template <class C>
+void read_keys_at(const Source& source, const Entry* entries, int64_t count, KeyOf<C>* keys) {
+  const ReadKeys<C> read = key_reader<C>(source);
+  Scratch<C> scratch[5];
+  for (int64_t first = 0; first < count; first += kSegment) {
+    const Segment all{0, 0, lesser(kSegment, count - first)};
+    Source copy = source;
+    Scratch<C>* room = scratch;
+    Matrix* const operands[] = {&copy.truth, &copy.pred, &copy.upper, &copy.scale, &copy.mask};
+    for (Matrix* operand : operands) {
+      *operand = gathered(*operand, entries + first, all.size, room++);
+    }
+    read(copy, all, all, keys + first);
+  }
+}
+
+template void read_keys_at<float>(const Source&, const Entry*, int64_t, int32_t*);
+template void read_keys_at<double>(const Source&, const Entry*, int64_t, int64_t*);
 template const float* read_values(const Matrix&, const Segment&, Scratch<float>&);
 template const double* read_values(const Matrix&, const Segment&, Scratch<double>&);
 template const float* read_masked(const Matrix&, const Matrix&, const Segment&, Scratch<float>&);

@@ -84,5 +84,14 @@ using ReadKeys = void (*)(const Source&, const Segment& segment, const Segment& 
 template <class C>
 ReadKeys<C> key_reader(const Source& source);
 
+struct Entry {
+  int64_t row;
+  int64_t col;
+};
+
+// Writes the keys of scattered entries, padded to a whole vector.
+template <class C>
+void read_keys_at(const Source& source, const Entry* entries, int64_t count, KeyOf<C>* keys);
+
 }  // namespace CPFAST_TARGET
 }  // namespace cpfast

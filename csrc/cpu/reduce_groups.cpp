@@ -60,70 +60,95 @@ CPFAST_INLINE void add_keys(Key<Simd<C>> key, int offset, const double* weights,
   }
 }
 
-template <class C, class Tag, Reduction reduction, bool weighted, int rows>
-void add_batch(const Batch<C>& batch, int64_t size, const double* weights, Partial<C>* partials) {
+template <class C, class Tag, Reduction reduction, bool weighted>
+void add_row(const Batch<C>& batch, int64_t size, const double* weights, Partial<C>& partial) {
   using L = Simd<C>;
   constexpr int kStep = L::width < Sum::kLanes ? Sum::kLanes : L::width;
-  Partial<C> local[rows];
-  Key<L> observed[rows] = {};
-#pragma GCC unroll 4
-  for (int r = 0; r < rows; ++r) {
-    if constexpr (reduction == Reduction::maximum) local[r].largest = partials[r].largest;
-    if constexpr (reduction == Reduction::sum_of_squares) local[r].squares = partials[r].squares;
-    if constexpr (weighted) local[r].weight = partials[r].weight;
-  }
+  Partial<C> local = partial;
+  Key<L> observed{};
   for (int64_t start = 0; start < size; start += kStep) {
 #pragma GCC unroll 4
     for (int offset = 0; offset < kStep; offset += L::width) {
       const int64_t i = start + offset;
       if (offset > 0 && i >= size) break;
+      batch.prefetch(0, i, Tag::score);
+      const Key<L> key = batch.template key<Tag>(0, i, observed);
+      add_keys<C, reduction, weighted>(key, offset, weighted ? weights + i : nullptr, size - i,
+                                       local);
+    }
+  }
+  local.count += sum_of_lanes(observed);
+  partial = local;
+}
+
+// The same for unweighted absolute errors, in a third of the instructions. It adds whole cache
+// lines and returns how many cells that was, or adds nothing if an error is NaN.
+template <class C, Reduction reduction>
+int64_t add_plain(const C* truth, const C* pred, int64_t size, Partial<C>& partial) {
+  using L = Simd<C>;
+  constexpr int kLine = 64 / sizeof(C);
+  const int64_t whole = size - size % kLine;
+  Key<L> largest{};
+  Sum squares = partial.squares;
+  for (int64_t start = 0; start < whole; start += kLine) {
+    prefetch_along(truth + start);
+    prefetch_along(pred + start);
 #pragma GCC unroll 4
-      for (int r = 0; r < rows; ++r) {
-        batch.prefetch(r, i, Tag::score);
-        const Key<L> key = batch.template key<Tag>(r, i, observed[r]);
-        add_keys<C, reduction, weighted>(key, offset, weighted ? weights + i : nullptr, size - i,
-                                         local[r]);
+    for (int offset = 0; offset < kLine; offset += L::width) {
+      const Real<L> error = load(pred + start + offset) - load(truth + start + offset);
+      if constexpr (reduction == Reduction::maximum) {
+        largest = greater(largest, bit_cast<Key<L>>(magnitude<L>(error)));
+      } else {
+#pragma GCC unroll 2
+        for (int part = 0; part < L::width / Sum::kWidth; ++part) {
+          const Vector<double> wide = doubles_of(error, part);
+          squares.add(offset + part * Sum::kWidth, wide * wide);
+        }
       }
     }
   }
-#pragma GCC unroll 4
-  for (int r = 0; r < rows; ++r) {
-    if constexpr (reduction == Reduction::maximum) partials[r].largest = local[r].largest;
-    if constexpr (reduction == Reduction::sum_of_squares) partials[r].squares = local[r].squares;
-    if constexpr (weighted) partials[r].weight = local[r].weight;
-    partials[r].count += sum_of_lanes(observed[r]);
-  }
+  const double total = squares.total();
+  if (whole == 0 || total != total || any_greater(largest, bit_cast<Key<L>>(infinity<L>())))
+    return 0;
+  partial.largest = greater(partial.largest, largest);
+  partial.squares = squares;
+  partial.count += whole;
+  return whole;
 }
 
 template <class C, Reduction reduction>
 class Reducer {
  public:
-  explicit Reducer(const ReduceGroupsArgs& args) : args_(args), reader_(args.source) {
-    visit_score(args.source, [&](auto tag) {
+  explicit Reducer(const ReduceGroupsArgs& args)
+      : args_(args),
+        reader_(args.source),
+        plain_(!args.weights && is_plain(args.source, Limits<C>::dtype)) {
+    add_ = visit_score(args.source, [&](auto tag) {
       using Tag = decltype(tag);
-      add_one_ = args.weights ? add_batch<C, Tag, reduction, true, 1>
-                              : add_batch<C, Tag, reduction, false, 1>;
-      // The other scores take too many registers to gain from rows side by side.
-      if constexpr (!Tag::scaled && (Tag::score == Score::absolute || Tag::score == Score::value)) {
-        add_several_ = args.weights ? nullptr : add_batch<C, Tag, reduction, false, kBatchRows>;
-      }
+      return args.weights ? add_row<C, Tag, reduction, true> : add_row<C, Tag, reduction, false>;
     });
   }
 
-  // One group in rows [row, end).
-  void run(int64_t group, int64_t row, int64_t end) {
-    while (row < end) {
-      const int rows = add_several_ && row + kBatchRows <= end ? kBatchRows : 1;
-      Partial<C> partials[kBatchRows];
-      for (int64_t i = 0; i < args_.group; i += kSegment) {
-        const Segment segment{row, group * args_.group + i, lesser(kSegment, args_.group - i)};
-        const double* weights = args_.weights ? args_.weights + segment.col : nullptr;
-        (rows == 1 ? add_one_ : add_several_)(reader_.read(segment, rows), segment.size, weights,
-                                              partials);
-      }
-      for (int r = 0; r < rows; ++r)
-        write(row++ * (args_.source.cols / args_.group) + group, partials[r]);
+  // Groups are numbered row by row.
+  void run(int64_t index) {
+    const Source& source = args_.source;
+    const int64_t groups = source.cols / args_.group;
+    const int64_t row = index / groups, first = index % groups * args_.group;
+    Partial<C> partial;
+    int64_t done = 0;
+    if (plain_) {
+      const auto start = [&](const Matrix& matrix) {
+        return reinterpret_cast<const C*>(address_of(matrix, row, first));
+      };
+      done = add_plain<C, reduction>(start(source.truth), start(source.pred), args_.group, partial);
+      plain_ = done > 0;  // One missing truth is seldom the last.
     }
+    for (; done < args_.group; done += kSegment) {
+      const Segment segment{row, first + done, lesser(kSegment, args_.group - done)};
+      const double* weights = args_.weights ? args_.weights + segment.col : nullptr;
+      add_(reader_.read(segment, 1), segment.size, weights, partial);
+    }
+    write(index, partial);
   }
 
  private:
@@ -136,24 +161,19 @@ class Reducer {
         args_.weights ? partial.weight.total() : static_cast<double>(partial.count);
   }
 
-  using Add = void (*)(const Batch<C>&, int64_t, const double*, Partial<C>*);
   const ReduceGroupsArgs& args_;
   BatchReader<C> reader_;
-  Add add_one_ = nullptr;
-  Add add_several_ = nullptr;
+  bool plain_;
+  void (*add_)(const Batch<C>&, int64_t, const double*, Partial<C>&);
 };
 
 template <class C, Reduction reduction>
 void reduce_with(const ReduceGroupsArgs& args, int threads) {
   const int64_t rows = args.source.rows, groups = args.source.cols / args.group;
   const int useful = threads_for(rows * args.source.cols, threads);
-  const int64_t height = rows * groups >= kBatchRows * useful ? kBatchRows : 1;
-  parallel_for(ceil_div(rows, height) * groups, useful, [&](int64_t begin, int64_t end, int) {
+  parallel_for(rows * groups, useful, [&](int64_t begin, int64_t end, int) {
     Reducer<C, reduction> reducer(args);
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = i / groups * height;
-      reducer.run(i % groups, row, lesser(row + height, rows));
-    }
+    for (int64_t index = begin; index < end; ++index) reducer.run(index);
   });
 }
 

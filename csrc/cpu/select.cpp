@@ -7,7 +7,8 @@ void select(const SelectArgs& args, cpu::Algorithm algorithm, int threads) {
   const Source& source = args.source;
   const int useful = threads_for(source.rows * source.cols, threads);
   if (algorithm == cpu::Algorithm::network) return select_by_network(args, useful);
-  if (algorithm == cpu::Algorithm::bisect) return select_by_bisection(args, useful);
+  if (algorithm == cpu::Algorithm::bytes) return select_by_bytes(args, useful);
+  if (algorithm == cpu::Algorithm::bisect) return select_by_bisection(args, 0, source.cols, useful);
   SelectPooledArgs columns{};
   columns.source = transposed(source);
   columns.group = source.rows;

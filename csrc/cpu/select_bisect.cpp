@@ -142,16 +142,19 @@ class BisectSelector {
 
 }  // namespace
 
-void select_by_bisection(const SelectArgs& args, int threads) {
+void select_by_bisection(const SelectArgs& args, int64_t first_col, int64_t cols, int threads) {
   // A tile's keys should stay in cache, yet each row of it be long enough to stream from memory.
   constexpr int64_t kTileBytes = 2 << 20;
   visit_compute(args.source.compute, [&](auto zero) {
     using C = decltype(zero);
     const int64_t fitting = round_up(kTileBytes / sizeof(C) / args.source.rows + 1, kStripCells);
-    const Tiling tiling(args.source.cols, lesser(fitting, kSegment / 2), kStripCells, threads);
+    const Tiling tiling(cols, lesser(fitting, kSegment / 2), kStripCells, threads);
     parallel_for(tiling.count, threads, [&](int64_t begin, int64_t end, int) {
       BisectSelector<C> selector(args, tiling);
-      for (int64_t tile = begin; tile < end; ++tile) selector.run(tiling.segment(0, tile));
+      for (int64_t tile = begin; tile < end; ++tile) {
+        const Segment cells = tiling.segment(0, tile);
+        selector.run({0, first_col + cells.col, cells.size});
+      }
     });
   });
 }

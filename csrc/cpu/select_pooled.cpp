@@ -1,28 +1,11 @@
 // One order statistic of many scores, with SIMD lanes and threads all working on the same pool.
 #include "core/rank.h"
 #include "cpu/operations.h"
+#include "cpu/ranking.h"
 
 namespace cpfast {
 inline namespace CPFAST_TARGET {
 namespace {
-
-// The key of this rank, found bit by bit. Pads `keys` to a whole vector, so leave room for one.
-template <class C>
-KeyOf<C> bisect(KeyOf<C>* keys, int64_t size, int64_t rank) {
-  using L = Simd<C>;
-  using K = KeyOf<C>;
-  using Bits = typename Limits<C>::Unsigned;
-  store(keys + size, Key<L>{} + Limits<C>::key_max);
-  K found = missing_key<OneLane<C>>();
-  for (int bit = 8 * sizeof(K) - 1; bit >= 0; --bit) {
-    const K trial = static_cast<K>(static_cast<Bits>(found) + (Bits{1} << bit));
-    Key<L> below{};
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < size; i += L::width) below -= load(keys + i) < trial;
-    found = sum_of_lanes(below) < rank ? trial : found;
-  }
-  return found;
-}
 
 template <class C>
 class Pool {
@@ -51,7 +34,7 @@ class Pool {
       done += segment.size;
     });
     for (int64_t i = 0; i < size_; ++i) observed += keys[i] != kMissing;
-    if (set_total(observed)) answer(bisect<C>(keys, size_, rank_ + size_ - observed));
+    if (set_total(observed)) answer(key_of_rank<C>(keys, size_, rank_ + size_ - observed));
   }
 
   // Takes two pivots from a sample, on either side of the rank, then counts the keys around them
@@ -78,7 +61,7 @@ class Pool {
     const int64_t rank = rank_ - (all.observed - all.above_low);
     answer(rank <= 0           ? bracket.low
            : rank > all.inside ? bracket.high
-                               : bisect<C>(inside, all.inside, rank));
+                               : key_of_rank<C>(inside, all.inside, rank));
     return true;
   }
 
@@ -166,8 +149,8 @@ class Pool {
     const auto low = static_cast<int64_t>(position - margin);
     const auto high = static_cast<int64_t>(position + margin) + 1;
     return {
-        low < 1 ? kMissing + 1 : bisect<C>(sample, observed, low),
-        high > observed ? Limits<C>::key_max : bisect<C>(sample, observed, high),
+        low < 1 ? kMissing + 1 : key_of_rank<C>(sample, observed, low),
+        high > observed ? Limits<C>::key_max : key_of_rank<C>(sample, observed, high),
         lesser<int64_t>(lesser<int64_t>(size_, (4 * margin + 16) * each), INT32_MAX / threads_)};
   }
 

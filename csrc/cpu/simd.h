@@ -3,6 +3,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "core/keys.h"
@@ -133,6 +135,52 @@ CPFAST_INLINE int store_between(K* to, Vector<K> values, K low, K high) {
   }
   return count;
 #endif
+}
+
+// One bit for each byte.
+CPFAST_INLINE uint64_t equal_bits(Vector<int8_t> a, Vector<int8_t> b) {
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+  return _mm512_cmpeq_epi8_mask(bit_cast<__m512i>(a), bit_cast<__m512i>(b));
+#elif defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
+  return static_cast<uint32_t>(_mm256_movemask_epi8(bit_cast<__m256i>(a == b)));
+#else
+  // Each byte keeps a bit of its own, and the product adds all eight up in the top byte.
+  const auto words = bit_cast<Vector<uint64_t>>(a == b) & 0x8040201008040201;
+  constexpr uint64_t kOnes = 0x0101010101010101;
+  return words[0] * kOnes >> 56 | words[1] * kOnes >> 56 << 8;
+#endif
+}
+
+// a * b + c, in one instruction where there is one. The build never fuses of its own accord.
+CPFAST_INLINE Vector<float> fused(Vector<float> a, Vector<float> b, Vector<float> c) {
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__) && CPFAST_VECTOR_BYTES == 32
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+CPFAST_INLINE Vector<double> fused(Vector<double> a, Vector<double> b, Vector<double> c) {
+#if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
+  return _mm512_fmadd_pd(a, b, c);
+#elif defined(__FMA__) && CPFAST_VECTOR_BYTES == 32
+  return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// NaN becomes `low`. Given constant limits, GCC would compare and blend.
+template <class V>
+CPFAST_INLINE V clamped(V x, V low, V high) {
+#if defined(__x86_64__)
+  asm("" : "+v"(low), "+v"(high));
+#endif
+  return lesser(greater(x, low), high);
 }
 
 // The sum must fit in a lane.

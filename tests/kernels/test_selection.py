@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cpfast import kernels
-from cpfast.kernels import Rank, ScoreKind, Source
+from cpfast.kernels import Rank, ScoreKind, Source, _cpu, backends
 from kernel_support import (
     as_numpy,
     assert_same_bits,
@@ -199,3 +199,49 @@ def test_select_when_a_few_values_of_long_rows_are_not_finite(backend, dtype):
     truth[20, 500] = pred[20, 500] = math.inf
     for depth in (3, 20):
         check_select(backend, Source(ScoreKind.ABSOLUTE, truth, pred), [Rank(40 - depth)])
+
+
+def _misleading(rng, rows, cols):
+    """Columns of every kind that a sample of the rows could misjudge, in runs and mixed."""
+    normal = rng.normal(size=(rows, cols))
+    row = np.arange(rows)[:, None]
+    kinds = [
+        normal,
+        normal + 1e4,
+        np.exp(20 * normal),
+        np.round(normal),
+        np.where(normal < 1, 0, normal),
+        np.where(row % 2, normal, 1e6 * normal),
+        np.where(rng.random((rows, cols)) < 0.02, 1e30 * normal, 1 + normal * 1e-6),
+        np.where(normal < 1.7, np.nan, normal),
+        np.where(normal > 0, np.inf, normal),
+        normal * 1e-42,
+        normal * 3e37,
+    ]
+    chosen = np.arange(cols) // 70 % len(kinds)
+    chosen[-100:] = rng.integers(len(kinds), size=100)
+    return np.choose(chosen, kinds)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    [
+        (torch.float32, ScoreKind.ABSOLUTE),
+        (torch.bfloat16, ScoreKind.ABSOLUTE),
+        (torch.float32, ScoreKind.ABOVE),
+        (torch.float64, ScoreKind.ABOVE),
+    ],
+)
+def test_select_by_bytes_is_exact_whatever_its_pilot_shows(dtype, kind):
+    truth = torch.from_numpy(_misleading(np.random.default_rng(0), 514, 1104)).to(dtype)
+    source = Source(kind, truth, torch.zeros_like(truth))
+    ordered = np.sort(numpy_scores(source), axis=0)
+    counts = (~np.isnan(ordered)).sum(0)
+    for percents in ([95], [50], [1, 80, 100]):
+        rules = [Rank.of_share(Fraction(percent, 100)) for percent in percents]
+        places = (np.outer(percents, counts) + 99) // 100 - 1
+        for isa in _cpu.instruction_sets():
+            with backends.forced(isa=isa, algorithm="bytes"):
+                assert_same_bits(
+                    kernels.select(source, rules)[0], np.take_along_axis(ordered, places, 0)
+                )

@@ -19,8 +19,8 @@ namespace {
 using cpu::Algorithm;
 using cpu::Kernels;
 
-constexpr Algorithm kAlgorithms[] = {Algorithm::network, Algorithm::bisect, Algorithm::bracket,
-                                     Algorithm::radix};
+constexpr Algorithm kAlgorithms[] = {Algorithm::network, Algorithm::bytes, Algorithm::bisect,
+                                     Algorithm::bracket, Algorithm::radix};
 
 template <class C>
 std::vector<C> sorted_scores(const Problem<C>& p, int64_t row, int64_t rows, int64_t col,
