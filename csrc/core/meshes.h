@@ -35,7 +35,7 @@ struct Reduced {
 };
 
 // Reduces the observed scores of each owner, as ReduceGroupsArgs does, in an order that depends on
-// its own parts alone. With a negative weight, its value and its total are NaN.
+// its own parts alone. Only a weight above 0 counts.
 struct ReduceMeshesArgs {
   Meshes meshes;
   Reduction reduction;

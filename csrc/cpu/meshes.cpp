@@ -86,7 +86,7 @@ void reduce_by_weight(const ReduceMeshesArgs& args, int64_t index) {
   constexpr int kWidth = Simd<double>::width;
   const Matrix given = operand_of(args.meshes, args.meshes.parts[index], kWeights);
   const Doubles zero{};
-  Doubles largest = -infinity<Simd<double>>(), squares{}, total{}, least{};
+  Doubles largest = -infinity<Simd<double>>(), squares{}, total{};
   Scratch<double> scratch;
   read_part<C>(args.meshes, index, [&](const Segment& segment, const KeyOf<C>* keys) {
     const double* weights = read_values(given, segment, scratch);
@@ -98,7 +98,6 @@ void reduce_by_weight(const ReduceMeshesArgs& args, int64_t index) {
         const Doubles score = doubles_of(from_key<L>(load(keys + i)), half);
         const Doubles stated = weights ? load(weights + i + half * kWidth) : zero + 1;
         const Doubles weight = score == score ? greater(stated, zero) : zero;
-        least = lesser(stated, least);
         total += weight;
         if constexpr (of_squares) {
           squares += weight > zero ? weight * (score * score) : zero;
@@ -110,8 +109,7 @@ void reduce_by_weight(const ReduceMeshesArgs& args, int64_t index) {
   });
   double most = largest[0];
   for (int lane = 1; lane < kWidth; ++lane) most = greater(most, largest[lane]);
-  args.by_part[index] = {of_squares ? sum_of_lanes(squares) : most,
-                         any(least < zero) ? not_a_number<OneLane<double>>() : sum_of_lanes(total)};
+  args.by_part[index] = {of_squares ? sum_of_lanes(squares) : most, sum_of_lanes(total)};
 }
 
 void reduce_owners(const ReduceMeshesArgs& args) {

@@ -105,13 +105,11 @@ __global__ void __launch_bounds__(kBlock, 3) reduce_parts_kernel(const ReduceMes
   const bool largest = args.reduction == Reduction::maximum;
   Key<L> most = to_key<L>(-infinity<L>());
   double squares = 0, total = 0;
-  bool negative = false;
   for_each_batch<C>(args.meshes, args.meshes.parts[blockIdx.x], [&](const Batch<C>& batch) {
     const auto keys = batch.keys();
     const auto weights = batch.weights([&](int i) { return batch.has(i); });
 #pragma unroll
     for (int i = 0; i < batch.size; ++i) {
-      negative |= weights[i] < 0;
       if (!(weights[i] > 0 && keys[i] != missing_key<L>())) continue;
       const double score = from_key<L>(keys[i]);
       most = greater(most, keys[i]);
@@ -122,8 +120,7 @@ __global__ void __launch_bounds__(kBlock, 3) reduce_parts_kernel(const ReduceMes
   ReduceMemory& memory = shared_memory<ReduceMemory>();
   const double value = combine_block<kBlock>(largest ? from_key<L>(most) : squares, memory.values,
                                              ReduceObserved{args.reduction});
-  total = combine_block<kBlock>(negative ? not_a_number<OneLane<double>>() : total, memory.totals,
-                                Sum{});
+  total = combine_block<kBlock>(total, memory.totals, Sum{});
   if (threadIdx.x == 0) args.by_part[blockIdx.x] = {value, total};
 }
 

@@ -7,8 +7,9 @@ import torch
 
 import cpfast
 from cpfast.forecast.fast.capture import family
+from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace, laid_out
-from cpfast.kernels.operations.spectral import Modes, spectral, spectral_ways
+from cpfast.kernels.operations.spectral import spectral, spectral_ways
 from handwritten import Handwritten, Style
 
 pytest.importorskip("neuralop")

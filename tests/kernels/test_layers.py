@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace, laid_out, padded_width
 from cpfast.kernels.operations.dropout import Activation, dropout, split
 from cpfast.kernels.operations.pointwise import Stage, is_fused, pointwise, pointwise_by_torch
-from cpfast.kernels.operations.spectral import Modes, spectral
+from cpfast.kernels.operations.spectral import spectral
 from cpfast.kernels.trials import noise
 from kernel_support import Backend
 

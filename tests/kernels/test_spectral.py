@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace, laid_out, padded_width
-from cpfast.kernels.operations.spectral import Modes, spectral_ways
+from cpfast.kernels.operations.spectral import spectral_ways
 from cpfast.kernels.trials import noise
 
 pytestmark = pytest.mark.parametrize(

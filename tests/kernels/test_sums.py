@@ -89,6 +89,8 @@ def test_moments_refuse_another_shape():
 def assert_gaussian_sums_as_defined(backend, mean, std, truth, mask, group, edges, table):
     operands = (mean, std, truth, mask, group, edges, table)
     sums, counts, invalid = map(as_numpy, kernels.gaussian_sums(*map(backend.put, operands)))
+    counted = kernels.gaussian_sums(*map(backend.put, operands[:-1]), None)
+    np.testing.assert_equal([*map(as_numpy, counted)], [np.zeros_like(sums), counts, invalid])
     in_float32 = backend.name in ("emulated", "cuda") and truth.dtype != torch.float64
     cdf = np.vectorize(NormalDist().cdf, otypes=[float])
     for index in range(truth.shape[1] // group):

@@ -188,7 +188,7 @@ def _recalibrated_curves(forecast: GaussianForecast, maps: list[Recalibration]) 
     """A second pass: the maps' intervals end between the first pass's edges."""
     widths = [recalibrated_half_widths(recalibration, LEVELS) for recalibration in maps]
     edges = edges_at(*widths)
-    sums = sum_forecast(forecast, edges, np.zeros((len(edges) + 1, 2)))
+    sums = sum_forecast(forecast, edges, None)
     return [sums.share_within(width) for width in widths]
 
 

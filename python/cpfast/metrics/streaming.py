@@ -71,10 +71,10 @@ class GaussianEvaluator(Accumulator):
         check_recalibration(recalibration)
         self._along = along if isinstance(along, str | None) else as_count(along, "along")
         self._given, self._sample_dim = recalibration, sample_dim
-        self._passes = [score_bins()]
+        self._passes: list[tuple[Floats, Floats | None]] = [score_bins()]
         if recalibration is not None:
             edges = edges_at(recalibrated_half_widths(recalibration, LEVELS))
-            self._passes.append((edges, np.zeros((len(edges) + 1, 2))))
+            self._passes.append((edges, None))
         self._schema: Schema | None = None
         self._sums: dict[str, Tensor] = {}
 

@@ -126,9 +126,9 @@ def edges_at(*half_widths: Floats) -> Floats:
     return edges[np.isfinite(edges)]
 
 
-def sum_forecast(forecast: GaussianForecast, edges: Floats, table: Floats) -> GaussianSums:
+def sum_forecast(forecast: GaussianForecast, edges: Floats, table: Floats | None) -> GaussianSums:
     """Bin |error| / std at `edges`; a value in bin b adds table[b] · (std, |error|) to a sum."""
-    bins = torch.from_numpy(edges), torch.from_numpy(table)
+    bins = torch.from_numpy(edges), None if table is None else torch.from_numpy(table)
     totals, counts, invalid = np.zeros(6), np.zeros(len(edges) + 1, np.int64), 0
     for mean, std, truth, mask in forecast.matrices():
         block = kernels.gaussian_sums(mean, std, truth, mask, truth.shape[1], *bins)

@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from cpfast.forecast.fast.plan import Block, Plan, UnplannedError
 from cpfast.forecast.fast.timing import Timer
+from cpfast.kernels.fourier import Modes
 from cpfast.kernels.operations.dropout import Activation
 from cpfast.kernels.operations.pointwise import Stage
-from cpfast.kernels.operations.spectral import Modes, Spectral
+from cpfast.kernels.operations.spectral import Spectral
 
 _ACTIVATIONS = (
     (functional.gelu, Activation.GELU),

@@ -18,9 +18,10 @@ from cpfast.forecast.fast.precision import TOLERANCE, difference, rounding_flags
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.model_state import modules_of, tensors_of
 from cpfast.forks import locked
+from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace
 from cpfast.kernels.operations.pointwise import Stage, is_fused, pointwise, pointwise_by_torch
-from cpfast.kernels.operations.spectral import Modes, Spectral, spectral, spectral_ways
+from cpfast.kernels.operations.spectral import Spectral, spectral, spectral_ways
 
 LEAST_STEPS = 128
 """Of one batch size. Timing does the work of about a tenth as many."""

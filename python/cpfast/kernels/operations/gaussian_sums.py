@@ -23,17 +23,18 @@ def gaussian_sums(
     mask: Tensor | None,
     group: int,
     edges: Tensor,
-    table: Tensor,
+    table: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sums [groups, 6], counts [groups, bins] and invalid entries [groups].
 
     Counts are the same on every device. Unless an operand is float64, a GPU works out the terms in
-    float32, so the numbers in `table` must be 0 or of a size from 1e-18 to 1e18.
+    float32, so the numbers in `table` must be 0 or of a size from 1e-18 to 1e18. Without a table it
+    only counts, which is quicker, and the sums are 0.
     """
     # A plain copy to a GPU would wait for all that its stream has queued.
-    edges, table = (
-        each.double().to(truth.device, non_blocking=truth.is_cuda) for each in (edges, table)
-    )
+    edges = edges.double().to(truth.device, non_blocking=truth.is_cuda)
+    if table is not None:
+        table = table.double().to(truth.device, non_blocking=truth.is_cuda)
     return OPERATION.call(mean, std, truth, mask, group, edges, table)
 
 
@@ -45,7 +46,7 @@ def _by_kernel(
     mask: Tensor | None,
     group: int,
     edges: Tensor,
-    table: Tensor,
+    table: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     groups, edge_count = truth.shape[1] // group, edges.shape[0]
     sums = truth.new_empty((groups, 6), dtype=torch.float64)
@@ -64,7 +65,7 @@ def _by_torch(
     mask: Tensor | None,
     group: int,
     edges: Tensor,
-    table: Tensor,
+    table: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def by_group(values: Tensor) -> Tensor:
         return values.unflatten(1, (-1, group)).transpose(0, 1).flatten(1)
@@ -75,6 +76,10 @@ def _by_torch(
     error = (mean - truth).abs()
     z = error / std
     bins = torch.bucketize(z.contiguous(), edges.contiguous())
+    counts = bins.new_zeros((len(bins), len(edges) + 1)).scatter_add_(1, bins, valid.long())
+    invalid = (observed & ~valid).sum(1)
+    if table is None:
+        return z.new_zeros((len(z), 6)), counts, invalid
     density = math.sqrt(2 / math.pi) * torch.exp(-0.5 * z * z)
     terms = (
         error,
@@ -85,8 +90,7 @@ def _by_torch(
         table[bins, 0] * std + table[bins, 1] * error,
     )
     sums = torch.stack([term.where(valid, 0.0).sum(1) for term in terms], dim=1)
-    counts = bins.new_zeros((len(bins), len(table))).scatter_add_(1, bins, valid.long())
-    return sums, counts, (observed & ~valid).sum(1)
+    return sums, counts, invalid
 
 
 def _trial(source: Source) -> tuple[Tensor, ...]:
@@ -103,7 +107,7 @@ OPERATION = Operation(
     exact=False,
     operator=Operator(
         "(Tensor mean, Tensor std, Tensor truth, Tensor? mask, SymInt group, Tensor edges, "
-        "Tensor table) -> (Tensor, Tensor, Tensor)",
+        "Tensor? table) -> (Tensor, Tensor, Tensor)",
         _by_kernel,
         _by_torch,
     ),

@@ -22,7 +22,7 @@ _DIGIT_BITS = range(4, 12)
 def reduce_meshes(meshes: Meshes, reduction: Reduction) -> tuple[Tensor, Tensor]:
     """Values and observed weights, both float64 [n, groups], as `reduce_groups` gives them.
 
-    A negative weight makes its total NaN. A NaN weight counts as 0.
+    Only a weight above 0 counts.
     """
     if not backends.has_native(meshes.truth[0].device):
         samples = [_reduced(*each, reduction) for each in _plain_samples(meshes)]
@@ -89,7 +89,7 @@ def _plain_samples(meshes: Meshes) -> Iterator[tuple[Tensor, Tensor]]:
 
 def _reduced(scores: Tensor, weights: Tensor, reduction: Reduction) -> tuple[Tensor, Tensor]:
     observed = ~scores.isnan() & (weights > 0)
-    totals = weights.where(observed, 0.0).sum(1).where(~(weights < 0).any(1), nan)
+    totals = weights.where(observed, 0.0).sum(1)
     if reduction == Reduction.MAXIMUM:
         return scores.double().where(observed, -inf).amax(1), totals
     return (weights * scores.double().square()).where(observed, 0.0).sum(1), totals

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cpfast.forecast.fast.capture.graph import Kind, Node, require
 from cpfast.forecast.fast.precision import ExactProducts
-from cpfast.kernels.operations.spectral import Modes
+from cpfast.kernels.fourier import Modes
 
 Move = tuple[int, range, int]
 """An axis of space, the places on it that are kept, and how far they move."""
