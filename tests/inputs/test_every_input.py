@@ -1,4 +1,4 @@
-"""Every public call that takes arrays gives the plain result for every kind of input, or says why not.
+"""Each public call gives the plain result for every kind of input, or says why it cannot.
 
 Each call gets its first array in one order and the others in another. The table in
 docs/reference/combinations.md is made from `CALLS`; run this file as a script to print it.
@@ -192,17 +192,26 @@ KINDS = {
 }
 REASONS = {
     "no cells": ("have no cells", "Meshes of different sizes have no cells in common."),
-    "by cell": ("guarantee 'joint'|guarantee='cell'|symmetric 'cell'", "It is for a band by cell, which meshes cannot have."),
+    "by cell": (
+        "guarantee 'joint'|guarantee='cell'|symmetric 'cell'",
+        "It is for a band by cell, which meshes cannot have.",
+    ),
     "no fit": ("learns about each cell", "A fit learns about each cell, and meshes share none."),
     "points": ("holds points", "A mesh's first axis holds points, where a rollout's holds leads."),
     "no Dataset": ("form no Dataset", "Meshes of different sizes form no Dataset."),
     "one array": ("must be a single array", "It takes values, and not a spread of predictions."),
-    "ensemble": ("Say which axis holds them|plain arrays, with no Members|form one array", "It takes `Members` with one shape."),
+    "ensemble": (
+        "Say which axis holds them|plain arrays, with no Members|form one array",
+        "It takes `Members` with one shape.",
+    ),
     "one field": ("several fields", "It is about one field. Call it for each."),
     "model": ("Pass a tensor|must form one array|several fields", "A model takes one array."),
-    "loader": ("Pass a file's name|batch has shape|batch is a", "It reads batches. Give it a `DataLoader` of these."),
+    "loader": (
+        "Pass a file's name|batch has shape|batch is a",
+        "It reads batches. Give it a `DataLoader` of these.",
+    ),
     "axes": ("has shape", "A table has two axes, and this needs more."),
-}  # fmt: skip
+}
 CALLS = {}
 
 
@@ -325,7 +334,15 @@ def _horizon(kind):
     return [cpfast.trust_horizon(kind.pred(PRED / 9), kind.truth(TRUTH), 3.5, 0.3)]
 
 
-@call("Monitor", "Monitor.p_value", "Monitor.explain", "Monitor.update", Meshes="no cells", Members="one array", Datasets="one field")  # fmt: skip
+@call(
+    "Monitor",
+    "Monitor.p_value",
+    "Monitor.explain",
+    "Monitor.update",
+    Meshes="no cells",
+    Members="one array",
+    Datasets="one field",
+)
 def _monitor(kind):
     features = {"features": kind.by_sample(RATIO)}
     monitor, x = (
@@ -384,7 +401,16 @@ def _plot_rollout(kind):
     return [np.concatenate([np.ravel(x.get_array()) for ax in figure.axes for x in ax.images])]
 
 
-@call("calibrate_model", Tensors="loader", DataArrays="loader", Lazy="loader", Tables="loader", Datasets="loader", Members="loader", Meshes="loader")  # fmt: skip
+@call(
+    "calibrate_model",
+    Tensors="loader",
+    DataArrays="loader",
+    Lazy="loader",
+    Tables="loader",
+    Datasets="loader",
+    Members="loader",
+    Meshes="loader",
+)
 def _model(kind):
     data = [torch.tensor(FRAMES)] if kind.__class__ is Arrays else kind.pred(FRAMES)
     return [cpfast.calibrate_model(lambda x: x, data, 0.2, history=1, max_samples=SAMPLES).radius]
@@ -397,7 +423,16 @@ def with_dropout(x):
     return torch.nn.functional.dropout(x[:, -1:], 0.5)
 
 
-@call("rollout", "predict", "ensemble", "mc_dropout", "symmetry_average", "equivariance_error", "train_snapshots", **FOR_MODELS)  # fmt: skip
+@call(
+    "rollout",
+    "predict",
+    "ensemble",
+    "mc_dropout",
+    "symmetry_average",
+    "equivariance_error",
+    "train_snapshots",
+    **FOR_MODELS,
+)
 def _forecasts(kind):
     flip, model = cpfast.Transform.reflection(0, ndim=1), lambda x: x[:, -1:].cumsum(-1)
     drops = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Conv2d(LEADS, 1, 1))

@@ -18,7 +18,7 @@ COORDS = {
     "lead": np.array([6, 12]) * HOUR.astype("m8[ns]"),
     "lat": [-30.0, 0.0, 30.0],
 }
-PRED = xr.DataArray(RNG.normal(size=(40, 2, 3)) + [0, 20, 40], COORDS, [*COORDS], "t2m")
+PRED = xr.DataArray(RNG.normal(size=(40, 2, 3)) + np.array([0, 20, 40]), COORDS, [*COORDS], "t2m")
 TRUTH = (PRED + RNG.normal(size=PRED.shape) * [1, 2, 3]).rename("observed")
 RADIUS = np.sort(abs(PRED - TRUTH).values, 0)[36]
 
@@ -93,8 +93,15 @@ def test_a_truth_of_another_quantity_is_refused(way, ours, theirs, message):
 
 
 @pytest.mark.parametrize(
-    "units", [("m s-1", "m/s"), ("m s**-1", "metres/second"), ("degC", "Celsius"), ("psu", "PSU"), ("K", "")]
-)  # fmt: skip
+    "units",
+    [
+        ("m s-1", "m/s"),
+        ("m s**-1", "metres/second"),
+        ("degC", "Celsius"),
+        ("psu", "PSU"),
+        ("K", ""),
+    ],
+)
 def test_one_unit_passes_in_any_spelling(units):
     band = cpfast.calibrate(in_units(PRED, units[0]), in_units(TRUTH, units[1]), 0.1)
     assert_allclose(band.interval(in_units(0 * PRED, units[1]))[1][0], RADIUS)

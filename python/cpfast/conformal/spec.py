@@ -19,12 +19,19 @@ from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
 from cpfast.conformal.tails import Tails, check_tails, scores_for
 from cpfast.fits.calls import refuse_meshes_for_fit
-from cpfast.fits.fitted import FittedScale, ScaleMethod, apply_fit, check_fit_score, check_unseen
+from cpfast.fits.fitted import (
+    FittedScale,
+    ScaleMethod,
+    apply_fit,
+    check_fit_score,
+    check_unseen,
+    schema_of,
+)
 from cpfast.kernels import Meshes, ScoreKind, Source
 from cpfast.labels.dimensions import warn_of_stacked_members
 from cpfast.samples.batch import Batch
+from cpfast.samples.call import kept_copy
 from cpfast.samples.forms import Axes, Form
-from cpfast.samples.gather import kept_copy
 from cpfast.samples.grids import broadcast
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Stored
@@ -77,6 +84,10 @@ class BandSpec:
     def has_bounds(self) -> bool:
         return self.guarantee.has_bounds and (self.scorer is None or self.scorer.has_bounds)
 
+    @property
+    def why_infinite(self) -> str | None:
+        return self.scorer.why_infinite if self.scorer else None
+
     def changed(self, **changes: Any) -> "BandSpec":
         """With these changes to its guarantee."""
         return replace(self, guarantee=replace(self.guarantee, **changes))
@@ -95,7 +106,7 @@ class BandSpec:
 
     def probe(self, like: Tensor) -> Tensor | None:
         """What identifies a user's score, for scores of the dtype and device of `like`."""
-        return self.scorer and self.scorer.probe(self.guarantee.example_field, like)
+        return self.scorer.probe(self.guarantee.example_field, like) if self.scorer else None
 
     def scaled(self, batch: Batch) -> Batch:
         """With the centre and the scale that the band works out for itself."""
@@ -185,6 +196,11 @@ class BandOptions(NamedTuple):
     @property
     def fitted(self) -> FittedScale | None:
         return self.fit_scale if isinstance(self.fit_scale, FittedScale) else None
+
+    @property
+    def expected(self) -> Schema | None:
+        """What a fitted scale asks of the samples."""
+        return schema_of(self.fitted) if self.fitted else None
 
     def keywords(self) -> dict[str, Any]:
         """Those that give these options again."""

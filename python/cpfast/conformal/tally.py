@@ -126,11 +126,11 @@ def count_within(
     rows, cols = truth.shape
     if rows >= 2**31:
         raise ValueError(f"there are {rows} samples. The limit is 2**31 - 1.")
-    if truth.dtype == torch.float64 != compute_dtype(intervals):
-        if (radius := intervals.radius_above) is not None:
-            # Bounds worked out in the truth's precision would not be the ones that the user gets.
-            mask = (~radius.isnan()).expand_as(truth) if mask is None else mask & ~radius.isnan()
-            intervals = Intervals(*kernels.bounds(intervals))
+    radius = intervals.radius_above
+    if truth.dtype == torch.float64 != compute_dtype(intervals) and radius is not None:
+        # Bounds worked out in the truth's precision would not be the ones that the user gets.
+        mask = (~radius.isnan()).expand_as(truth) if mask is None else mask & ~radius.isnan()
+        intervals = Intervals(*kernels.bounds(intervals))
     if cols < _FEW_CELLS and rows * cols >= _FOLDED_CELLS:
         return Counts(*_count_folded(intervals, truth, mask, group, weights))
     return Counts(*kernels.coverage(intervals, truth, mask, group, weights))

@@ -101,7 +101,7 @@ def _hermitian_sites(axes: tuple[Modes, ...], device: torch.device) -> tuple[_Si
     own[np.ravel_multi_index(tuple(written), shape)] = np.arange(len(paired))
     conjugated[np.ravel_multi_index(tuple(mirrored), shape, "wrap")] = np.flatnonzero(paired)
     # A block of the kernel takes four sites, and is fastest if they fill one sector of memory.
-    has_own, has_conjugated = (terms >= 0).reshape(2, -1, 4).any(2)
+    has_own, has_conjugated = np.asarray((terms >= 0).reshape(2, -1, 4).any(2))
     sectors = np.r_[np.flatnonzero(has_conjugated), np.flatnonzero(has_own & ~has_conjugated)]
     places = (4 * sectors[:, None] + np.arange(4)).ravel()
     own, conjugated = terms[:, places]

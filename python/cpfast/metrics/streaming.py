@@ -162,7 +162,7 @@ class GaussianEvaluator(Accumulator):
         check_alike(self._packet().facts["settings"], settings)
         if sums:
             field, packed = tuple(settings["field"]), sums.pop("labels", None)
-            check_same_labels(self._schema and self._schema.labels, packed, field)
+            check_same_labels(self._schema.labels if self._schema else None, packed, field)
             labels = None if packed is None else Labels.unpack(packed, field)
             self._add(Schema(field, labels, settings["meshes"]), sums, packet.facts["samples"])
 

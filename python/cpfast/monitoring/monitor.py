@@ -100,8 +100,12 @@ class Monitor:
         if (seed := as_count(seed, "seed", least=0)) >= 2**63:
             raise ValueError(f"seed is {seed}. It must be below 2**63.")
         given = gather(
-            reference, mask=mask, features=features, names={"pred": "reference"}, sample_dim=sample_dim
-        )  # fmt: skip
+            reference,
+            mask=mask,
+            features=features,
+            names={"pred": "reference"},
+            sample_dim=sample_dim,
+        )
         batch, counted = given.on_grid("which have no cells to compare"), given.shared_mask()
         if mask is not None and counted is None:
             raise ValueError(

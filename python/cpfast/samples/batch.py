@@ -122,12 +122,14 @@ class Batch:
 
     def with_meshes(self, grids: Sequence["Batch"]) -> "Batch":
         """The same weights with other values, each in the form that `mesh` gives."""
-        lists = {name: [getattr(grid, name)[0] for grid in grids] for name in grids[0].by_cell}
+        lists: dict[str, Any] = {
+            name: [getattr(grid, name)[0] for grid in grids] for name in grids[0].by_cell
+        }
         return Batch(self.shape, self.device, meshes=True, **lists | {"weights": self.weights})
 
     def points(self) -> "Batch":
         """The points of all the meshes as the samples of a grid, [points, 1, *rest]."""
-        values = {
+        values: dict[str, Any] = {
             name: (meshes[0] if len(meshes) == 1 else torch.cat(meshes))[:, None]
             for name, meshes in self.by_cell.items()
         }

@@ -89,7 +89,7 @@ class LabelledForm(Form):
 
     @classmethod
     def of_field(cls, field: Labels, given: Labels, sample: str | None = None) -> "LabelledForm":
-        """For what is in the field's own order. `given` is the field, after any `sample` dimension."""
+        """For values in the field's own order. `given` may have a `sample` dimension first."""
         target = given if sample else replace(field, sizes={"the samples": 1} | field.sizes)
         same = Match({dim: dim for dim in given.dims}, {})
         return cls(given, sample is None, given=given, target=target, found=same)

@@ -5,31 +5,17 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import as_tensor, is_list_of_arrays, refuse_fields
+from cpfast.arrays.convert import is_list_of_arrays, refuse_fields
 from cpfast.arrays.devices import ValueChecks
-from cpfast.arrays.lazy import LazyArray, is_file, is_lazy
 from cpfast.kernels.operations.select import are_plain
-from cpfast.labels.labels import Part, check_climatology, has_names
-from cpfast.labels.matching import Match
-from cpfast.labels.tables import is_table
-from cpfast.samples.aligning import (
-    STACK,
-    align_history,
-    align_whole,
-    as_lazy,
-    place_samples,
-    stack_last,
-)
+from cpfast.labels.labels import Part, check_climatology
 from cpfast.samples.batch import Batch, Rows
 from cpfast.samples.by_sample import BY_SAMPLE
+from cpfast.samples.call import Call, is_labelled
 from cpfast.samples.forms import Form, LabelledForm
-from cpfast.samples.grids import WHOLE, broadcast, further_tensor, grid_batch
-from cpfast.samples.meshes import are_meshes, is_shared, mesh_batch
-from cpfast.samples.moments import centre_and_scale, lazy_centre_and_scale
+from cpfast.samples.grids import broadcast
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Piece, Stored, Tile
@@ -144,20 +130,21 @@ def gather(
         arrays["pred"] = ensemble.array
     kinds = _kinds(arrays, ensemble, expect)
     first = next(iter(arrays.values()))
-    if len(arrays) == 2 and not (stored or sample_dim) and are_plain(pred, truth):
+    pair = len(arrays) == 2 and not (stored or sample_dim) and are_plain(pred, truth)
+    if pair and (expect is None or (expect.field == first.shape[1:] and not expect.meshes)):
         # The commonest call, which would otherwise spend longer here than in its kernel.
-        if expect is None or (expect.field == first.shape[1:] and not expect.meshes):
-            _check_climatology(arrays, expect, None)
-            schema = Schema(tuple(first.shape[1:]), tensors=True, own_weights=False, **kinds)
-            batch = Batch(first.shape, first.device, truth.detach(), first.detach())
-            return Samples(schema, Form(first), batch)
+        _check_climatology(arrays, expect, None)
+        schema = Schema(tuple(first.shape[1:]), tensors=True, own_weights=False, **kinds)
+        return Samples(
+            schema, Form(first), Batch(first.shape, first.device, truth.detach(), first.detach())
+        )
     refuse_fields(names.get("pred", "pred"), first)
     by_sample = {key: arrays.pop(key) for key in BY_SAMPLE if key in arrays}
     waiting = checks or ValueChecks()
-    call = _Call(arrays, names, ensemble, keep_members, expect, sample_dim, single, parts, waiting)
+    call = Call(arrays, names, ensemble, keep_members, expect, sample_dim, single, parts, waiting)
     if call.are_meshes():
         form, source, shared, part = call.as_meshes(stored)
-    elif stored or _is_labelled(first):
+    elif stored or is_labelled(first):
         form, source, shared, part = call.as_stored()
     else:
         form, source, shared, part = call.as_grids()
@@ -198,212 +185,3 @@ def _kinds(arrays: Mapping[str, Any], ensemble: Members | None, expect: Schema |
 def _check_climatology(arrays: Mapping[str, Any], expect: Schema | None, form: Form | None) -> None:
     if expect is not None and "truth" in arrays:
         check_climatology(expect.labels, form.given if isinstance(form, LabelledForm) else None)
-
-
-def _is_labelled(array: object) -> bool:
-    return has_names(array) or is_table(array) or is_file(array) or isinstance(array, LazyArray)
-
-
-_Gathered = tuple[Form, Batch | Stored, dict[str, Tensor], Part]
-
-
-@dataclass
-class _Call:
-    """The arguments of `gather`, less those by sample, and the three ways to read them."""
-
-    arrays: dict[str, Any]
-    names: Mapping[str, str]
-    ensemble: Members | None
-    keep_members: bool
-    expect: Schema | None
-    sample_dim: str | None
-    single: bool
-    parts: bool
-    checks: ValueChecks
-
-    @property
-    def first(self) -> Any:
-        return next(iter(self.arrays.values()))
-
-    def are_meshes(self) -> bool:
-        expect, first = self.expect, self.first
-        if expect is None or not (expect.meshes or expect.listed):
-            return are_meshes(self.arrays)
-        if expect.meshes or are_meshes(self.arrays) or "weights" in self.arrays:
-            return True
-        return is_list_of_arrays(first) and first[0].shape[0] != expect.field[0]
-
-    def as_meshes(self, stored: bool) -> _Gathered:
-        first, arrays, expect = self.first, dict(self.arrays), self.expect
-        self._refuse_sample_dim()
-        if self.ensemble is not None or "history" in arrays or _is_labelled(first):
-            raise ValueError(
-                "meshes of different sizes must be lists of plain arrays, with no Members and no "
-                "history. For an ensemble, pass each mesh's mean as pred and its std as scale."
-            )
-        listed = is_list_of_arrays(first)
-        example = first[0] if listed else first
-        if stored and is_lazy(example):
-            raise ValueError(
-                "max_memory does not read meshes from disk. Give them to a Calibrator or an "
-                "Evaluator, a few at a time."
-            )
-        field = (1, *example.shape[1:]) if listed or expect is None else expect.field
-        single = self.single and not listed and getattr(first, "ndim", None) == len(field)
-        if single:
-            arrays = {
-                k: x if k not in WHOLE and is_shared(x, field) else [x] for k, x in arrays.items()
-            }
-        shared = self._take_shared(arrays, lambda value: is_shared(value, field))
-        batch = mesh_batch(arrays, self.names, self.checks)
-        return Form(example, single, listed), batch, shared, {}
-
-    def as_grids(self) -> _Gathered:
-        first, arrays, ensemble = self.first, dict(self.arrays), self.ensemble
-        self._refuse_sample_dim()
-        if ensemble is not None:
-            members = further_tensor("members", "the members", first, torch.float32, self.checks)
-            members = members.movedim(ensemble.axis, 0)
-            if self.keep_members:
-                arrays |= {"pred": members[0], "members": members.movedim(0, -1)}
-            else:
-                arrays["pred"], arrays["scale"] = centre_and_scale(members)
-            if not isinstance(first, Tensor) and members.is_cpu:
-                arrays["pred"] = arrays["pred"].numpy()  # So that it follows the truth's device.
-        key, leader = next(iter(arrays.items()))
-        single = False
-        if self.single and self.expect is not None and not is_list_of_arrays(leader):
-            shaped = (
-                leader if hasattr(leader, "shape") else as_tensor(leader, self.names.get(key, key))
-            )
-            single = tuple(shaped.shape) == self.expect.field
-        if single:
-            for key in arrays.keys() & {*WHOLE, "history"}:
-                arrays[key] = as_tensor(arrays[key], self.names.get(key, key))[None]
-        weights = arrays.pop("weights", None)
-        batch = grid_batch(arrays, self.names, self.checks)
-        count, axes = batch.shape[0], len(batch.shape)
-        further = {
-            k: x for k, x in (("mask", arrays.get("mask")), ("weights", weights)) if x is not None
-        }
-
-        def lacks_samples(value: Any) -> bool:
-            sizes = (len(value), *value[0].shape) if is_list_of_arrays(value) else np.shape(value)
-            return len(sizes) < axes or (sizes[0] == 1 and count > 1)
-
-        shared = self._take_shared(further, lacks_samples)
-        if "weights" in further:
-            batch = grid_batch(arrays | further, self.names, self.checks)
-        return Form(first[0] if is_list_of_arrays(first) else first, single), batch, shared, {}
-
-    def as_stored(self) -> _Gathered:
-        first, expect, names = self.first, self.expect, self.names
-        for key in self.arrays.keys() & WHOLE:
-            if isinstance(array := self.arrays[key], Tensor) and not array.is_cpu:
-                if not _is_labelled(first):
-                    raise ValueError(
-                        "max_memory is for arrays on disk or in the host's memory, and "
-                        f"{names.get(key, key)} is on {array.device}. Leave it out: tensors are "
-                        "read in place."
-                    )
-        one_row = self.single and expect is not None and len(expect.field) == 1
-        whole = {
-            key: as_lazy(names.get(key, key), array, one_row=one_row)
-            for key, array in self.arrays.items()
-            if key in WHOLE
-        }
-        leader, example, spread = next(iter(whole)), first, None
-        if (ensemble := self.ensemble) is not None:
-            members, dim = whole["pred"], whole["pred"].labels.dims[ensemble.axis]
-            if self.keep_members:
-                others = [name for name in members.labels.dims if name != dim]
-                whole["pred"] = members.select({dim: slice(1)}).transposed(others)
-            else:
-                whole["pred"], spread = lazy_centre_and_scale(members, dim)
-            example = first.isel({dim: 0}, drop=True) if has_names(first) else first
-            example = None if is_table(first) else example
-        plain = whole[leader].is_plain
-        if plain:
-            self._refuse_sample_dim()
-        arrays, given = align_whole(whole, names)
-        further = {key: array for key, array in self.arrays.items() if key not in WHOLE}
-        numbers = {key: further.pop(key) for key in [*further] if np.isscalar(further[key])}
-        lazy = {
-            k: as_lazy(names.get(k, k), x, one_row=len(given.dims) > 1) for k, x in further.items()
-        }
-        given = given.stating({k: x.labels for k, x in lazy.items() if k in ("scale", "history")})
-        given, target, found, part = place_samples(
-            names.get(leader, leader), given, plain, expect, sample_dim=self.sample_dim,
-            single=self.single, parts=self.parts,
-        )  # fmt: skip
-        single = target.dims[0] not in found.names.values()
-        form = LabelledForm(example, single, given=given, target=target, found=found, plain=plain)
-        arrays = {key: form.on_target(array) for key, array in arrays.items()}
-        if ensemble is not None and spread is None:
-            same = Match({name: name for name in given.dims}, {})
-            arrays["members"] = form.on_target(stack_last(members, dim, given, same), STACK)
-        elif spread is not None:
-            arrays["scale"] = form.on_target(spread)
-        for key, array in lazy.items():
-            arrays[key] = _history(form, array) if key == "history" else form.lazily(key, array)
-        count = target.sizes[target.dims[0]]
-        for key in [key for key in lazy if key != "history"]:
-            if arrays[key].axes[0] is None or arrays[key].shape[0] < count:
-                numbers[key] = arrays.pop(key).read()[0, ...]
-        shared = self._take_shared(numbers, lambda _: True)
-        return form, Stored(arrays, numbers, {}, names), shared, part
-
-    def _take_shared(
-        self, arrays: dict[str, Any], is_for_all: Callable[[Any], bool]
-    ) -> dict[str, Tensor]:
-        """The mask and the weights, if all samples share them. Such weights leave `arrays`."""
-        keys = (
-            ["mask"] if self.expect is not None and self.expect.own_weights else ["mask", "weights"]
-        )
-        shared = {
-            key: further_tensor(key, key, arrays[key], torch.float32, self.checks)
-            for key in keys
-            if key in arrays and is_for_all(arrays[key])
-        }
-        if "weights" in shared:
-            del arrays["weights"]
-        return shared
-
-    def _refuse_sample_dim(self) -> None:
-        if self.sample_dim is not None:
-            raise ValueError(
-                f"sample_dim is {self.sample_dim!r}, but the arrays have no dimension names. Leave "
-                "it out, with the samples on axis 0, or pass DataArrays."
-            )
-
-
-def _history(form: LabelledForm, history: LazyArray) -> LazyArray:
-    """A plain one keeps its own axes, which the fit then checks."""
-    if form.plain or history.is_plain:
-        if not (form.plain or form.given.of_file) or not (
-            history.is_plain or history.labels.of_file
-        ):
-            raise TypeError(
-                "only one of history and pred is a DataArray. Give both with names, or both without."
-            )
-        if history.shape[:1] != (count := next(iter(form.target.sizes.values())),):
-            raise ValueError(f"history has shape {history.shape}, and there are {count} samples.")
-        return history
-    leads = (old for old, new in form.found.names.items() if new in form.target.dims[1:2])
-    if (frames := align_history(history, form.given, next(leads, None))) is not None:
-        return form.on_target(frames, STACK)
-    lazy = form.lazily("history", history)
-    dims = [dim for i, dim in enumerate(lazy.labels.dims) if i != 1 or lazy.axes[1] is not None]
-    return lazy.transposed(dims)
-
-
-def kept_copy(name: str, array: Any) -> LazyArray | None:
-    """Of a mask or weights that later samples will share. `Form.place` takes it."""
-    if array is None:
-        return None
-    if are_meshes({name: array}):
-        raise ValueError(f"give each mesh's own {name} to update, with its samples.")
-    if not _is_labelled(array):
-        array = further_tensor(name, name, array, torch.float64, checks := ValueChecks())
-        checks.read()
-    return as_lazy(name, array, one_row=True).loaded()

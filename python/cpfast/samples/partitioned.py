@@ -72,15 +72,13 @@ def by_field(
     if not has_fields(pred):
         if known is not None:
             raise TypeError(
-                f"{name} is a {type(pred).__name__}, but there are the fields {listed(known)}. Pass "
-                "a dict or a Dataset, or use one field's band, as in bands['u']."
+                f"{name} is a {type(pred).__name__}, but there are the fields {listed(known)}. "
+                "Pass a dict or a Dataset, or use one field's band, as in bands['u']."
             )
         return Partitioned({None: arguments})
     keys = [*_mappings_in(pred)[0]]
     if not keys or not all(isinstance(key, Key) for key in keys):
-        raise ValueError(
-            f"{name} has the keys {keys}. It needs one for each field: text or an integer."
-        )
+        raise ValueError(f"{name} has the keys {keys}. It needs one for each field: text or an int.")
     if not isinstance(truth := arguments.get("truth", {}), Mapping):
         raise TypeError(
             f"{name} has the fields {listed(keys)}, but truth is a {type(truth).__name__}. It must "

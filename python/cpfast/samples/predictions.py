@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from cpfast.arguments import as_count
 from cpfast.arrays.convert import Data, as_tensor, like
@@ -47,8 +47,8 @@ class Members:
 
     Args:
         array: The predictions [n, *field] with one more axis, of at least two members. It may be a
-            tensor, a NumPy array, a DataArray, `Trajectories`, or an HDF5 or zarr array. For several
-            fields, give a dict or a Dataset.
+            tensor, a NumPy array, a DataArray, `Trajectories`, or an HDF5 or zarr array. For
+            several fields, give a dict or a Dataset.
         axis: The axis of the members, or its name.
 
     Attributes:
@@ -71,7 +71,7 @@ class Members:
         if isinstance(array, Mapping):
             self.count: int = max((Members(x, axis).count for x in array.values()), default=0)
             return
-        shape, self.axis = tuple(self.array.shape), _axis_number(self.array, axis)
+        shape, self.axis = tuple(cast(Any, self.array).shape), _axis_number(self.array, axis)
         self.count = int(shape[self.axis])
         if self.count < 2 or 0 in shape:
             raise ValueError(

@@ -17,7 +17,7 @@ class Schema:
     """Where it stands for what is expected, None allows anything."""
 
     field: tuple[int, ...]
-    """The shape of one sample. For meshes its first axis has length 1, and stands for the points."""
+    """The shape of one sample. For meshes, a first axis of length 1 stands for the points."""
     labels: Labels | None = None
     meshes: bool = False
     quantiles: bool | None = None

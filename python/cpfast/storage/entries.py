@@ -21,7 +21,9 @@ def create_file(path: PathLike, kind: str, *, overwrite: bool) -> AbstractContex
     return create_stored(path, kind, VERSION, overwrite=overwrite)
 
 
-def open_file(path: PathLike, kind: str, *, verify: bool) -> AbstractContextManager[h5py.File]:
+def open_file(
+    path: PathLike, kind: str, *, verify: bool = True
+) -> AbstractContextManager[h5py.File]:
     return open_stored(path, kind, VERSION, verify=verify)
 
 

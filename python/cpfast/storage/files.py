@@ -181,8 +181,8 @@ def open_stored(
             if verify and not checked and not (version == 1 and kind in _FIRST_WITHOUT_DIGESTS):
                 raise DamageError(
                     f"{path} is damaged: it lacks the digests that end a {kind} file. It was cut "
-                    "short, or another program has written to it. If that was you, and it is a band, "
-                    "a calibrator or a monitor, load it with verify=False and save it again."
+                    "short, or another program has written to it. If that was you, and it is a "
+                    "band, a calibrator or a monitor, load it with verify=False and save it again."
                 )
             file.visititems(_check_size)
             yield file

@@ -46,7 +46,7 @@ class WeightedRadii:
             for tile, state in given.states([alpha], keep_all=True)
         ]
         # Light new samples can have finite radii even from few samples, so only none is refused.
-        why = spec.scorer and spec.scorer.why_infinite
+        why = spec.why_infinite
         check = partial(check_counts, alpha=Fraction(1, 2), why_infinite=why, checks=given.checks)
         (self.lightest,) = cores_of(spec, [alpha], self._radii(0), given.checks, check)
 

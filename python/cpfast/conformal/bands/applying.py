@@ -127,7 +127,7 @@ class Applied:
             budget.check(fixed + row, "the band with one sample")
             fitting = int((budget.size - fixed) / (row + cells * (more + spec.copy_bytes(source))))
             rows = max(1, min(rows, fitting, max(8, 3 * BATCH_BYTES // row)))
-        with samples.batches(rows, progress=budget and budget.progress) as batches:
+        with samples.batches(rows, progress=budget.progress if budget else None) as batches:
             yield ((span, spec.scaled(batch)) for _, span, batch in batches)
 
 

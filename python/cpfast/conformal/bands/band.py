@@ -108,7 +108,7 @@ class Band:
     @property
     def score(self) -> ScoreOption:
         """What it was calibrated with: a `Score`, "log", or None for the error itself."""
-        return self._core.spec.scorer and self._core.spec.scorer.option
+        return scorer.option if (scorer := self._core.spec.scorer) else None
 
     @property
     def radius(self) -> Result:
@@ -381,9 +381,9 @@ class FieldBands(Mapping[Key, Band]):
     """A `Band` for each of several fields. `calibrate` makes one from dicts or xarray Datasets.
 
     Each field keeps its guarantee by itself. If `together` is true, they also keep it all at once,
-    with probability at least 1 − α. The methods take a dict or a Dataset with some or all of the keys,
-    and each option of `Band`'s either once for all fields or as a dict. For a part, another grid or a
-    std, use one field's band, as in `bands["u"][:3]`.
+    with probability at least 1 − α. The methods take a dict or a Dataset with some or all of the
+    keys, and each option of `Band`'s either once for all fields or as a dict. For a part, another
+    grid or a std, use one field's band, as in `bands["u"][:3]`.
 
     Examples:
         >>> truth = {"u": np.arange(1.0, 20)[:, None], "p": np.arange(100.0, 2000, 100)[:, None]}

@@ -154,10 +154,10 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
         tails=attrs["tails"],
         confidence=read_confidence(attrs.get("confidence")),
         weights=shared.get("weights"),
-        score=scorer and scorer.option,
+        score=scorer.option if scorer else None,
         fit_scale=fitted,
     )
-    flags = {name: as_flag(name, attrs[name]) for name in _FLAGS}
+    flags: dict[str, Any] = {name: as_flag(name, attrs[name]) for name in _FLAGS}
     meshes, strata = as_flag("meshes", attrs.get("meshes", False)), _read_strata(file)
     schema = Schema(
         field,

@@ -72,7 +72,7 @@ def calibrate(
     max_memory: int | str | None = ...,
     **options: Unpack[BandKeywords],
 ) -> list[Band]: ...
-@public
+@public  # type: ignore[misc]  # The overloads for several fields take any option as a dict.
 def calibrate(
     pred: Prediction | Mapping[Any, Any],
     truth: Data | Mapping[Any, Any],
@@ -156,9 +156,9 @@ def calibrate(
         "sample_dim": sample_dim, "max_memory": max_memory, "history": history,
     }  # fmt: skip
     usual = type(alpha) is float and type(guarantee) is str and tails == "symmetric"
-    if usual and together is False and all(x is None for x in arguments.values()):
-        if are_plain(pred, truth):
-            return _plain_band(cast(Tensor, pred), cast(Tensor, truth), alpha, guarantee)
+    bare = usual and together is False and all(x is None for x in arguments.values())
+    if bare and are_plain(pred, truth):
+        return _plain_band(cast(Tensor, pred), cast(Tensor, truth), alpha, guarantee)
     alphas, several = as_alphas(alpha)
     fields = by_field(pred=pred, truth=truth, guarantee=guarantee, tails=tails, **arguments)
     check_together(together, fields.is_split)

@@ -18,7 +18,7 @@ from cpfast.conformal.calibration.state import RadiusState
 from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.spec import BandOptions, BandSpec
 from cpfast.fits.calls import fit_on_a_third
-from cpfast.fits.fitted import FittedScale, schema_of
+from cpfast.fits.fitted import FittedScale
 from cpfast.fits.order import Contents
 from cpfast.samples.batch import Batch
 from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
@@ -54,7 +54,7 @@ class CalibrationSet:
         checks = ValueChecks() if options.fit_scale is None and options.scorer is None else None
         samples = gather(
             pred, truth, mask=options.mask, weights=options.weights, sample_dim=options.sample_dim,
-            expect=options.fitted and schema_of(options.fitted), stored=budget is not None,
+            expect=options.expected, stored=budget is not None,
             checks=checks, **given,
         )  # fmt: skip
         spec = options.bind(samples.schema, samples.form, samples.shared)
@@ -109,7 +109,7 @@ class CalibrationSet:
         """Each tile's state in turn. The last one is dropped before the next is begun."""
         samples, count = self.samples, self.samples.count
         tiles, rows = self._plan(alphas, keep_all, tiled)
-        with samples.batches(rows, tiles, self.budget and self.budget.progress) as batches:
+        with samples.batches(rows, tiles, self.budget.progress if self.budget else None) as batches:
             for tile, span, batch in batches:
                 if span.start == 0:
                     spec = _on_tile(self.spec, tile)
@@ -163,7 +163,8 @@ class CalibrationSet:
 def join_tiles(spec: BandSpec, tiles: Iterable[tuple[Tile, Radii]]) -> Radii:
     whole: list[Tensor] = []
     for tile, (sides, samples) in tiles:
-        parts, box = [*sides, samples[None]], (..., *tile)
+        parts = [*sides, samples[None]]
+        box: Any = (..., *tile)
         whole = whole or [part.new_empty((len(part), *spec.radius_shape)) for part in parts]
         for joined, part in zip(whole, parts, strict=True):
             joined[box] = part.view(joined[box].shape)

@@ -232,7 +232,8 @@ class Calibrator(Accumulator, Generic[Bands]):
 
         if None in keys and self._known:
             raise ValueError(
-                f"there are options for the fields {listed(self._known)}, so pred must be a dict or a Dataset."
+                f"there are options for the fields {listed(self._known)}, so pred must be a dict "
+                "or a Dataset."
             )
         return split_arguments(keys, self._options).map(new)
 
@@ -287,7 +288,10 @@ class Calibrator(Accumulator, Generic[Bands]):
 
     def _blank(self) -> Self:
         alpha: Any = self._alphas if self._several else self._alphas[0]
-        options = self._options | {"max_samples": self._max_samples, "together": self._together}
+        options: dict[str, Any] = self._options | {
+            "max_samples": self._max_samples,
+            "together": self._together,
+        }
         return cast(Self, Calibrator(alpha, **options))
 
     def _home(self) -> torch.device | None:

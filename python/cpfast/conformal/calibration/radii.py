@@ -54,7 +54,7 @@ def cores_of(
     """A band for each α. `check` takes the place of `check_counts`."""
     check = check or partial(
         check_counts, alpha=min(alphas), tails=len(radii.sides), checks=checks,
-        confidence=spec.guarantee.confidence, why_infinite=spec.scorer and spec.scorer.why_infinite,
+        confidence=spec.guarantee.confidence, why_infinite=spec.why_infinite,
     )  # fmt: skip
     if spec.strata is None:
         check(radii.samples, radii=radii.sides)

@@ -46,7 +46,7 @@ class Stream:
 
     def gather(self, pred: Any, truth: Any, **arguments: Any) -> Samples:
         options = self.options
-        expect, sample_dim = options.fitted and schema_of(options.fitted), options.sample_dim
+        expect, sample_dim = options.expected, options.sample_dim
         if self.state is not None:
             expect = replace(self.state.spec.schema, listed=self.listed, origin=Schema.origin)
             sample_dim = None
@@ -107,7 +107,7 @@ class Stream:
             optional = {
                 "gives_tensors": torch.tensor([schema.tensors], device="cpu"),
                 "listed": torch.tensor([True], device="cpu") if self.listed else None,
-                "labels": schema.labels and schema.labels.pack(),
+                "labels": schema.labels.pack() if schema.labels else None,
                 "mask": mask,
             }
             tensors = state.tensors() | {k: x for k, x in optional.items() if x is not None}
@@ -140,7 +140,7 @@ class Stream:
             if earlier is not None and not bool((earlier == earlier[:1]).all()):
                 raise ValueError(
                     f"the earlier samples had one mask for their {len(earlier)} points, but these "
-                    "are meshes of another size. Give each mesh's own mask with its samples, as a list."
+                    "are meshes of another size. Give each mesh's own mask, as a list."
                 )
             meshes = _as_meshes(state.spec.schema)
             state = state.as_meshes(
@@ -149,8 +149,8 @@ class Stream:
         if mask is not None:
             guarantee = state.spec.guarantee
             masked = guarantee.with_mask(broadcast("mask", mask, (1, *guarantee.field))[0])
-            masks = ({_MASK: fingerprint(x.mask)} for x in (guarantee, masked))
-            check_alike(*masks, "these samples")
+            ours, theirs = ({_MASK: fingerprint(x.mask)} for x in (guarantee, masked))
+            check_alike(ours, theirs, "these samples")
         return state
 
     def _bind(self, schema: Schema, form: Form, mask: Tensor | None) -> BandSpec:
@@ -163,8 +163,8 @@ class Stream:
             )
             if not broadcasts(placed.shape, (1, *schema.field)):
                 raise ValueError(
-                    f"the calibrator's {name} has shape {tuple(placed.shape)}, but the samples have "
-                    f"the {schema.field_in_words()}. Give each sample's own to update instead."
+                    f"the calibrator's {name} has shape {tuple(placed.shape)}, but the samples "
+                    f"have the {schema.field_in_words()}. Give each sample's own to update instead."
                 )
             shared[name] = placed
         return self.options.bind(schema, form, shared)
@@ -185,7 +185,7 @@ class Stream:
 
     def _schema_among(self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Schema:
         field, packed, fitted = tuple(settings["field"]), tensors.get("labels"), self.options.fitted
-        flags = {name: as_flag(name, settings.get(name, False)) for name in _FLAGS}
+        flags: dict[str, Any] = {name: as_flag(name, settings.get(name, False)) for name in _FLAGS}
         return Schema(
             field,
             None if packed is None else Labels.unpack(packed, field),
