@@ -84,7 +84,7 @@ def as_alphas(alpha: object) -> tuple[list[Fraction], bool]:
         return [as_share(alpha, "alpha")], False
     if isinstance(alpha, Mapping):
         raise TypeError("alpha is a dict, and all fields share it. Make a call for each alpha.")
-    alphas = [as_share(each, "alpha") for each in alpha]
+    alphas = [as_share(share, "alpha") for share in alpha]
     if not alphas:
         raise ValueError("alpha is empty. Give a number such as 0.05, or several.")
     return alphas, True
@@ -104,4 +104,4 @@ def _printed(scalar: Tensor) -> object:
     if scalar.dtype != torch.bfloat16:
         return scalar.numpy()
     decimals = (float(f"{float(scalar):.{digits}g}") for digits in range(1, 6))
-    return next((each for each in decimals if scalar.new_tensor(each) == scalar), math.nan)
+    return next((decimal for decimal in decimals if scalar.new_tensor(decimal) == scalar), math.nan)

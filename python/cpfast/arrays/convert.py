@@ -70,7 +70,7 @@ def with_own_mask(array: object) -> object:
         return array
     if isinstance(array, list | tuple):
         nested = array and isinstance(array[0], list | tuple | np.ndarray)
-        parts: Any = [with_own_mask(each) for each in array] if nested else array
+        parts: Any = [with_own_mask(part) for part in array] if nested else array
         return np.ma.stack(parts) if any(map(np.ma.isMaskedArray, parts)) else array
     return np.asanyarray(array) if hasattr(array, "__array__") else array
 
@@ -113,7 +113,7 @@ def as_raw_tensor(array: object, name: str) -> Tensor:
         ) from error
     if values.dtype.kind not in "biuf" or values.dtype.itemsize > 8:
         _refuse_uneven_lists(array, name)
-        advice = " If it holds numbers, use .astype(float)." * (values.dtype == object)
+        advice = " If it holds numbers, use .astype(float)." if values.dtype == object else ""
         raise TypeError(
             f"{name} is a {type(array).__name__} of dtype {values.dtype}. Pass a tensor "
             f"or a NumPy array of real numbers, up to 64 bits wide.{advice}"
@@ -166,7 +166,7 @@ def _listed(array: object) -> object:
 def _refuse_uneven_lists(array: object, name: str) -> None:
     if not isinstance(array, list | tuple) and not _is_row_of_objects(array):
         return
-    if len({len(each) for each in array if isinstance(each, list | tuple)}) > 1:
+    if len({len(part) for part in array if isinstance(part, list | tuple)}) > 1:
         raise TypeError(
             f"{name} is a sequence of Python lists of different lengths. If these are "
             f"meshes, make each one an array, as in [np.asarray(each) for each in {name}]."
@@ -174,7 +174,7 @@ def _refuse_uneven_lists(array: object, name: str) -> None:
 
 
 def _differ_in_size(array: object) -> bool:
-    return is_list_of_arrays(array) and len({tuple(each.shape) for each in array}) > 1
+    return is_list_of_arrays(array) and len({tuple(part.shape) for part in array}) > 1
 
 
 def _has_only_tensors(value: object) -> bool:
@@ -185,14 +185,14 @@ def _has_only_tensors(value: object) -> bool:
 
 
 def _stacked(arrays: Sequence[object], name: str) -> Tensor:
-    tensors = [as_raw_tensor(each, name) for each in arrays]
-    if len(shapes := sorted({tuple(each.shape) for each in tensors})) > 1:
+    tensors = [as_raw_tensor(part, name) for part in arrays]
+    if len(shapes := sorted({tuple(tensor.shape) for tensor in tensors})) > 1:
         _refuse_uneven_lists(arrays, name)
         raise TypeError(
             f"{name} has entries of shapes {shapes[0]} and {shapes[1]}, which do not form "
             "one array."
         )
-    if len(devices := {str(each.device) for each in tensors}) > 1:
+    if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise ValueError(
             f"{name} has tensors on {' and '.join(sorted(devices))}. Move them to one "
             "device with .to()."

@@ -84,7 +84,7 @@ class LazyArray:
     @property
     def fills_buffer(self) -> bool:
         """Whether a block goes from a file to the buffer of `read` with no copy for realigning."""
-        return self.direct and all(isinstance(each, range) for each in self.positions)
+        return self.direct and all(isinstance(along_axis, range) for along_axis in self.positions)
 
     def select(self, chosen: Mapping[str, slice | NDArray[np.intp]]) -> "LazyArray":
         """Some positions along some dimensions, in any order."""
@@ -153,12 +153,12 @@ def read_in_slices(
     buffer: NDArray[Any] | None,
 ) -> NDArray[Any]:
     """A `Reader` for a source that takes only slices. A flip needs one, and a roll at most two."""
-    pieces = [_pieces(each) for each in positions]
+    pieces = [_pieces(along_axis) for along_axis in positions]
     out = None
     for chosen in itertools.product(*pieces):
         key = tuple(stored for _, stored, _ in chosen)
         picks = {axis: pick for axis, (_, _, pick) in enumerate(chosen) if pick is not None}
-        if not picks and all(len(each) == 1 for each in pieces):
+        if not picks and all(len(along_axis) == 1 for along_axis in pieces):
             return read(key, buffer)
         values = taken(read(key, None), picks)
         if out is None:
@@ -179,14 +179,14 @@ def as_key(positions: Positions) -> Any:
 def ascending(wanted: Sequence[Positions]) -> tuple[list[Positions], dict[int, NDArray[np.intp]]]:
     """What to read along each axis, and where that differs, how to take `wanted` from it."""
     stored, moves = list(wanted), {}
-    for axis, each in enumerate(wanted):
-        if not len(each):
+    for axis, along_axis in enumerate(wanted):
+        if not len(along_axis):
             stored[axis] = range(0)
-        elif not isinstance(each, range) or each.step < 0:
-            distinct, back = np.unique(np.array(each), return_inverse=True)
+        elif not isinstance(along_axis, range) or along_axis.step < 0:
+            distinct, back = np.unique(np.array(along_axis), return_inverse=True)
             span = range(distinct[0], distinct[-1] + 1)
             stored[axis] = span if len(span) == len(distinct) else distinct
-            if not np.array_equal(distinct, each):
+            if not np.array_equal(distinct, along_axis):
                 moves[axis] = back
     return stored, moves
 

@@ -113,7 +113,7 @@ def coverage_by_difficulty(
             total.index_add_(0, places, values.double())
     entries, covered, widths, sized = sums
     figures = (edges, covered / entries, widths / sized, entries.long())
-    return DifficultyCoverage(*(like(each, applied.samples.form.example) for each in figures))
+    return DifficultyCoverage(*(like(figure, applied.samples.form.example) for figure in figures))
 
 
 def _entries(core: BandCore, whole: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -135,7 +135,7 @@ def _entries(core: BandCore, whole: Batch) -> Iterator[tuple[Tensor, Tensor, Ten
             rated = (high - low).clamp_(min=0).where(~width.isnan(), torch.nan)
         covered = (lower <= grid.truth) & (grid.truth <= upper)
         counted = (grid.mask & ~grid.truth.isnan()).reshape(-1).nonzero()[:, 0]
-        rated, covered, width = (each.reshape(-1)[counted] for each in (rated, covered, width))
+        rated, covered, width = (tensor.reshape(-1)[counted] for tensor in (rated, covered, width))
         yield rated.double().nan_to_num_(torch.inf, torch.inf, -torch.inf), covered, width
 
 

@@ -89,7 +89,7 @@ def check_counts(
     if fewest < enough:
         short = int(((counts > 0) & (counts < enough)).sum())
         which = "the radius is" if short == counts.numel() else f"{short} radii are"
-        asked = f"alpha = {float(alpha):g}{' over two tails' * (tails - 1)}"
+        asked = f"alpha = {float(alpha):g}{' over two tails' if tails == 2 else ''}"
         asked += "" if confidence is None else f" with confidence = {float(confidence):.10g}"
         warn(
             f"{asked} needs at least {needed} samples, so with {fewest} observed {which} "

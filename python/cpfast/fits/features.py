@@ -81,4 +81,4 @@ def features(block: Block, forecast: Tensor, fitted: dict[str, Tensor]) -> Tenso
 
 def _steps(space: Space, centre: Tensor, axis: int) -> list[Tensor]:
     """To each neighbour; 0 if that is missing, as at a coast."""
-    return [(each - centre).nan_to_num(0.0) for each in space.neighbours(centre, axis)]
+    return [(neighbour - centre).nan_to_num(0.0) for neighbour in space.neighbours(centre, axis)]

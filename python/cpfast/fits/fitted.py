@@ -93,7 +93,7 @@ class FittedScale:
         return (
             f"FittedScale({self.method!r}; field {self._space.field}, space axes "
             f"{self._space.axes}, fitted on {len(self._fingerprints)} samples"
-            f"{' with ' * bool(inputs)}{' and '.join(inputs)}"
+            f"{' with ' if inputs else ''}{' and '.join(inputs)}"
             f"{'' if self._score is None else f' for score {self._score!r}'}{outcome_of(self)})"
         )
 
@@ -121,7 +121,9 @@ class FittedScale:
     ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
         """The part of the scale that all samples share, the parameters and the mask."""
         constants = constants_for(self._layout) if self.method == "corrected" else {}
-        fitted = {name: each.to(device) for name, each in (self._parameters | constants).items()}
+        fitted = {
+            name: parameter.to(device) for name, parameter in (self._parameters | constants).items()
+        }
         base = (fitted["level"] * fitted.get("pattern", 1.0)).to(dtype)
         return base, fitted, None if self._mask is None else self._mask.to(device)
 

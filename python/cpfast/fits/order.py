@@ -35,7 +35,7 @@ class Contents(NamedTuple):
         """`mask` is the one that all samples share. Nothing outside it is read."""
         shared = None if mask is None else mask.to(batch.device).expand(batch.shape)
         arrays = [(batch.truth, batch.mask)]
-        arrays += [(each, shared) for each in (batch.pred, batch.upper, batch.scale)]
+        arrays += [(tensor, shared) for tensor in (batch.pred, batch.upper, batch.scale)]
         given = [(array, counted) for array, counted in arrays if array is not None]
         factors = cell_factors(batch.field, batch.device).view(-1)
         found = factors.new_empty((3, len(given), batch.shape[0]))

@@ -118,7 +118,7 @@ class Space:
         levels = [values]
         for distance in (1, 2, 4):
             for axis in self.grid:
-                sums, weights = (self._blur(each, axis, distance) for each in (sums, weights))
+                sums, weights = (self._blur(tensor, axis, distance) for tensor in (sums, weights))
             levels.append(sums / weights)
         return [*levels, self.mean(values).expand_as(values)]
 

@@ -27,7 +27,7 @@ class DeviceCache:
         if key in kept:
             return kept[key]
         value = make()
-        self._kept = {k: each for k, each in self._kept.items() if k[0] == device} | {key: value}
+        self._kept = {k: kept for k, kept in self._kept.items() if k[0] == device} | {key: value}
         return value
 
     def __reduce__(self) -> tuple[type["DeviceCache"], tuple[()]]:

@@ -29,10 +29,10 @@ def foreseen_error(*, card: int, driver: int, runtime: int, built: Sequence[str]
     """CUDA's name for what loading a kernel would give, or "". Trying it would open a context."""
     if driver // 1000 < runtime // 1000:
         return "cudaErrorInsufficientDriver"
-    targets = [re.fullmatch(r"(\d+)[af]?(-real|-virtual)?", each) for each in built]
+    targets = [re.fullmatch(r"(\d+)[af]?(-real|-virtual)?", target) for target in built]
     if not all(targets):  # CMake also takes "all" and "native".
         return ""
-    older = [(int(each[1]), each[2]) for each in targets if each and int(each[1]) <= card]
+    older = [(int(target[1]), target[2]) for target in targets if target and int(target[1]) <= card]
     if any(number // 10 == card // 10 and kind != "-virtual" for number, kind in older):
         return ""
     if all(kind == "-real" for _, kind in older):

@@ -39,11 +39,13 @@ class Meshes(NamedTuple):
     @property
     def operands(self) -> list[Tensor]:
         """One of each dtype, for `compute_dtype`."""
-        return [*{matrix.dtype: matrix for each in self[1:5] for matrix in each or ()}.values()]
+        return [*{matrix.dtype: matrix for meshes in self[1:5] for matrix in meshes or ()}.values()]
 
     def source(self, sample: int) -> Source:
         """One sample, with a row for each group."""
-        truth, *others = (None if each is None else by_rows(each[sample]) for each in self[1:6])
+        truth, *others = (
+            None if meshes is None else by_rows(meshes[sample]) for meshes in self[1:6]
+        )
         assert truth is not None
         return Source(self.score, truth, *others)
 
@@ -59,10 +61,12 @@ class MeshTable:
     def __init__(self, meshes: Meshes) -> None:
         self.device = meshes.truth[0].device
         self.shape = (len(meshes.truth), meshes.groups)
-        self._operands = [None if each is None else _of_one_dtype(each) for each in meshes[1:]]
-        dtypes = [each[0].dtype if each else torch.float32 for each in self._operands]
+        self._operands = [
+            None if tensor is None else _of_one_dtype(tensor) for tensor in meshes[1:]
+        ]
+        dtypes = [tensor[0].dtype if tensor else torch.float32 for tensor in self._operands]
         self.compute = torch.float64 if torch.float64 in dtypes[:4] else torch.float32
-        sizes = np.array([each.shape[0] for each in meshes.truth]).repeat(self.shape[1])
+        sizes = np.array([mesh.shape[0] for mesh in meshes.truth]).repeat(self.shape[1])
         longest = _CUDA_PART if backends.runs_cuda(self.device) else _CPU_PART
         lengths = -(-sizes // longest)
         owners = np.arange(len(sizes)).repeat(lengths)
@@ -74,7 +78,7 @@ class MeshTable:
         sample, group = np.divmod(owners, self.shape[1])
         for place, tensors in enumerate(self._operands):
             if tensors is not None:
-                for each in {each.device: each for each in tensors}.values():
+                for each in {tensor.device: tensor for tensor in tensors}.values():
                     native.address(each, self.device)  # It refuses another device.
                 address = np.fromiter(map(Tensor.data_ptr, tensors), np.int64)[sample]
                 strides = np.fromiter(chain(*map(Tensor.stride, tensors)), np.int64)
@@ -90,7 +94,7 @@ class MeshTable:
 
 
 def _of_one_dtype(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    dtypes = {each.dtype for each in tensors}
+    dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) == 1:
         return tensors
-    return [each.to(reduce(torch.promote_types, dtypes)) for each in tensors]
+    return [tensor.to(reduce(torch.promote_types, dtypes)) for tensor in tensors]

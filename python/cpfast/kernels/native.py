@@ -26,7 +26,7 @@ class TypedIntervals(NamedTuple):
 
 def launch(like: Tensor, operation: str, *arguments: object) -> None:
     device = like.device
-    backends.launch(device, operation, *[_pack(each, device) for each in arguments])
+    backends.launch(device, operation, *[_pack(value, device) for value in arguments])
 
 
 def address(tensor: Tensor | None, device: torch.device) -> int:
@@ -56,13 +56,13 @@ def _pack(argument: object, device: torch.device) -> object:
         case Source(score, truth):
             operands = argument.operands
             compute = DTYPES[compute_dtype(operands)]
-            return (*truth.shape, compute, score, [_matrix(each, device) for each in operands])
+            return (*truth.shape, compute, score, [_matrix(tensor, device) for tensor in operands])
         case TypedIntervals(Intervals(pred, upper, scale, below, above), dtype):
-            matrices = [_matrix(each, device) for each in (pred, upper, scale)]
+            matrices = [_matrix(tensor, device) for tensor in (pred, upper, scale)]
             radii = (address(below, device), address(above, device))
             return (*pred.shape, DTYPES[dtype], matrices, *radii)
         case [Matrix(), *_]:
-            return [_pack(each, device) for each in argument]
+            return [_pack(value, device) for value in argument]
     return argument
 
 

@@ -140,19 +140,22 @@ def are_longitudes(names: tuple[str, str], coordinates: tuple[Coordinate, Coordi
     """Either says so, and neither has units other than degrees."""
     stated = any(
         short_name(name) in ("lon", "rlon", "nav_lon")
-        or compass_name(each.attrs) == "lon"
-        or each.attrs.get("standard_name") in ("longitude", "grid_longitude")
-        for name, each in zip(names, coordinates, strict=True)
+        or compass_name(coordinate.attrs) == "lon"
+        or coordinate.attrs.get("standard_name") in ("longitude", "grid_longitude")
+        for name, coordinate in zip(names, coordinates, strict=True)
     )
-    units = [units_of(each).lower() for each in coordinates]
+    units = [units_of(coordinate).lower() for coordinate in coordinates]
     return stated and all(not unit or unit.startswith(("deg", "°")) for unit in units)
 
 
 def _in_one_unit(first: Coordinate, second: Coordinate) -> tuple[Coordinate, Coordinate]:
     """Numbers that state no unit are taken to be in the other's."""
-    if any(each.values.dtype.kind in "iuf" and not units_of(each) for each in (first, second)):
+    if any(
+        coordinate.values.dtype.kind in "iuf" and not units_of(coordinate)
+        for coordinate in (first, second)
+    ):
         return first, second
-    first, second = (with_durations(with_dates(each)) for each in (first, second))
+    first, second = (with_durations(with_dates(coordinate)) for coordinate in (first, second))
     ours, theirs = units_of(first), units_of(second)
     # Counts of years or months from two dates have nothing in common.
     if ours != theirs and (" since " in ours + theirs or _differ_in_size(ours, theirs)):
@@ -193,23 +196,23 @@ def _time_tolerance(times: NDArray[Any]) -> float:
 
 def _rounding(ours: NDArray[Any], theirs: NDArray[Any], longitudes: bool) -> float:
     """How far apart two numbers may be that were computed or stored in different ways."""
-    sides = [each[np.isfinite(each)].astype(float) for each in (ours, theirs)]
+    sides = [side[np.isfinite(side)].astype(float) for side in (ours, theirs)]
     if not all(map(len, sides)):
         return 0.0
-    largest = max(float(abs(each).max()) for each in sides)
-    floats = [each.dtype for each in (ours, theirs) if each.dtype.kind == "f"]
+    largest = max(float(abs(side).max()) for side in sides)
+    floats = [side.dtype for side in (ours, theirs) if side.dtype.kind == "f"]
     eps = max((float(np.finfo(dtype).eps) for dtype in floats), default=0.0)
-    whole = [bool((each == each.round()).all()) for each in sides]
+    whole = [bool((side == side.round()).all()) for side in sides]
     if all(whole):
         return eps * largest / 2
     # A grid may have been float32 before it was stored as float64.
     with np.errstate(over="ignore"):
-        narrow = any((each == each.astype(np.float32)).all() for each in sides)
+        narrow = any((side == side.astype(np.float32)).all() for side in sides)
     eps = max(eps, _EPS32 if narrow else 1e-13)
     span = 360 if longitudes else float(np.ptp(sides[1]))
     tolerance = 2 * eps * largest + 1e-6 * min(span, largest)
     # A float32 `arange` rounds its step, so it starts at the right label and then drifts.
-    if narrow and ours.ndim == 1 and all(_evenly_spaced(each, tolerance) for each in sides):
+    if narrow and ours.ndim == 1 and all(_evenly_spaced(side, tolerance) for side in sides):
         ends = sides[0][[0, -1], None] - sides[1]
         if (abs((ends + 180) % 360 - 180 if longitudes else ends) <= tolerance).any() or (
             abs(sides[1][[0, -1], None] - sides[0]) <= tolerance

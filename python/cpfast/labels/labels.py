@@ -44,8 +44,8 @@ class Coordinate(NamedTuple):
         if values.dtype.kind not in "OT":
             return values
         texts = [
-            each.decode(errors="backslashreplace") if isinstance(each, bytes) else str(each)
-            for each in values.flat
+            label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+            for label in values.flat
         ]
         return np.array(texts).reshape(values.shape)
 
@@ -96,10 +96,18 @@ class Labels:
         kept = set(dims)
         return Labels(
             {dim: self.sizes[dim] for dim in dims},
-            {name: each for name, each in self.coords.items() if kept.issuperset(each.dims)},
+            {
+                name: coordinate
+                for name, coordinate in self.coords.items()
+                if kept.issuperset(coordinate.dims)
+            },
             {dim: name for dim, name in self.read_as.items() if dim in kept},
             tuple(dim for dim in self.added if dim in kept),
-            {key: each for key, each in self.stated.items() if kept.issuperset(each.dims)},
+            {
+                key: coordinate
+                for key, coordinate in self.stated.items()
+                if kept.issuperset(coordinate.dims)
+            },
         )
 
     def with_dim(self, dim: str, size: int) -> "Labels":
@@ -146,13 +154,16 @@ class Labels:
             return tuple(names.get(dim, dim) for dim in dims)
 
         coords = {
-            names.get(name, name): each._replace(dims=new(each.dims))
-            for name, each in self.coords.items()
+            names.get(name, name): coordinate._replace(dims=new(coordinate.dims))
+            for name, coordinate in self.coords.items()
             if name in names or name not in names.values()
         }
         sizes = dict(zip(new(self.sizes), self.sizes.values(), strict=True))
         read_as = dict(zip(new(self.read_as), self.read_as.values(), strict=True))
-        stated = {key: each._replace(dims=new(each.dims)) for key, each in self.stated.items()}
+        stated = {
+            key: coordinate._replace(dims=new(coordinate.dims))
+            for key, coordinate in self.stated.items()
+        }
         return Labels(sizes, coords, read_as, new(self.added), stated)
 
     def wrap(self, values: Tensor, without: Collection[int] = ()) -> Any:
@@ -172,8 +183,8 @@ class Labels:
         import xarray
 
         coords = {
-            name: (each.dims, np.asarray(each.values), each.attrs)
-            for name, each in self.coords.items()
+            name: (coordinate.dims, np.asarray(coordinate.values), coordinate.attrs)
+            for name, coordinate in self.coords.items()
         }
         return xarray.DataArray(
             np.asarray(values).reshape([*self.sizes.values()]), coords, self.dims
@@ -182,14 +193,14 @@ class Labels:
     def pack(self) -> Tensor:
         """UTF-8 JSON, for a file or another rank. Values are raw bytes, so that none is rounded."""
         coords = {}
-        for name, each in sorted(self.coords.items()):
-            values = each.plain()
+        for name, coordinate in sorted(self.coords.items()):
+            values = coordinate.plain()
             text = base64.b64encode(values.tobytes()).decode()
             coords[name] = {
-                "dims": each.dims,
+                "dims": coordinate.dims,
                 "dtype": values.dtype.str,
                 "base64": text,
-                "attrs": each.attrs,
+                "attrs": coordinate.attrs,
             }
         of_file = {"read_as": self.read_as, "added": self.added} if self.read_as else {}
         entries = {"sizes": [*self.sizes.items()], "coords": coords} | of_file
@@ -207,10 +218,10 @@ class Labels:
         sizes, coords = dict(stored["sizes"]), {}
         if [*sizes.values()] != [*shape]:
             raise ValueError(f"the labels are for sizes {sizes}, not for shape {tuple(shape)}")
-        for name, each in dict(stored["coords"]).items():
-            values = np.frombuffer(base64.b64decode(each["base64"]), each["dtype"])
-            values = values.reshape([sizes[dim] for dim in each["dims"]]).copy()
-            coords[name] = Coordinate(tuple(each["dims"]), values, dict(each["attrs"]))
+        for name, coordinate in dict(stored["coords"]).items():
+            values = np.frombuffer(base64.b64decode(coordinate["base64"]), coordinate["dtype"])
+            values = values.reshape([sizes[dim] for dim in coordinate["dims"]]).copy()
+            coords[name] = Coordinate(tuple(coordinate["dims"]), values, dict(coordinate["attrs"]))
         read_as = {dim: str(name) for dim, name in dict(stored.get("read_as", {})).items()}
         added = tuple(stored.get("added", ()))
         if not read_as.keys() <= sizes.keys() or any(sizes.get(dim) != 1 for dim in added):
@@ -259,7 +270,9 @@ def labels_of(name: str, array: Any) -> Labels:
     dims = array.dims
     if not all(isinstance(dim, str) for dim in dims) or len(set(dims)) < len(dims):
         raise ValueError(f"{name} has dimensions {dims}. They must be different strings.")
-    coords = {str(key): coordinate_of(each) for key, each in array.coords.variables.items()}
+    coords = {
+        str(key): coordinate_of(coordinate) for key, coordinate in array.coords.variables.items()
+    }
     return Labels(dict(array.sizes), coords, stated=stated_by([(array.name, array.attrs)]))
 
 
@@ -287,9 +300,9 @@ def units_stated(labels: Labels) -> str | None:
 def coordinate_of(variable: Any) -> Coordinate:
     """From an xarray variable, with the attributes that JSON holds: units, long names and so on."""
     attrs = {
-        str(key): each
-        for key, each in variable.attrs.items()
-        if isinstance(each, str | int | float)
+        str(key): value
+        for key, value in variable.attrs.items()
+        if isinstance(value, str | int | float)
     }
     stacked = variable.dtype.kind == "O" and getattr(variable, "level_names", None)
     values = variable.to_index() if stacked else np.array(variable.values)

@@ -91,11 +91,13 @@ def match_field(
         needed = tuple(dim for dim in field.dims if dim not in field.added)
         unstacked = CHANNEL in lacking and "variable" in extra
         advice = (
-            " Join variables and levels with .stack(channel=('variable', 'level'))." * unstacked
+            " Join variables and levels with .stack(channel=('variable', 'level'))."
+            if unstacked
+            else ""
         )
         raise ValueError(
             f"{name} has dimensions {own.dims}. It must have the field's, {needed}, in "
-            f"any order, and {'at most ' * single}one more for the samples.{advice}"
+            f"any order, and {'at most ' if single else ''}one more for the samples.{advice}"
         )
     moves = _moves(name, own, "the field that is expected", field, names)
     return next(iter(extra), None), Match(names, moves)
@@ -148,9 +150,9 @@ def with_field_labels(given: Labels, field: Labels, found: Match) -> Labels:
     names = {new: old for old, new in found.names.items() if new in field.sizes}
     back = field.only([*names]).renamed(names)
     lacking = {
-        key: each
-        for key, each in back.coords.items()
-        if each.dims and key not in given.coords and key != CLIMATOLOGY
+        key: coordinate
+        for key, coordinate in back.coords.items()
+        if coordinate.dims and key not in given.coords and key != CLIMATOLOGY
     }
     moves = found.back
     return replace(given, coords=Labels(back.sizes, lacking).moved(moves).coords | given.coords)
@@ -189,7 +191,7 @@ def _moves(
             f"the labels of {dim!r} {_fault(name, first, other, second, *codes)}. Select the same "
             "ones with .sel, or if they mean the same, relabel with .assign_coords."
         )
-    rest = {key: each for key, each in own.coords.items() if key not in settled}
+    rest = {key: coordinate for key, coordinate in own.coords.items() if key not in settled}
     placed = Labels(own.sizes, rest).only([*names])
     _check_other_coordinates(name, placed.moved(moves).renamed(names), other, target)
     return moves
@@ -235,11 +237,11 @@ def _fault(
     if not (lone[0].any() or lone[1].any()):
         return f"repeat, and not in the same places in {name} as in {other}"
     shown = [
-        _shown(each, np.flatnonzero(at)[:3]) if at.any() else "a repeated label"
-        for each, at in zip((first, second), lone, strict=True)
+        _shown(coordinate, np.flatnonzero(at)[:3]) if at.any() else "a repeated label"
+        for coordinate, at in zip((first, second), lone, strict=True)
     ]
     if shown[0] == shown[1]:
-        shown = [f"{shown[0]} as {each.plain().dtype}" for each in (first, second)]
+        shown = [f"{shown[0]} as {coordinate.plain().dtype}" for coordinate in (first, second)]
     return f"differ: {name} has {shown[0]} where {other} has {shown[1]}"
 
 
@@ -248,7 +250,7 @@ def _shown(coordinate: Coordinate, places: NDArray[np.intp]) -> str:
     values = coordinate.plain().reshape(-1)[places]
     if values.dtype.kind in "mM":
         values = _in_plain_unit(values)
-    texts = [repr(str(each)) if values.dtype.kind == "U" else str(each) for each in values]
+    texts = [repr(str(label)) if values.dtype.kind == "U" else str(label) for label in values]
     return f"[{', '.join(texts)}] {units_of(coordinate)}".strip()
 
 
@@ -282,7 +284,11 @@ def _same_quantity(key: str, ours: Coordinate, target: Labels) -> str | None:
     """The one coordinate of `target` that is a latitude, or a longitude, if `ours` is."""
     if (usual := usual_name(key, ours.attrs)) not in ("lat", "lon"):
         return None
-    found = [name for name, each in target.coords.items() if usual_name(name, each.attrs) == usual]
+    found = [
+        name
+        for name, coordinate in target.coords.items()
+        if usual_name(name, coordinate.attrs) == usual
+    ]
     return found[0] if len(found) == 1 else None
 
 

@@ -168,8 +168,10 @@ def _blocks(operands: Sequence[Tensor | None], along: int | None) -> Iterator[li
     """Views [groups, rows, cols] that cover the operands. The members keep their own first axis."""
     stack, *others = operands
     assert stack is not None
-    present = [stack[0], *(each for each in others if each is not None)]
-    axes = [(n, [each.stride(axis) for each in present]) for axis, n in enumerate(stack.shape[1:])]
+    present = [stack[0], *(tensor for tensor in others if tensor is not None)]
+    axes = [
+        (n, [tensor.stride(axis) for tensor in present]) for axis, n in enumerate(stack.shape[1:])
+    ]
     single = (1, [0] * len(present))
     groups = single if along is None else axes.pop(along)
     runs = _joined(axes) or [single]
@@ -178,12 +180,12 @@ def _blocks(operands: Sequence[Tensor | None], along: int | None) -> Iterator[li
     *outer, rows = sorted(runs) or [single]
     sizes, strides = zip(*outer, groups, rows, cols, strict=True)
     members, *views = (
-        each.as_strided(sizes, [own[i] for own in strides]) for i, each in enumerate(present)
+        tensor.as_strided(sizes, [own[i] for own in strides]) for i, tensor in enumerate(present)
     )
     for index in itertools.product(*map(range, sizes[:-3])):
         first, rest = members[index], iter(views)
         whole = first.as_strided((len(stack), *first.shape), (stack.stride(0), *first.stride()))
-        yield [whole, *(each if each is None else next(rest)[index] for each in others)]
+        yield [whole, *(tensor if tensor is None else next(rest)[index] for tensor in others)]
 
 
 def _joined(axes: Sequence[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:

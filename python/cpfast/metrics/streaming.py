@@ -104,10 +104,10 @@ class GaussianEvaluator(Accumulator):
         tensors = {}
         for i, bins in enumerate(self._passes):
             sums = [sum_forecast(part, *bins) for part in parts]
-            if any(each.invalid for each in sums):
+            if any(part.invalid for part in sums):
                 raise ValueError(describe_invalid(GaussianForecast.of(samples.whole())))
-            tensors[f"totals.{i}"] = torch.from_numpy(np.stack([each.totals for each in sums]))
-            tensors[f"counts.{i}"] = torch.from_numpy(np.stack([each.counts for each in sums]))
+            tensors[f"totals.{i}"] = torch.from_numpy(np.stack([part.totals for part in sums]))
+            tensors[f"counts.{i}"] = torch.from_numpy(np.stack([part.counts for part in sums]))
         schema = samples.schema
         self._add(Schema(schema.field, schema.labels, schema.meshes), tensors, samples.count)
 
@@ -127,7 +127,7 @@ class GaussianEvaluator(Accumulator):
         return f"GaussianEvaluator({self._samples} samples)"
 
     def _measure(self, state: dict[str, Tensor], part: int) -> GaussianMetrics | None:
-        row = {name: each[part].numpy() for name, each in state.items()}
+        row = {name: tensor[part].numpy() for name, tensor in state.items()}
         sums, *others = (
             GaussianSums(edges, row[f"totals.{i}"], row[f"counts.{i}"], 0)
             for i, (edges, _) in enumerate(self._passes)
@@ -169,7 +169,7 @@ class GaussianEvaluator(Accumulator):
     @locked
     def _add(self, schema: Schema, sums: dict[str, Tensor], samples: int) -> None:
         self._schema = self._schema or schema
-        self._sums = {name: each.cpu() + self._sums.get(name, 0) for name, each in sums.items()}
+        self._sums = {name: tensor.cpu() + self._sums.get(name, 0) for name, tensor in sums.items()}
         self._samples += samples
 
     def _blank(self) -> Self:

@@ -244,7 +244,7 @@ class Monitor:
         device, own = batch.device, batch.features
         cloud = self._novelty.clouds.get("features")
         wanted, found = (
-            0 if each is None else each.shape[-1] for each in (cloud and cloud.mean, own)
+            0 if rows is None else rows.shape[-1] for rows in (cloud and cloud.mean, own)
         )
         if wanted != found:
             raise ValueError(

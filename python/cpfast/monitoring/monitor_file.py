@@ -35,7 +35,7 @@ def write_monitor(path: PathLike, parts: MonitorState, *, overwrite: bool) -> No
     space = novelty.space
     with create_stored(path, KIND, VERSION, overwrite=overwrite) as file:
         axes = {"field_shape": space.field, "space": space.axes, "periodic": space.periodic}
-        file.attrs.update({name: np.array(each, np.int64) for name, each in axes.items()})
+        file.attrs.update({name: np.array(numbers, np.int64) for name, numbers in axes.items()})
         file.attrs.update({name: getattr(alarm, name) for name in _COUNTS})
         file.attrs.update(mesh=space.mesh, false_alarm=str(alarm.false_alarm))
         write_labels(file, space.labels)

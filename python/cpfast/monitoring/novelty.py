@@ -105,7 +105,7 @@ class Novelty:
 
     @classmethod
     def fit(cls, samples: Inputs) -> "Novelty":
-        cells = Cells(*(each.cpu() for each in Cells.fit(samples)))
+        cells = Cells(*(part.cpu() for part in Cells.fit(samples)))
         _, vectors = cls(samples.space, cells, {}, cells.mean.new_empty(2, 0))._measure(samples)
         folds = torch.arange(len(samples.rows), device="cpu") % _FOLDS
         held_out = []
@@ -113,15 +113,17 @@ class Novelty:
             others = Cells.fit(samples._replace(rows=samples.rows[~left_out]))
             batches = samples._replace(rows=samples.rows[left_out]).batches()
             distances = [
-                Cloud.fit(each[~left_out], VECTOR_PARTS[name])(each[left_out])
-                for name, each in vectors.items()
+                Cloud.fit(vector[~left_out], VECTOR_PARTS[name])(vector[left_out])
+                for name, vector in vectors.items()
             ]
-            held_out.append(_logs(torch.cat([others(each) for each in batches]).cpu(), distances))
+            held_out.append(
+                _logs(torch.cat([others(measured) for measured in batches]).cpu(), distances)
+            )
         logs = torch.cat(held_out).clamp(max=-math.log(TINY))
         median = logs.median(0).values
         # For a Gaussian, this multiple of the mean excess over the median is the std.
         spread = (logs - median).relu().mean(0) * math.sqrt(2 * math.pi) + _LEAST_SPREAD
-        clouds = {name: Cloud.fit(each, VECTOR_PARTS[name]) for name, each in vectors.items()}
+        clouds = {name: Cloud.fit(vector, VECTOR_PARTS[name]) for name, vector in vectors.items()}
         return cls(samples.space, cells, clouds, torch.stack([median, spread]))
 
     def __call__(self, samples: Inputs) -> Tensor:
@@ -139,8 +141,8 @@ class Novelty:
             "summaries", device, lambda: _Summaries.of(self.space, self.cells, device)
         )
         found = [summarise(batch) for batch in samples.batches()]
-        joined = torch.cat([torch.cat([*each.values()], 1) for each in found]).cpu()
-        sizes = [each.shape[1] for each in found[0].values()]
+        joined = torch.cat([torch.cat([*part.values()], 1) for part in found]).cpu()
+        sizes = [part.shape[1] for part in found[0].values()]
         vectors = dict(zip(found[0], joined.split(sizes, 1), strict=True))
         if samples.features is not None:
             vectors["features"] = samples.features[samples.rows]
@@ -150,7 +152,7 @@ class Novelty:
 def vector_lengths(space: Space, cells: Cells) -> dict[str, int]:
     """Of the parts that this field has, besides `CELL_PARTS` and a user's features."""
     found = _Summaries.of(space, cells, cells.mean.device)(cells.mean[None])
-    return {name: each.shape[1] for name, each in found.items() if name in VECTOR_PARTS}
+    return {name: part.shape[1] for name, part in found.items() if name in VECTOR_PARTS}
 
 
 class _Summaries(NamedTuple):
@@ -174,9 +176,9 @@ class _Summaries(NamedTuple):
     @classmethod
     def of(cls, space: Space, cells: Cells, device: torch.device) -> "_Summaries":
         gaps = device.type != "cpu" or bool(cells.missing.any())
-        cells, spectrum = Cells(*(to_device(each, device) for each in cells)), None
+        cells, spectrum = Cells(*(to_device(part, device) for part in cells)), None
         if space.grid:
-            spectrum = Spectrum(*(to_device(each, device) for each in Spectrum.of(space)))
+            spectrum = Spectrum(*(to_device(part, device) for part in Spectrum.of(space)))
         baseline = cells.mean.where(cells.missing.amax(1, keepdim=True) > 0, 0.0)
         std = cells.inverse_std.pow(-2).nanmean(1, keepdim=True).sqrt()
         return cls(space, cells, spectrum, baseline, std, gaps)
@@ -188,7 +190,7 @@ class _Summaries(NamedTuple):
         if gaps:
             values = batch - self.baseline
             count = (values == values).sum(2, keepdim=True)
-            mean, level = (each.nansum(2, keepdim=True) / count for each in (batch, values))
+            mean, level = (tensor.nansum(2, keepdim=True) / count for tensor in (batch, values))
             centred = values.sub_(level).nan_to_num_(0.0)
         else:
             count = torch.full_like(total, batch.shape[2])
@@ -209,7 +211,7 @@ class _Summaries(NamedTuple):
             steps = batch.unflatten(1, (self.space.field[0], -1)).diff(dim=1).flatten(1, 2)
             sizes = steps.square_().nansum(2, keepdim=True) / count[:, : steps.shape[1]]
             found["change"] = (sizes + floor[:, : steps.shape[1]]).log()
-        return {name: each.flatten(1) for name, each in found.items()}
+        return {name: part.flatten(1) for name, part in found.items()}
 
 
 def _logs(by_cells: Tensor, distances: list[Tensor]) -> Tensor:

@@ -161,10 +161,12 @@ def _draw_lines(view: View, quantity: str) -> Figure:
     columns, (scale,) = len(view.titles), view.scales
     figure = Figure(figsize=(max(6.4, 2.3 * columns + 1), 3.8), layout="constrained")
     axes = figure.subplots(1, columns, sharex=True, sharey=True, squeeze=False)[0]
-    low, high = finite_range(np.stack([each for each in view[:3] if each is not None]))
+    low, high = finite_range(
+        np.stack([values_of_row for values_of_row in view[:3] if values_of_row is not None])
+    )
     margin = 0.06 * (high - low) or 0.5
     # An infinite bound is drawn out to the frame.
-    lower, upper = (each.clip(low - margin, high + margin) for each in (view.lower, view.upper))
+    lower, upper = (side.clip(low - margin, high + margin) for side in (view.lower, view.upper))
     for i, ax in enumerate(axes):
         x = scale.positions
         ax.fill_between(
@@ -187,7 +189,9 @@ def _draw_maps(view: View, quantity: str) -> Figure:
     with np.errstate(invalid="ignore"):
         width = (view.upper - view.lower).clip(0)
     values = {"lower bound": view.lower, "truth": view.truth, "upper bound": view.upper}
-    rows = {name: each for name, each in values.items() if each is not None}
+    rows = {
+        name: values_of_row for name, values_of_row in values.items() if values_of_row is not None
+    }
     # Points would vanish in the white middle of a diverging scale.
     norm, colours = value_scale(np.stack([*rows.values()]), may_diverge=view.lower.ndim == 3)
     # Light greys, which leave the misses to stand out.
@@ -221,7 +225,7 @@ def _grid_of_maps(view: View, rows: int) -> tuple[Figure, Any]:
     spans = (
         view.lower.shape[1:]
         if view.lower.ndim == 3
-        else [np.ptp(each.positions) for each in view.scales]
+        else [np.ptp(scale.positions) for scale in view.scales]
     )
     aspect = float(np.clip(spans[1] / (spans[0] or 1), 0.35, 1.5))
     tall, wide = (rows, panels) if panels > 1 else (1, rows)

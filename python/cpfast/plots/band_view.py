@@ -72,7 +72,7 @@ def view_of(
         fixed[last] = depth // 2 if cut is None else within("cut", cut, depth)
     elif cut is not None:
         raise ValueError(f"cut is {cut}, but only a field with three space axes is cut.")
-    shown = [0] if lead is None else [each - 1 for each in choose_leads(leads, field[lead])]
+    shown = [0] if lead is None else [chosen - 1 for chosen in choose_leads(leads, field[lead])]
     for axis, position in fixed.items():
         index[axis] = slice(position, position + 1)
     order = [*fixed, *([] if lead is None else [lead]), *drawn]
@@ -152,9 +152,11 @@ def _given_points(
 def _named_points(labels: Labels, axis: int) -> list[Scale]:
     """The places of stations or nodes, if the array has them as coordinates."""
     found = {
-        _MAP_ORDER.get(usual_name(name, each.attrs)): Scale(title_of(name, each.attrs), each.values)
-        for name, each in labels.coords.items()
-        if each.dims == (labels.dims[axis],) and each.values.dtype.kind in "iuf"
+        _MAP_ORDER.get(usual_name(name, coordinate.attrs)): Scale(
+            title_of(name, coordinate.attrs), coordinate.values
+        )
+        for name, coordinate in labels.coords.items()
+        if coordinate.dims == (labels.dims[axis],) and coordinate.values.dtype.kind in "iuf"
     }
     return [found[0], found[1]] if found.keys() >= {0, 1} else []
 

@@ -129,7 +129,9 @@ def _examples(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
         for channel, name in enumerate(channels):
             quantity = title_of(name, {"units": evaluated.units})
             figure = draw_band(band, example.batch, example.form, quantity, channel=channel)
-            which = f", channel {channel + 1} of {len(evaluated.channels)}" * (len(channels) > 1)
+            which = (
+                f", channel {channel + 1} of {len(evaluated.channels)}" if len(channels) > 1 else ""
+            )
             caption = (
                 f"The band and the truth at {place}{which}. Misses are orange. A gap or hatching "
                 "marks a missing value."

@@ -31,7 +31,7 @@ def centre_and_scale(members: Tensor) -> tuple[Tensor, Tensor]:
 
 def lazy_centre_and_scale(members: LazyArray, dim: str) -> tuple[LazyArray, LazyArray]:
     """The same for stored members, which are read once for a block of both."""
-    labels = members.labels.only([each for each in members.labels.dims if each != dim])
+    labels = members.labels.only([name for name in members.labels.dims if name != dim])
     bare = replace(members, labels=Labels(members.labels.sizes, {}))
     reader = _Reader(bare.transposed([dim, *labels.dims]))
     dtype = "f8" if compute_dtype([_as_tensor(members.dtype.type(0))]).itemsize == 8 else "f4"
@@ -50,7 +50,10 @@ class _Reader:
         self._waiting: dict[tuple[object, ...], NDArray[Any]] = {}
 
     def read(self, which: int, positions: Sequence[Positions], _: object) -> NDArray[Any]:
-        key = tuple(each if isinstance(each, range) else each.tobytes() for each in positions)
+        key = tuple(
+            along_axis if isinstance(along_axis, range) else along_axis.tobytes()
+            for along_axis in positions
+        )
         if which and key in self._waiting:
             return self._waiting.pop(key)
         dims = self._members.labels.dims[1:]

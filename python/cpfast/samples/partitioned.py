@@ -78,7 +78,9 @@ def by_field(
         return Partitioned({None: arguments})
     keys = [*_mappings_in(pred)[0]]
     if not keys or not all(isinstance(key, Key) for key in keys):
-        raise ValueError(f"{name} has the keys {keys}. It needs one for each field: text or an int.")
+        raise ValueError(
+            f"{name} has the keys {keys}. It needs one for each field: text or an int."
+        )
     if not isinstance(truth := arguments.get("truth", {}), Mapping):
         raise TypeError(
             f"{name} has the fields {listed(keys)}, but truth is a {type(truth).__name__}. It must "

@@ -95,7 +95,7 @@ def _as_array(array: Any) -> Any:
         return array
     if not isinstance(array, list | tuple) or not array:
         return as_tensor(array, "array").numpy()
-    if len(shapes := {tuple(getattr(each, "shape", ())) for each in array}) > 1:
+    if len(shapes := {tuple(getattr(part, "shape", ())) for part in array}) > 1:
         raise ValueError(
             f"array is a list of {len(shapes)} different shapes. It must form one array. "
             "For meshes of different sizes, pass each one's mean as pred and its std as scale."

@@ -57,7 +57,7 @@ class Strata:
             distinct, places = values, np.arange(len(values))
         else:
             distinct, places = np.unique(values, return_inverse=True)
-        named = [as_label(each) for each in distinct]
+        named = [as_label(label) for label in distinct]
         labels = in_order(named)
         code = {label: i for i, label in enumerate(labels)}
         codes = np.array([code[label] for label in named], np.intp)[places]
@@ -90,9 +90,11 @@ def labels_named(name: str, samples: Labels) -> list[Any] | None:
     The `samples` of a single field have no dimension, and their coordinates are scalars.
     """
     coords = {
-        key: each if each.dims else each._replace(dims=(key,), values=np.reshape(each.values, 1))
-        for key, each in samples.coords.items()
-        if each.dims == samples.dims
+        key: coordinate
+        if coordinate.dims
+        else coordinate._replace(dims=(key,), values=np.reshape(coordinate.values, 1))
+        for key, coordinate in samples.coords.items()
+        if coordinate.dims == samples.dims
     }
     if name in coords:
         return [*with_dates(coords[name]).plain()]
@@ -100,7 +102,7 @@ def labels_named(name: str, samples: Labels) -> list[Any] | None:
     if part in ("season", "month"):
         starts = samples.dims or [key for key in (*sorted(INITS), "time") if key in coords]
         months = _months(name, coords.get(owner or next(iter(starts), "")))
-        return months if part == "month" else [_SEASONS[each % 12 // 3] for each in months]
+        return months if part == "month" else [_SEASONS[month % 12 // 3] for month in months]
     if owner in coords and part in _OTHER_PARTS_OF_DATES:
         raise ValueError(f"strata is {name!r}. Pass the labels, as pred[{name!r}].")
     return None
@@ -172,7 +174,7 @@ def stored_labels(text: str | bytes) -> tuple[Label, ...]:
         stored = json.loads(text)
     except (ValueError, TypeError):
         stored = None
-    plain = isinstance(stored, list) and all(isinstance(each, Label) for each in stored)
+    plain = isinstance(stored, list) and all(isinstance(label, Label) for label in stored)
     if not (isinstance(stored, list) and plain and 0 < len(stored) == len(set(stored))):
         raise OSError(f"{text!r:.100} is not a list of different labels")
     return tuple(stored)
@@ -180,7 +182,7 @@ def stored_labels(text: str | bytes) -> tuple[Label, ...]:
 
 def listed(labels: Sequence[object]) -> str:
     more = len(labels) - _MOST_LISTED
-    return ", ".join(map(repr, labels[:_MOST_LISTED])) + f" and {more} more" * (more > 0)
+    return ", ".join(map(repr, labels[:_MOST_LISTED])) + (f" and {more} more" if more > 0 else "")
 
 
 def _months(name: str, starts: Coordinate | None) -> list[int]:

@@ -6,7 +6,7 @@ from cpfast.scoring.user import Score, UserScorer
 
 ScoreOption = Score | str | None
 
-BUILT_IN: dict[str, Scorer] = {each.name: each for each in [Log()]}
+BUILT_IN: dict[str, Scorer] = {scorer.name: scorer for scorer in [Log()]}
 
 
 def as_scorer(score: object) -> Scorer | None:

@@ -62,7 +62,7 @@ class UserScorer(Scorer):
         places = torch.arange(-(-_PROBES // cells) * cells, device="cpu")
         pred = (1 + places % 7 / 8) * 2.0 ** (places * 37 % 51 - 30)
         pair = pred, pred * (2 * (places % 11) + 1) / 8
-        pred, truth = (each.view(-1, *field).to(like) for each in pair)
+        pred, truth = (side.view(-1, *field).to(like) for side in pair)
         scores = self._score(pred, None, truth, ScoreKind.ABSOLUTE).reshape(-1)
         return scores.to("cpu", torch.float64)[places[:_PROBES] * len(places) // _PROBES]
 
@@ -80,7 +80,7 @@ class UserScorer(Scorer):
                 f"{type(self.option).__name__}.bounds returned a {type(pair).__name__}. It must "
                 "return (lower, upper); a score with no interval leaves the method out."
             )
-        low, high = (self._checked("bounds", each, pred) for each in pair)
+        low, high = (self._checked("bounds", side, pred) for side in pair)
         return self._outward(pred, low, below, -1), self._outward(pred, high, below, 1)
 
     def _outward(self, pred: Tensor, bound: Tensor, radius: Tensor, side: int) -> Tensor:

@@ -17,7 +17,8 @@ from cpfast.errors import public
 Group: TypeAlias = "dist.ProcessGroup | None"
 
 _DTYPES = {
-    str(each): each for each in (torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool)
+    str(dtype): dtype
+    for dtype in (torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool)
 }
 
 
@@ -132,7 +133,9 @@ class _Wire:
         return packet
 
     def _write(self, packet: Packet, move: Callable[[Tensor], object]) -> None:
-        layout = {name: [str(each.dtype), each.shape] for name, each in packet.tensors.items()}
+        layout = {
+            name: [str(tensor.dtype), tensor.shape] for name, tensor in packet.tensors.items()
+        }
         header = bytearray(json.dumps([packet.facts, layout]).encode())
         length = torch.tensor([len(header)], device="cpu")
         opening = length, torch.frombuffer(header, dtype=torch.uint8)

@@ -35,28 +35,29 @@ def _coverage(results: Results) -> Finding:
     kept = [
         words
         for method, words in _METHODS.items()
-        if all(_keeps_level(results, each) for each in _trials(results, "methods", method))
+        if all(_keeps_level(results, trial) for trial in _trials(results, "methods", method))
     ]
     if len(kept) == len(_METHODS):
         claim = f"All three methods reached {level} coverage."
     elif kept:
         claim = f"Only {' and '.join(kept)} reached {level} coverage."
     else:
-        claim = f"No method reached {level} coverage{' for every model' * _several(results)}."
+        claim = f"No method reached {level} coverage{' for every model' if _several(results) else ''}."
     band, dropout, ensemble = (_covered(results, "methods", method) for method in _METHODS)
     evidence = (
         f"The band held {band} of the test values, the intervals of MC dropout {dropout}, and "
         f"those of the ensemble {ensemble}."
     )
     if _METHODS["conformal"] in kept and any(
-        each["coverage"] < 1 - results["alpha"] for each in _trials(results, "methods", "conformal")
+        trial["coverage"] < 1 - results["alpha"]
+        for trial in _trials(results, "methods", "conformal")
     ):
         evidence += " The band's shortfall is within the sampling error."
-    bands = [each["mean_width"] for each in _trials(results, "methods", "conformal")]
+    bands = [trial["mean_width"] for trial in _trials(results, "methods", "conformal")]
     for method in ("dropout", "ensemble") if all(bands) else ():
         pairs = zip(_trials(results, "methods", method), bands, strict=True)
         if _METHODS[method] in kept:
-            times = _span((each["mean_width"] / width for each, width in pairs), ".1f")
+            times = _span((trial["mean_width"] / width for trial, width in pairs), ".1f")
             evidence += f" The intervals of {_METHODS[method]} were {times} times the band's width."
     return Finding(claim, evidence)
 
@@ -67,11 +68,11 @@ def _calibration(results: Results) -> Finding:
         areas = {m: operator["methods"][m]["miscalibration_area"] for m in _METHODS}
         winners.setdefault(min(areas, key=areas.__getitem__), []).append(name.upper())
     said = [
-        _METHODS[method] + f" for {' and '.join(names)}" * (len(winners) > 1)
+        _METHODS[method] + (f" for {' and '.join(names)}" if len(winners) > 1 else "")
         for method, names in winners.items()
     ]
     band, dropout, ensemble = (
-        _span((each["miscalibration_area"] for each in _trials(results, "methods", m)), ".3f")
+        _span((trial["miscalibration_area"] for trial in _trials(results, "methods", m)), ".3f")
         for m in _METHODS
     )
     return Finding(
@@ -84,15 +85,15 @@ def _calibration(results: Results) -> Finding:
 def _rotation(results: Results) -> Iterator[Finding]:
     if not (turned := _trials(results, "rotation", "test")):
         return
-    kept = all(_keeps_level(results, each) for each in turned)
+    kept = all(_keeps_level(results, trial) for trial in turned)
     evidence = (
         f"With the test data alone turned by 90°, the band held "
         f"{_covered(results, 'rotation', 'test')} of the values. Calibrated on turned data too, it "
         f"held {_covered(results, 'rotation', 'both')}."
     )
-    if all(each["flagged"] is not None for each in turned):
+    if all(trial["flagged"] is not None for trial in turned):
         flagged, plain = (
-            _span((each["flagged"] for each in _trials(results, "rotation", name)), ".0%")
+            _span((trial["flagged"] for trial in _trials(results, "rotation", name)), ".0%")
             for name in ("test", "neither")
         )
         evidence += (
@@ -114,7 +115,7 @@ def _widths(results: Results) -> Iterator[Finding]:
         [[row for row in table if row["guarantee"] == name] for table in tables]
         for name in ("cell", "joint")
     )
-    cost = (whole[0]["width"] / each[0]["width"] for whole, each in zip(joint, cell, strict=True))
+    cost = (whole[0]["width"] / trial[0]["width"] for whole, trial in zip(joint, cell, strict=True))
     best = min(range(len(joint[0])), key=lambda i: sum(rows[i]["ratio"] for rows in joint))
     if best:
         row = joint[0][best]
@@ -162,16 +163,18 @@ def _keeps_level(results: Results, trial: Results) -> bool:
 
 
 def _trials(results: Results, part: str, name: str) -> list[Results]:
-    return [each[part][name] for each in results["operators"].values() if name in each[part]]
+    return [
+        operator[part][name] for operator in results["operators"].values() if name in operator[part]
+    ]
 
 
 def _covered(results: Results, part: str, name: str) -> str:
-    return _span((each["coverage"] for each in _trials(results, part, name)), ".1%")
+    return _span((trial["coverage"] for trial in _trials(results, part, name)), ".1%")
 
 
 def _span(values: Iterable[float], form: str) -> str:
     ordered = sorted(values)
-    return " to ".join(dict.fromkeys(format(each, form) for each in (ordered[0], ordered[-1])))
+    return " to ".join(dict.fromkeys(format(trial, form) for trial in (ordered[0], ordered[-1])))
 
 
 def _several(results: Results) -> bool:

@@ -30,7 +30,7 @@ def _channels(trial: Trial) -> dict[int, str]:
     count = trial.truth.shape[2]
     cut = ", cut at the middle of the last axis" if trial.truth.ndim == 6 else ""
     return {
-        channel: f", channel {channel}" * (count > 1) + cut
+        channel: f", channel {channel}{cut}" if count > 1 else cut
         for channel in range(count)
         if not bool(trial.truth[0, :, channel].isnan().all())
     }

@@ -204,7 +204,7 @@ def summarise(results: dict[str, Any]) -> list[str]:
     settings, baseline = results["settings"], results["persistence"]["mae"]
     channels, *space = results["data"]["frame_shape"]
     lines = [
-        f"Data: {results['data']['source']}, {channels} channel{'s' * (channels > 1)} on "
+        f"Data: {results['data']['source']}, {channels} channel{'s' if channels > 1 else ''} on "
         f"{' × '.join(map(str, space))} cells. Frames: {settings['history']} in, "
         f"{settings['steps']} out. Trajectories: {settings['train']} train, "
         f"{settings['validation']} validation, {settings['calibration']} calibration, "

@@ -80,7 +80,7 @@ def compare_widths(
             by_guarantee = measure(centre, truth[fitting:], scale, divisions, alpha, guarantees)
             for guarantee, (coverage, width) in zip(guarantees, by_guarantee, strict=True):
                 ratio = width / baselines.setdefault(guarantee, width)
-                means = [statistics.fmean(each.tolist()) for each in (coverage, width, ratio)]
+                means = [statistics.fmean(figure.tolist()) for figure in (coverage, width, ratio)]
                 figures = (means[0], means[1], means[2], float(ratio.std(correction=0)))
                 rows.append(Width(guarantee, name, label, predictor.rollouts, *figures))
     return sorted(rows, key=lambda row: guarantees.index(row.guarantee))
@@ -111,7 +111,9 @@ def measure(
     guarantees: Sequence[str],
 ) -> Tensor:
     """The coverage and the mean width on the test samples: [guarantees, 2, divisions]."""
-    results = [_measure(centre, truth, scale, each, alpha, guarantees) for each in divisions]
+    results = [
+        _measure(centre, truth, scale, division, alpha, guarantees) for division in divisions
+    ]
     return torch.tensor(results, dtype=torch.float64).permute(1, 2, 0)
 
 

@@ -15,7 +15,11 @@ def axes_with_members(path: Path, member: str) -> list[str] | None:
     """The stored axes, if the file has this dimension and the names of the others tell theirs."""
     first = data_files(path)[0]
     with closing(open_source(first)) as source, reading(first):
-        found = [each for each in source.variables().values() if member in (each.dimensions or ())]
+        found = [
+            variable
+            for variable in source.variables().values()
+            if member in (variable.dimensions or ())
+        ]
     if not found:
         return None
     widest = max(found, key=lambda each: len(each.shape))

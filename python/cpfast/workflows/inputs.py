@@ -80,7 +80,7 @@ def open_inputs(files: Files, band: Labels | None = None) -> Iterator[Inputs]:
 
         names = ["pred", "upper", "scale", *["truth"] * (not files.valid_time)]
         data = {name: opened(name) for name in names if name in files.arguments}
-        arrays = {name: LazyArray.of(name, each) for name, each in data.items()}
+        arrays = {name: LazyArray.of(name, opened_file) for name, opened_file in data.items()}
         axes, strata = data["pred"].axes, None
         if files.members is not None:
             arrays["pred"], axes = as_members(

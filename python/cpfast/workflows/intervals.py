@@ -28,9 +28,9 @@ def create_bounds(
     bounds = [file.create_dataset(name, (*labels.sizes.values(),), dtype) for name in BOUNDS]
     scales = {dim: _scale(file, dim, labels.index(dim)) for dim in labels.dims}
     others = {
-        _allowed(name): each
-        for name, each in labels.coords.items()
-        if _allowed(name) not in scales and name != CLIMATOLOGY and len(each.dims) <= 3
+        _allowed(name): coordinate
+        for name, coordinate in labels.coords.items()
+        if _allowed(name) not in scales and name != CLIMATOLOGY and len(coordinate.dims) <= 3
     }
     for name, coordinate in others.items():
         dataset = _coordinate(file, name, coordinate)

@@ -17,7 +17,7 @@ def read_strata(argument: str, pred: Labels) -> Strata:
     values = labels_named(argument, pred.only([dim]))
     if values is None:
         if not path.is_file():
-            coords = [name for name, each in pred.coords.items() if each.dims == (dim,)]
+            coords = [name for name, coordinate in pred.coords.items() if coordinate.dims == (dim,)]
             raise ValueError(
                 f"--strata is {argument!r}. It must be a file with a label on each line, a .npy "
                 f"file, or one of {', '.join(['season', 'month', *coords])}."

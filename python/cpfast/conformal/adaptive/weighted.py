@@ -49,7 +49,7 @@ class WeightedScores:
                 pool.entries(slice(None)) if whole else pool.largest((totals - needed).clamp(min=0))
             )
             tails.append(_tail(*entries, totals, needed))
-        ordered, reached = (_joined([*each]) for each in zip(*tails, strict=True))
+        ordered, reached = (_joined([*parts]) for parts in zip(*tails, strict=True))
         return cls(ordered, reached, samples, rule)
 
     def radius(self, weight: int) -> Tensor:

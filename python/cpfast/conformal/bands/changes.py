@@ -64,8 +64,8 @@ class Change(ABC):
         )
         self._check_fit(fitted, space)
         parameters = {
-            name: self.values(each) if name in _BY_CELL else each
-            for name, each in fitted._parameters.items()
+            name: self.values(parameter) if name in _BY_CELL else parameter
+            for name, parameter in fitted._parameters.items()
         }
         mask = self._optional(fitted._mask)
         return replace(fitted, _space=space, _mask=mask, _parameters=parameters)
@@ -91,4 +91,4 @@ def by_axis(given: dict[str, object], labels: Labels | None) -> dict[int, object
     if unknown := [name for name in given if name not in dims]:
         known = f"The band's are {dims}" if dims else "This band's axes go by position"
         raise ValueError(f"there is no dimension {unknown[0]!r}. {known}.")
-    return {dims.index(name) + 1: each for name, each in given.items()}
+    return {dims.index(name) + 1: entry for name, entry in given.items()}

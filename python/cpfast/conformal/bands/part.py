@@ -41,12 +41,12 @@ def part_of(core: BandCore, index: object) -> BandCore:
 class _Cut(Change):
     def __init__(self, field: tuple[int, ...], entries: Mapping[int, Any]) -> None:
         self.old = field
-        taken = {axis: _positions(axis, field[axis - 1], each) for axis, each in entries.items()}
-        self._dropped = {axis for axis, each in taken.items() if not each.ndim}
+        taken = {axis: _positions(axis, field[axis - 1], entry) for axis, entry in entries.items()}
+        self._dropped = {axis for axis, along_axis in taken.items() if not along_axis.ndim}
         self.positions = {
-            axis: each.reshape(-1)
-            for axis, each in taken.items()
-            if not np.array_equal(each, np.arange(field[axis - 1]))
+            axis: along_axis.reshape(-1)
+            for axis, along_axis in taken.items()
+            if not np.array_equal(along_axis, np.arange(field[axis - 1]))
         }
         self.changed = {*self.positions}
         sizes = dict(enumerate(field, 1)) | {axis: x.size for axis, x in self.positions.items()}
@@ -85,7 +85,7 @@ def _entries(index: object, guarantee: Guarantee) -> dict[int, Any]:
     if isinstance(index, Mapping):
         return by_axis(dict(index), guarantee.schema.labels)
     entries, count = [*index] if isinstance(index, tuple) else [index], len(guarantee.field)
-    dots = [place for place, each in enumerate(entries) if each is ...]
+    dots = [place for place, entry in enumerate(entries) if entry is ...]
     if len(dots) > 1 or len(entries) - len(dots) > count:
         raise IndexError(
             f"the index has {len(entries)} entries, and the field is {guarantee.field}. "
@@ -93,7 +93,7 @@ def _entries(index: object, guarantee: Guarantee) -> dict[int, Any]:
         )
     for place in dots:
         entries[place : place + 1] = [slice(None)] * (count + 1 - len(entries))
-    if sum(np.ndim(on_host(each)) > 0 for each in entries) > 1:
+    if sum(np.ndim(on_host(entry)) > 0 for entry in entries) > 1:
         raise IndexError(
             "the index has several lists, which NumPy would pair up. Take one axis at "
             "a time, as in band[[0, 2]][:, [1, 3]]."
@@ -106,7 +106,7 @@ def _positions(axis: int, size: int, entry: object) -> NDArray[np.intp]:
     given = entry if isinstance(entry, slice) else np.asarray(on_host(entry))
     if not isinstance(given, slice) and given.size:
         if given.ndim > 1 or given.dtype.kind not in ("iub" if given.ndim else "iu"):
-            advice = " A stratum's band is band.strata[label]." * isinstance(entry, str)
+            advice = " A stratum's band is band.strata[label]." if isinstance(entry, str) else ""
             raise TypeError(
                 f"the index has {entry!r}. Each entry must be an integer, a slice, or a "
                 f"list of positions or of booleans along one axis.{advice}"

@@ -62,7 +62,11 @@ class _Grid(Change):
     def labels(self, labels: Labels) -> Labels:
         """Coordinates along a changed axis are dropped, unless its new ones were given."""
         changed = {labels.dims[axis - 1]: places for axis, places in self._places.items()}
-        coords = {k: each for k, each in labels.coords.items() if not changed.keys() & each.dims}
+        coords = {
+            k: coordinate
+            for k, coordinate in labels.coords.items()
+            if not changed.keys() & coordinate.dims
+        }
         for axis, values in self._indexes.items():
             dim = labels.dims[axis - 1]
             attrs = labels.coords[dim].attrs if dim in labels.coords else {}

@@ -25,12 +25,12 @@ def radii_together(
 
     A missing score, NaN, is never a miss. Each radius is also at least its field's own.
     """
-    seen = torch.stack([~each.T.isnan() for each in scores])
+    seen = torch.stack([~field.T.isnan() for field in scores])
     count, counts = seen.shape[-1], seen.sum(-1)
     negated = [
-        each.T.neg().nan_to_num(math.inf, math.inf, -math.inf).contiguous() for each in scores
+        field.T.neg().nan_to_num(math.inf, math.inf, -math.inf).contiguous() for field in scores
     ]
-    ordered = [each.sort().values for each in negated]
+    ordered = [field.sort().values for field in negated]
     pairs = zip(ordered, negated, strict=True)
     depths = torch.stack([torch.searchsorted(*pair, right=True) for pair in pairs])
     depths.masked_fill_(~seen, count + 1)
@@ -44,7 +44,7 @@ def radii_together(
         depth = passed.gather(-1, (misses - 1).clamp(min=0)[..., None])[..., 0] - 1
         own = allowed[counts] // counts.new_tensor(sides)[:, None]
         radii.append([*map(_at_depth, ordered, depth.minimum(own), counts)])
-    return [torch.stack(each) for each in zip(*radii, strict=True)]
+    return [torch.stack(own) for own in zip(*radii, strict=True)]
 
 
 def _at_depth(ordered: Tensor, depth: Tensor, count: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class Groups:
         elif upper is not None and score != ScoreKind.BELOW:
             lists["upper" if score == ScoreKind.INTERVAL else "pred"] = upper
         if len(self.field) > 1:
-            lists = {name: self.by_group(each) for name, each in lists.items()}
+            lists = {name: self.by_group(meshes) for name, meshes in lists.items()}
         return Meshes(score, **lists)
 
     def by_group(self, samples: Sequence[Tensor]) -> list[Tensor]:
@@ -95,10 +95,10 @@ class Groups:
         groups = math.prod(self.radius_shape)
         order = sorted(range(len(self.field)), key=lambda axis: axis + 1 not in self.over)
         if order != sorted(order):
-            samples = [each.permute(order) for each in samples]
+            samples = [mesh.permute(order) for mesh in samples]
         elif self.field == (1, groups):
             return [*samples]
-        return [each.reshape(-1, groups) if groups > 1 else each.flatten() for each in samples]
+        return [mesh.reshape(-1, groups) if groups > 1 else mesh.flatten() for mesh in samples]
 
     @property
     def _in_order(self) -> bool:

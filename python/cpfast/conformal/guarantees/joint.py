@@ -32,4 +32,4 @@ class Joint(Guarantee):
         return self, alpha
 
     def for_single_cells(self) -> Guarantee:
-        return Cell(**{each.name: getattr(self, each.name) for each in fields(self)})
+        return Cell(**{field.name: getattr(self, field.name) for field in fields(self)})

@@ -136,7 +136,7 @@ class AllScores:
 
 def same_layout(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:
     given, wanted = (
-        {name: (tensor.shape, tensor.dtype) for name, tensor in each.items()}
-        for each in (state, expected)
+        {name: (tensor.shape, tensor.dtype) for name, tensor in side.items()}
+        for side in (state, expected)
     )
     return given == wanted

@@ -35,7 +35,7 @@ def frames_at_once(layout: Layout, device: torch.device) -> int:
 def smoothed_widths(layout: Layout, widths: Tensor, inputs: Tensor) -> list[Tensor]:
     """Each smoothing of the network's widths. Gaps in the forecast have no weight in them."""
     known = widths.where(inputs[:, -1] == 0, torch.nan)
-    return [each.nan_to_num(1.0) for each in layout.frame_space.smoothings(known)]
+    return [smoothed.nan_to_num(1.0) for smoothed in layout.frame_space.smoothings(known)]
 
 
 def _rounds_convolutions(device: torch.device) -> bool:

@@ -28,8 +28,8 @@ def constants_for(layout: Layout) -> dict[str, Tensor]:
     """What `Frames` needs beside the fitted parameters."""
     leads = {"near": layout.near_leads, "fixed": layout.fixed_leads, "std": layout.std_leads}
     found = {
-        f"{name}_leads": torch.tensor(each, dtype=torch.int64, device="cpu")
-        for name, each in leads.items()
+        f"{name}_leads": torch.tensor(values, dtype=torch.int64, device="cpu")
+        for name, values in leads.items()
     }
     return found | ({"filters": filters_for(layout)} if layout.is_grid else {})
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from cpfast.fits.corrected.applying import correction_shapes, frames_at_once
 from cpfast.fits.corrected.frames import Frames, constants_for, unmoved
-from cpfast.fits.corrected.judging import Judge, Verdict
 from cpfast.fits.corrected.optimiser import Optimiser
 from cpfast.fits.corrected.options import Symmetry, TrainingOptions
 from cpfast.fits.corrected.unet import Layers, UNet
+from cpfast.fits.corrected.validation import Judge, Verdict
 from cpfast.fits.corrected.whitening import Whitening
 from cpfast.fits.space import SMOOTHINGS
 from cpfast.samples.batch import Batch
@@ -45,7 +45,9 @@ def fit_correction(
     if int(held_out.sum()) < 2:
         return None
     fitted = frames.fitted | constants_for(layout)
-    frames = replace(frames, fitted={name: each.to(device) for name, each in fitted.items()})
+    frames = replace(
+        frames, fitted={name: parameter.to(device) for name, parameter in fitted.items()}
+    )
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False), torch.no_grad():
         seen, unseen = (order[part].to(device) for part in (~held_out, held_out))
         found = _Training(frames, seen, unseen, options).run(rival)

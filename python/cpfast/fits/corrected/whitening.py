@@ -43,7 +43,7 @@ class Whitening(NamedTuple):
         matrix = (axes * (strengths[:, None] + _FLOOR).rsqrt()) @ axes.mT * inverse
         regression = with_errors @ matrix.mT * (count / (count + _PATCHES_PER_INPUT * size))
         found = means[:, :size], matrix, regression, means[:, size:]
-        return cls(*(each.float().to(inputs.device) for each in found))
+        return cls(*(part.float().to(inputs.device) for part in found))
 
     def start(self, layers: Layers) -> None:
         """Set the direct shifts to the regression. Widths lie between them."""

@@ -52,8 +52,8 @@ def _by_kernel(
         DTYPES[compute_dtype((members, truth))],
         count,
         members.stride(0),
-        [Matrix(None if each is None else each[0]) for each in volumes],
-        [0 if each is None else each.stride(0) for each in volumes],
+        [Matrix(None if tensor is None else tensor[0]) for tensor in volumes],
+        [0 if tensor is None else tensor.stride(0) for tensor in volumes],
         sums,
         steps,
     )

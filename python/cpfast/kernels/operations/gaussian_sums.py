@@ -52,7 +52,7 @@ def _by_kernel(
     sums = truth.new_empty((groups, 6), dtype=torch.float64)
     counts = truth.new_empty((groups, edge_count + 1), dtype=torch.int64)
     invalid = truth.new_empty(groups, dtype=torch.int64)
-    matrices = [Matrix(each) for each in (mean, std, truth, mask)]
+    matrices = [Matrix(tensor) for tensor in (mean, std, truth, mask)]
     bins = (edge_count, dense(edges, torch.float64), dense(table, torch.float64))
     run(truth, "gaussian_sums", *truth.shape, matrices, group, *bins, sums, counts, invalid)
     return sums, counts, invalid
@@ -71,7 +71,7 @@ def _by_torch(
         return values.unflatten(1, (-1, group)).transpose(0, 1).flatten(1)
 
     observed = by_group(is_observed(truth, mask))
-    mean, std, truth = (by_group(each.double()) for each in (mean, std, truth))
+    mean, std, truth = (by_group(tensor.double()) for tensor in (mean, std, truth))
     valid = observed & mean.isfinite() & truth.isfinite() & std.isfinite() & (std > 0)
     error = (mean - truth).abs()
     z = error / std

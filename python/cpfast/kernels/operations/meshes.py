@@ -25,7 +25,7 @@ def reduce_meshes(meshes: Meshes, reduction: Reduction) -> tuple[Tensor, Tensor]
     Only a weight above 0 counts.
     """
     if not backends.has_native(meshes.truth[0].device):
-        samples = [_reduced(*each, reduction) for each in _plain_samples(meshes)]
+        samples = [_reduced(*sample, reduction) for sample in _plain_samples(meshes)]
         values, totals = map(torch.stack, zip(*samples, strict=True))
         return values.where(totals > 0, nan), totals
     table = MeshTable(meshes)
@@ -104,7 +104,7 @@ def _select_by_sorting(
     ]
     if not per_sample:
         pools = [
-            (torch.cat([each[0] for each in pools], 1), torch.cat([each[1] for each in pools], 1))
+            (torch.cat([part[0] for part in pools], 1), torch.cat([part[1] for part in pools], 1))
         ]
     totals = torch.stack([weights.sum(1) for _, weights in pools])
     ranks, values = rank_of(totals), []
@@ -119,7 +119,7 @@ def _trial(device: torch.device) -> Iterator[Tensor]:
     for dtype, score in ((torch.float32, ScoreKind.ABSOLUTE), (torch.float64, ScoreKind.BELOW)):
         samples = [noise(4, cells, 2, dtype=dtype).to(device) for cells in (1, 17000, 301)]
         truth, pred, areas, luck = zip(*samples, strict=True)
-        mask, weights = [each < 2 for each in luck], [each.abs() for each in areas]
+        mask, weights = [part < 2 for part in luck], [part.abs() for part in areas]
         meshes = Meshes(score, truth, pred, mask=mask, weights=weights)
         yield from reduce_meshes(meshes._replace(weights=None), Reduction.MAXIMUM)
         yield from reduce_meshes(meshes, Reduction.SUM_OF_SQUARES)

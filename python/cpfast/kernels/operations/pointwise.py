@@ -31,7 +31,7 @@ class Stage:
         """From a weight [channels in, channels out] or [channels], and a bias [channels out]."""
         padding = (0, padded_width(weight.shape[-1], weight.device) - weight.shape[-1])
         bias = weight.new_zeros(weight.shape[-1]) if bias is None else bias
-        weight, bias = (functional.pad(each, padding).contiguous() for each in (weight, bias))
+        weight, bias = (functional.pad(tensor, padding).contiguous() for tensor in (weight, bias))
         return cls(weight, bias, skip)
 
     @property

@@ -58,7 +58,7 @@ def _by_kernel(
     source, truth, dtype = read_source(operands, score)
     shape = (truth.shape[0] if per_row else 1, truth.shape[1] // group)
     values, totals = truth.new_empty(shape, dtype=dtype), truth.new_empty(shape, dtype=torch.int64)
-    integers = [dense(each, torch.int64) for each in (ranks, cell_weights, row_weights)]
+    integers = [dense(tensor, torch.int64) for tensor in (ranks, cell_weights, row_weights)]
     run(truth, "select_pooled", source, group, per_row, rank, *integers, values, totals)
     return values, totals
 
@@ -80,7 +80,7 @@ def _by_torch(
     if row_weights is not None:
         weights = weights * row_weights[..., None]
     if not per_row:
-        values, weights = (each.transpose(0, 1).flatten(1)[None] for each in (values, weights))
+        values, weights = (tensor.transpose(0, 1).flatten(1)[None] for tensor in (values, weights))
     ordered, order = sort_missing_last(values, -1)
     reached = weights.gather(-1, order).cumsum(-1)
     totals = reached[..., -1].contiguous()

@@ -66,7 +66,7 @@ class _ByTorch:
     def __init__(self, axes: Sequence[Modes], weight: Tensor) -> None:
         def grid(firsts: list[int]) -> tuple[Tensor, ...]:
             indices = np.ix_(*map(Modes.indices, axes, firsts))
-            return tuple(torch.from_numpy(each).to(weight.device) for each in indices)
+            return tuple(torch.from_numpy(index).to(weight.device) for index in indices)
 
         self._space, self._channels = [axis.size for axis in axes], len(weight)
         self._weight = weight.movedim((0, 1), (-2, -1)).contiguous()

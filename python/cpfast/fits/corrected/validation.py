@@ -79,7 +79,9 @@ class Judge:
         slope = (weighted * self._errors).nansum() / (weighted * shifts).sum()
         trust = float(slope.nan_to_num(0.0).clamp(0, 1))
         errors, bonus = self._errors - trust * shifts, _SMOOTHING_BONUS / (1 - self._quantile)
-        verdicts = (Verdict(self._losses(errors, each), i, trust) for i, each in enumerate(choices))
+        verdicts = (
+            Verdict(self._losses(errors, choice), i, trust) for i, choice in enumerate(choices)
+        )
         return min(verdicts, key=lambda verdict: verdict.loss * (1 - bonus * verdict.smoothing))
 
     def _losses(self, errors: Tensor, widths: Tensor) -> Tensor:
