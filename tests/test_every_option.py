@@ -90,7 +90,7 @@ OPTIONS = {
     "strata": option("strata", strata=RNG.permutation(SAMPLES) % 3),
     "meshes": option(
         "meshes",
-        "cell named shifted command_line band_on_command_line",
+        "cell named command_line band_on_command_line",
         pred=[each.reshape(-1, 2, 2, 1)[: 4 + i % 7] for i, each in enumerate(PRED)],
         truth=[each.reshape(-1, 2, 2, 1)[-4 - i % 7 :] for i, each in enumerate(TRUTH)],
     ),
@@ -367,7 +367,8 @@ def test_in_each_place_an_option_gives_the_plain_result(key, place, tmp_path, mo
     cases = [Case(chosen, name) for name in GUARANTEES if name not in chosen.refused]
     assert cases
     for case in cases:
-        if place.__name__ in chosen.refused:
+        pooled_meshes = (key, place, case.guarantee) == ("meshes", shifted, "average")
+        if place.__name__ in chosen.refused or pooled_meshes:
             assert_refused(place, case)
             continue
         found, expected = place(case), plain(case)

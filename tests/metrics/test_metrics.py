@@ -115,7 +115,7 @@ def test_awkward_strides_are_copied_in_bounded_blocks(samples, monkeypatch):
     monkeypatch.setattr(sums, "COPY_BLOCK", 50)
     mean, std, truth = forecast((samples, 5, 6, 9))
     awkward = np.asfortranarray(mean), std, truth
-    blocks = list(sums.GaussianForecast.check("test", *awkward, None).matrices())
+    blocks = list(sums.GaussianForecast.of(sums.gather_gaussian(*awkward).whole()).matrices())
     owner = torch.from_numpy(awkward[0]).untyped_storage().data_ptr()
     copies = [b[0] for b in blocks if b[0].untyped_storage().data_ptr() != owner]
     assert 0 < max(copy.numel() for copy in copies) <= 50

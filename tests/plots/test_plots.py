@@ -43,7 +43,7 @@ def test_one_space_axis_is_drawn_as_lines():
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ((4, 5), {}, "one sample each"),
+        ((4, 5), {}, "must be one sample"),
         ((2, 1, 5), {"channel": 1}, "channel is 1"),
         ((2, 1, 5), {"leads": [3]}, "from 1 to 2"),
         ((2, 1, 5), {"leads": [0]}, "at least 1"),

@@ -147,6 +147,11 @@ def is_lazy(array: object) -> bool:
     return isinstance(array, LazyArray | np.memmap) or (sliceable and not in_memory)
 
 
+def is_on_disk(array: object) -> bool:
+    """As `is_lazy`, for those that no other library holds in its own memory."""
+    return is_lazy(array) and not hasattr(array, "__dlpack__")
+
+
 def read_in_slices(
     read: Callable[[tuple[slice, ...], NDArray[Any] | None], NDArray[Any]],
     positions: Sequence[Positions],

@@ -68,7 +68,12 @@ class Call:
     def as_meshes(self, stored: bool) -> _Gathered:
         first, arrays, expect = self.first, dict(self.arrays), self.expect
         self._refuse_sample_dim()
-        if self.ensemble is not None or "history" in arrays or is_labelled(first):
+        if is_labelled(first):
+            raise ValueError(
+                "meshes have no labels to match, so they must be lists of plain arrays in Python, "
+                "and not files, tables or DataArrays."
+            )
+        if self.ensemble is not None or "history" in arrays:
             raise ValueError(
                 "meshes of different sizes must be lists of plain arrays, with no Members and no "
                 "history. For an ensemble, pass each mesh's mean as pred and its std as scale."

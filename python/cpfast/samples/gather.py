@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cpfast.arrays.convert import is_list_of_arrays, refuse_fields
 from cpfast.arrays.devices import ValueChecks
+from cpfast.arrays.lazy import is_on_disk
 from cpfast.kernels.operations.select import are_plain
 from cpfast.labels.labels import Part, check_climatology
 from cpfast.samples.batch import Batch, Rows
@@ -91,6 +92,7 @@ def gather(
     single: bool = False,
     parts: bool = False,
     stored: bool = False,
+    meshes: bool = False,
     keep_members: bool = False,
     checks: ValueChecks | None = None,
     **others: Any,
@@ -103,6 +105,7 @@ def gather(
         single: Whether they may be one field, with no axis for the samples.
         parts: Whether they may hold only some of the expected labels.
         stored: Whether they are to be read a batch at a time.
+        meshes: Whether they are meshes, even if they have one size.
         keep_members: Whether an ensemble is wanted itself, in place of its mean and its spread.
         checks: With these, values on a GPU are not waited for. The caller must read them.
     """
@@ -142,9 +145,9 @@ def gather(
     by_sample = {key: arrays.pop(key) for key in BY_SAMPLE if key in arrays}
     waiting = checks or ValueChecks()
     call = Call(arrays, names, ensemble, keep_members, expect, sample_dim, single, parts, waiting)
-    if call.are_meshes():
+    if meshes or call.are_meshes():
         form, source, shared, part = call.as_meshes(stored)
-    elif stored or is_labelled(first):
+    elif stored or is_labelled(first) or (ensemble is not None and is_on_disk(first)):
         form, source, shared, part = call.as_stored()
     else:
         form, source, shared, part = call.as_grids()

@@ -45,11 +45,15 @@ class Schema:
             return f"meshes [{', '.join(['points', *map(str, self.field[1:])])}]"
         return f"field {self.field if self.shown_labels is None else self.shown_labels.sizes}"
 
+    def samples_in_words(self) -> str:
+        shown = self.field_in_words()
+        return f"{shown} of different sizes" if self.meshes else f"the {shown}"
+
     def check_kind(self, quantiles: bool, members: int) -> None:
         if self.quantiles is not None and (quantiles, members) != (self.quantiles, self.members):
             raise (ValueError if members and self.members else TypeError)(
-                f"{self.origin} with {_kind(self.quantiles, self.members)}, so pred must be one "
-                f"too, and it is {_kind(quantiles, members)}."
+                f"{self.origin} with {_kind(self.quantiles, self.members)}, but pred is "
+                f"{_kind(quantiles, members)}. They must be the same."
             )
 
     def check_given(self, **given: bool) -> None:
@@ -69,8 +73,8 @@ class Schema:
         if other.field[becomes_meshes:] != self.field[becomes_meshes:]:
             wanted = "a list of them, even if there is only one" if self.meshes else "[n, *field]"
             raise ValueError(
-                f"{name} has the {other.field_in_words()}, but {self.origin} with the "
-                f"{self.field_in_words()}. It must be {wanted}."
+                f"{name} has {other.samples_in_words()}, but {self.origin} with "
+                f"{self.samples_in_words()}. It must be {wanted}."
             )
 
 

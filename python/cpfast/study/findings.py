@@ -42,7 +42,9 @@ def _coverage(results: Results) -> Finding:
     elif kept:
         claim = f"Only {' and '.join(kept)} reached {level} coverage."
     else:
-        claim = f"No method reached {level} coverage{' for every model' if _several(results) else ''}."
+        claim = (
+            f"No method reached {level} coverage{' for every model' if _several(results) else ''}."
+        )
     band, dropout, ensemble = (_covered(results, "methods", method) for method in _METHODS)
     evidence = (
         f"The band held {band} of the test values, the intervals of MC dropout {dropout}, and "

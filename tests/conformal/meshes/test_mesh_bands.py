@@ -240,8 +240,7 @@ def changed(name, index, value):
             "'joint', 'fraction', 'average' or 'l2'",
         ),
         ({"over": 2}, "must include axis 1"),
-        ({"fit_scale": "profile"}, "fit_scale does not work with meshes"),
-        ({"max_memory": "1GB"}, "max_memory does not work with meshes"),
+        ({"fit_scale": "profile"}, "fitted scale does not go with meshes"),
         ({"sample_dim": "case"}, "sample_dim"),
         ({"weights": np.ones(5)}, r"weights has shape \(5,\), but the samples are meshes"),
         ({"scale": [np.ones(5)]}, "11 samples but scale has 1"),
@@ -249,8 +248,8 @@ def changed(name, index, value):
         (changed("pred", 2, np.ones((3, 3))), "only the number of points may differ"),
         (changed("pred", 2, np.ones((0, 2))), "at least one point"),
         (changed("weights", 2, np.ones(4)), r"weights\[2\] has shape \(4,\)"),
-        (changed("weights", 2, -np.ones(3)), r"weights\[2\] ranges from -1"),
-        (changed("weights", 2, np.full(3, np.inf)), r"weights\[2\] ranges"),
+        (changed("weights", 2, -np.ones(3)), r"weights\[2\] range from -1"),
+        (changed("weights", 2, np.full(3, np.inf)), r"weights\[2\] range"),
         (changed("scale", 2, -np.ones(3)), r"scale\[2\] has negative"),
     ],
 )
@@ -269,14 +268,15 @@ def test_a_band_refuses_by_name():
         (lambda: unweighted.contains(**arrays), "without weights"),
         (
             lambda: on_grid.evaluate(**grids, weights=[np.ones(4)] * 9),
-            "weights is for a band on meshes",
+            "without weights",
         ),
-        (lambda: on_grid.evaluate(**plain), "samples of different sizes"),
+        (lambda: on_grid.evaluate(**plain), "of different sizes"),
         (lambda: weighted.interval([np.ones((4, 3))]), r"meshes \[points, 2\]"),
-        (lambda: weighted.to_dataset(arrays["pred"]), "Dataset does not work with meshes"),
-        (lambda: unweighted.evaluate(**plain, max_memory="1GB"), "max_memory does not work"),
-        (lambda: cpfast.coverage_by_difficulty(unweighted, **plain), "not work with meshes"),
-        (lambda: cpfast.calibrate_shifted(**plain, ratio=np.ones(11)), "different sizes"),
+        (lambda: weighted.to_dataset(arrays["pred"]), "form no Dataset"),
+        (
+            lambda: cpfast.calibrate_shifted(**plain, guarantee="average", ratio=np.ones(11)),
+            "takes no ratios",
+        ),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()

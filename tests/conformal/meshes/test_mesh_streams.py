@@ -85,9 +85,13 @@ def test_a_stream_of_meshes_stays_on_the_gpu(guarantee):
     [
         ({"guarantee": "cell"}, False, "Choose the guarantee 'joint'"),
         ({"guarantee": "joint", "over": 2}, False, "must include axis 1"),
-        ({"guarantee": "l2", "weights": np.ones((6, 1))}, False, "no points in common"),
-        ({"guarantee": "joint", "mask": np.eye(6, 2, dtype=bool)}, False, "no points in common"),
-        ({"guarantee": "joint"}, True, r"field is \(9, 2\)"),
+        ({"guarantee": "l2", "weights": np.ones((6, 1))}, False, "Give each (sample|mesh)'s own"),
+        (
+            {"guarantee": "joint", "mask": np.eye(6, 2, dtype=bool)},
+            False,
+            "Give each (sample|mesh)'s own",
+        ),
+        ({"guarantee": "joint"}, True, r"field.* \(9, 2\)"),
     ],
 )
 def test_a_size_that_cannot_be_taken_changes_nothing(options, stacked, message):
@@ -108,7 +112,7 @@ def test_a_size_that_cannot_be_taken_changes_nothing(options, stacked, message):
 def test_own_weights_come_with_every_batch_or_with_none():
     arrays = drawn("weights")
     calibrator = cpfast.Calibrator(max_samples=30, **settings("average")).update(**arrays)
-    with pytest.raises(ValueError, match="own_weights is False in this batch"):
+    with pytest.raises(ValueError, match="needs weights= too"):
         calibrator.update(**only(arrays))
     with pytest.raises(ValueError, match="to Calibrator itself"):
         calibrator.update(**arrays | {"weights": np.ones(2)})
@@ -127,4 +131,4 @@ def test_the_command_line_describes_such_a_band_and_refuses_to_apply_it(tmp_path
         main, ["predict", "band.h5", "pred.npy", "--out", "out.h5", "--axes", "sample,x,channel"]
     )
     assert result.exit_code
-    assert "does not work with meshes" in result.output
+    assert "lists of plain arrays in Python" in result.output

@@ -8,7 +8,6 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cpfast
-from cpfast.scoring import scorer
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 PRED, TRUTH, SCALE = np.random.default_rng(0).lognormal(size=(3, 60, 3, 4))
@@ -47,7 +46,7 @@ class Offset(cpfast.Score):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(scorer, "CPU_ENTRIES", 24)
+    monkeypatch.setattr("cpfast.samples.batch.CPU_ENTRIES", 24)
 
 
 @pytest.mark.parametrize("options", GUARANTEES)
@@ -105,7 +104,7 @@ def test_a_truth_at_the_radius_lies_within_the_bounds(score, dtype, scaled):
 
 @pytest.mark.parametrize("guarantee", ["cell", "joint"])
 def test_many_samples_get_the_exact_rank(monkeypatch, guarantee):
-    monkeypatch.setattr(scorer, "CPU_ENTRIES", 256)
+    monkeypatch.setattr("cpfast.samples.batch.CPU_ENTRIES", 256)
     truth = np.random.default_rng(2).lognormal(size=(9999, 2))
     band = cpfast.calibrate(0 * truth, truth, 0.3, guarantee=guarantee, score=Gap(1))
     scores = truth if guarantee == "cell" else truth.max(1, keepdims=True)

@@ -128,9 +128,7 @@ def test_a_refused_batch_or_merge_loses_nothing():
 
     refusals = {
         "20 samples and 11 more": lambda: calibrator.update(pred[19:], truth[19:]),
-        r"field is \(3, 4\) in this batch, but \(4, 3\)": lambda: calibrator.update(
-            *errors(2, 3, 4)
-        ),
+        r"field.* \(3, 4\).*\(4, 3\)": lambda: calibrator.update(*errors(2, 3, 4)),
         "precision is float64": lambda: calibrator.update(rest[0].astype(float), rest[1]),
         "scaled is True": lambda: calibrator.update(*rest, scale=2.0),
         "quantiles is True": lambda: calibrator.update(Quantiles(rest[0], rest[0]), rest[1]),

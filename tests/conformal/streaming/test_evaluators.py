@@ -72,6 +72,6 @@ def test_a_refused_gaussian_batch_loses_nothing(forecast):
     evaluator = GaussianEvaluator().update(*forecast)
     with pytest.raises(ValueError, match="std is 0"):
         evaluator.update(mean, 0 * std, truth)
-    with pytest.raises(ValueError, match="field is"):
+    with pytest.raises(ValueError, match="has the field"):
         evaluator.update(*(x[:, :2] for x in forecast))
     assert evaluator.result().count == np.isfinite(truth).sum()

@@ -260,7 +260,7 @@ def test_a_small_reference_warns_and_another_field_is_refused():
     with pytest.warns(UserWarning, match="no p-value is below 1/16"):
         monitor = Monitor(np.ones((20, 4)))
     assert monitor.p_value(torch.tensor([[1] * 4, [2] * 4])).tolist() == [1, 1 / 16]
-    with pytest.raises(ValueError, match=r"reference's field is \(4,\)"):
+    with pytest.raises(ValueError, match=r"reference came with the field \(4,\)"):
         monitor.p_value(np.ones((3, 5)))
 
 

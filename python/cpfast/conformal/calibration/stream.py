@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cpfast.arrays.convert import is_list_of_arrays
 from cpfast.arrays.devices import ValueChecks
 from cpfast.conformal.calibration.state import Commit, RadiusState
 from cpfast.conformal.spec import BandOptions, BandSpec
@@ -50,14 +51,20 @@ class Stream:
         if self.state is not None:
             expect = replace(self.state.spec.schema, listed=self.listed, origin=Schema.origin)
             sample_dim = None
-        samples = gather(pred, truth, expect=expect, sample_dim=sample_dim, **arguments)
-        if arguments.get("weights") is not None and not (
-            samples.schema.meshes and samples.schema.own_weights
-        ):
+        weights = arguments.get("weights")
+        if weights is not None and not (is_list_of_arrays(weights) and is_list_of_arrays(pred)):
             raise ValueError(
                 "here weights is for meshes, as a list with an array for each one in the list "
                 "pred. Give weights that all samples share to Calibrator itself."
             )
+        samples = gather(
+            pred,
+            truth,
+            expect=expect,
+            sample_dim=sample_dim,
+            meshes=weights is not None,
+            **arguments,
+        )
         if isinstance(name := arguments.get("strata"), str):
             check_batch_label(name, samples.by_sample("strata"), samples.form.samples)
         return samples
@@ -164,7 +171,7 @@ class Stream:
             if not broadcasts(placed.shape, (1, *schema.field)):
                 raise ValueError(
                     f"the calibrator's {name} has shape {tuple(placed.shape)}, but the samples "
-                    f"have the {schema.field_in_words()}. Give each sample's own to update instead."
+                    f"have {schema.samples_in_words()}. Give each sample's own to update instead."
                 )
             shared[name] = placed
         return self.options.bind(schema, form, shared)
