@@ -216,6 +216,7 @@ def weight_range(name: str, weights: Tensor) -> tuple[float, float]:
     least, largest = map(float, weights.where(~weights.isnan(), 0.0).aminmax())
     if least < -largest * _ROUNDING or not largest < _MOST_WEIGHT:
         raise ValueError(
-            f"the values of {name} range from {least:g} to {largest:g}. They must be finite and at least 0."
+            f"the values of {name} range from {least:g} to {largest:g}. They must be finite and "
+            "at least 0."
         )
     return least, largest

@@ -160,7 +160,7 @@ def test_a_band_and_a_calibrator_remember_their_members(tmp_path):
     mean, std = members.mean(1), members.std(1)
     cpfast.Calibrator(0.2, max_samples=99).update(Members(members), truth).save(tmp_path / "c.h5")
     calibrator = cpfast.Calibrator.load(tmp_path / "c.h5")
-    with pytest.raises(ValueError, match="ensemble of 5.*ensemble of 4"):
+    with pytest.raises(ValueError, match=r"ensemble of 5.*ensemble of 4"):
         calibrator.update(Members(members[:, :4]), truth)
     with pytest.raises(ValueError, match="members is 5 in the other, but None"):
         cpfast.Calibrator(0.2, max_samples=99).update(mean, truth, scale=std).merge(calibrator)
