@@ -19,7 +19,8 @@ from cpfast.kernels import Intervals, Rank, Reduction, ScoreKind, Source, _cpu, 
 from support.measuring import machine, median_seconds, save
 
 # Rows, columns, and the rank's distance from the top.
-COLUMNS = [(1000, 40960, depth) for depth in (8, 32, 64, 65, 128, 129, 500)]
+COLUMNS = [(1000, 40960, depth) for depth in (8, 32, 64, 65, 500)]
+COLUMNS += [(2048, 16384, 100), (2049, 16384, 100), (10_000, 4096, 500)]
 COLUMNS += [(60, 40960, 3), (200, 655360, 10), (1000, 1024, 50), (500, 4, 25), (2000, 4, 100)]
 COLUMNS += [(1_000_000, cols, 50_000) for cols in (1, 8, 16, 32)] + [(20_000, 64, 20)]
 POOL_SIZES = (512, 2048, 4096, 40960, 2**22)
@@ -76,7 +77,7 @@ def variants(module: Any, operation: str) -> dict[str, dict[str, Any]]:
     found = {name: {"algorithm": name} for name in module.algorithms().get(operation, [])}
     own = {"coverage": ("coverage", "warps"), "reduce_groups": ("reduce", "warps")}
     for name, value in getattr(module, "thresholds", dict)().items():
-        if name.startswith(own.get(operation, ("top", "radix"))):
+        if name.startswith(own.get(operation, ("top", "bisect", "window"))):
             found |= {
                 f"{name}={new}": {"thresholds": {name: new}} for new in (value // 2, value * 2)
             }

@@ -27,10 +27,12 @@ const T& look_up(const std::map<std::string, T>& known, const std::string& name,
                         "'. It has " + names + ".");
 }
 
-inline void require_within(const std::string& name, int64_t value, int64_t most) {
-  if (value >= 1 && value <= most) return;
+inline void require_within(const std::string& name, int64_t value, int64_t most,
+                           int64_t least = 1) {
+  if (value >= least && value <= most) return;
   throw py::value_error("The CUDA planner's " + name + " is " + std::to_string(value) +
-                        ". It must be from 1 to " + std::to_string(most) + ".");
+                        ". It must be from " + std::to_string(least) + " to " +
+                        std::to_string(most) + ".");
 }
 
 inline cuda::Thresholds thresholds_with(const Overrides& overrides) {
@@ -58,8 +60,7 @@ struct CudaBackend {
       cuda::run(args, at(stream));
       return "auto";
     } else {
-      const cuda::Tuning tuning{cuda::current_card().multiprocessors, algorithm,
-                                thresholds_with(overrides)};
+      const cuda::Tuning tuning{cuda::current_card(), algorithm, thresholds_with(overrides)};
       const cuda::Plan plan = cuda::make_plan(cuda::problem_of(args), tuning);
       const Address workspace =
           plan.workspace_bytes ? py::cast<Address>(allocate(plan.workspace_bytes)) : 0;
@@ -82,13 +83,15 @@ inline bool chain_fits(int64_t width, const std::vector<PyStage>& chain) {
 inline py::dict describe_plan(const std::string& operation, int64_t rows, int64_t cols,
                               bool float64, int64_t depth, int64_t group, bool per_row,
                               bool weighted, bool column_major, int multiprocessors,
-                              const std::string& algorithm, const Overrides& overrides) {
+                              int shared_bytes, const std::string& algorithm,
+                              const Overrides& overrides) {
   using namespace py::literals;
   require_within("rows", rows, int64_t{1} << 48);
   require_within("cols", cols, (int64_t{1} << 48) / rows);
   require_within("depth", depth, int64_t{1} << 48);
   require_within("group", group, cols);
   require_within("multiprocessors", multiprocessors, 1 << 16);
+  require_within("shared_bytes", shared_bytes, 1 << 20, 64 << 10);
   if (cols % group) throw py::value_error("The CUDA planner's group must divide cols.");
   const cuda::Problem problem{look_up(cuda::operations_by_name(), operation, "operation"),
                               rows,
@@ -99,15 +102,15 @@ inline py::dict describe_plan(const std::string& operation, int64_t rows, int64_
                               per_row,
                               weighted,
                               column_major};
-  const cuda::Plan plan =
-      cuda::make_plan(problem, {multiprocessors, algorithm, thresholds_with(overrides)});
+  const cuda::Plan plan = cuda::make_plan(
+      problem, {{multiprocessors, shared_bytes}, algorithm, thresholds_with(overrides)});
   const cuda::Grid& grid = plan.grid;
   return py::dict("algorithm"_a = cuda::name_of(plan.algorithm), "blocks"_a = plan.blocks(),
                   "threads"_a = plan.threads, "lanes"_a = grid.lanes,
                   "tile"_a = std::pair(grid.rows.tile, grid.cols.tile),
                   "part"_a = std::pair(grid.rows.part, grid.cols.part), "parts"_a = grid.parts(),
                   "workspace_bytes"_a = plan.workspace_bytes, "shared_bytes"_a = plan.shared_bytes,
-                  "cached"_a = plan.cached, "transposed"_a = plan.transposed);
+                  "sampled"_a = plan.sample_patches > 0, "transposed"_a = plan.transposed);
 }
 
 inline std::map<std::string, std::vector<std::string>> forceable_algorithms() {
@@ -140,7 +143,7 @@ void bind_cuda(py::module_& module) {
   module.def("plan", describe_plan, "operation"_a, "rows"_a, "cols"_a, py::kw_only(),
              "float64"_a = false, "depth"_a = 1, "group"_a = 1, "per_row"_a = false,
              "weighted"_a = false, "column_major"_a = false, "multiprocessors"_a = 132,
-             "algorithm"_a = "auto", "thresholds"_a = Overrides{});
+             "shared_bytes"_a = 227 << 10, "algorithm"_a = "auto", "thresholds"_a = Overrides{});
   module.def("algorithms", forceable_algorithms);
   module.def("thresholds", default_thresholds);
   module.def("obstacle", cuda::obstacle, "index"_a);

@@ -1,6 +1,8 @@
 // How work is dealt out to threads: the numbers that the planner and the kernels must agree on.
 #pragma once
 
+#include <math.h>
+
 #include "core/lanes.h"
 
 namespace cpfast::cuda {
@@ -18,20 +20,21 @@ constexpr int kPieceBytes = 16;
 
 // The top kernels have a thread for each cell of a tile, and hold up to kTopBytes for it.
 constexpr int kTopBlock = 128;
-constexpr int kTopBytes = 512;
+constexpr int kTopBytes = 256;
+
+// A multiprocessor holds this many bisect or window blocks, so one reads while another searches.
+constexpr int kSelectBlocks = 2;
+
+// Each of the lanes that share a column in a bisect kernel holds up to this many patches' worth.
+constexpr int kBisectPatches = 6;
+
+// A bisect tile lies in lines of this many columns of a patch: one for each thread, and gaps.
+constexpr int kBisectLine = kBlock + 32;
 
 constexpr int kBins = 256;
-// A word of padding after every 8 bins and after every histogram spreads a warp over the banks.
-constexpr int kHistogramWords = kBins + kBins / 8 + 1;
-constexpr int kMaxTilePools = 32;
-// A radix tile of several groups is at most this wide.
-constexpr int kMaxSharedTileCols = 512;
-
-// How far the radix selection of one pool has come.
-struct RadixState {
-  uint64_t prefix;  // the digits found
-  int64_t rank;     // among the scores with that prefix; 0 if no score has the rank
-};
+constexpr int kLists = 32;  // and so the most pools of a tile
+// A tile of several groups is at most this wide.
+constexpr int kMaxTileCols = 128;
 
 // An axis is cut into tiles, which hold whole results, and a tile into parts, whose results must
 // be merged.
@@ -52,16 +55,40 @@ struct Grid {
   CPFAST_INLINE int64_t teams() const { return tiles() * parts(); }
 };
 
-// Where a radix block keeps what, as offsets into its shared memory. The states come first.
-struct RadixLayout {
-  int low, high;  // the words of the histograms; there are no high ones without weights
-  int keys;       // the scores of the tile, if they are cached
+// The size of a Tally; see window_search.cuh.
+CPFAST_INLINE constexpr int tally_bytes(int key_bytes, int weight_bytes) {
+  return (kBins + 4) * weight_bytes + (key_bytes == 4 ? 32 : 48);
+}
+
+// Where a window block keeps what, as offsets into its shared memory: the lists' lengths, a Tally
+// for each slot, and a store of `patches` for each thread.
+struct WindowLayout {
+  int tally_size, keys, weights, end;
+
+  CPFAST_INLINE WindowLayout(int key_bytes, bool weighted, int slots, int patches)
+      : tally_size(tally_bytes(key_bytes, weighted ? 8 : 4)),
+        keys(tally(slots)),
+        weights(keys + patches * kBlock * kPieces * kPieceBytes),
+        end(weights + (weighted ? (weights - keys) / key_bytes * 8 : 0)) {}
+
+  // Neighbouring lanes are four slots apart, and the padding puts their bins in different banks.
+  CPFAST_INLINE int tally(int slot) const {
+    return kLists * 4 + slot * tally_size + (slot >> 2) * kPieceBytes;
+  }
 };
 
-CPFAST_INLINE RadixLayout radix_layout(int pools, bool weighted) {
-  const int low = kMaxTilePools * sizeof(RadixState);
-  const int bytes = (pools * kHistogramWords * 4 + kPieceBytes - 1) / kPieceBytes * kPieceBytes;
-  return {low, low + bytes, low + (weighted ? 2 : 1) * bytes};
+// The mean square of weights over their squared mean, as a sample assumes it: that of a sphere's.
+constexpr float kWeightSpread = 1.25f;
+
+// How many entries of a pool a sample draws side by side.
+inline int64_t sample_cluster(int64_t group, int64_t width, bool several_groups) {
+  return several_groups ? group : lesser(group, width);
+}
+
+// How far from its expected place in a sample a rank may fall, but for one pool in a million. The
+// variance is that of independent draws, and each cluster counts as one.
+CPFAST_INLINE float sample_margin(float variance, float cluster) {
+  return 5 * sqrtf(variance * cluster) + 3 * cluster;
 }
 
 }  // namespace cpfast::cuda

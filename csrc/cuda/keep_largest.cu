@@ -12,8 +12,8 @@ class InMemory {
   static constexpr int sorted = kMaxSorted<C>;
 
   // A thread past the last column queues nothing, and so never touches `kept`.
-  CPFAST_DEVICE InMemory(const KeepLargestArgs& args, int64_t col)
-      : kept_(static_cast<C*>(args.kept) + col),
+  CPFAST_DEVICE InMemory(const KeepLargestArgs& args, C* kept, int64_t col)
+      : kept_(kept),
         cols_(args.source.cols),
         depth_(args.depth),
         least_(col < cols_ ? key_at(depth_ - 1) : Limits<C>::key_max) {}
@@ -48,27 +48,54 @@ class InMemory {
   KeyOf<C> least_;
 };
 
+// A split has two stages. In the first, each part fills a list and a count of its own, which are
+// [parts, depth, cols] and [parts, cols]. The second takes those lists as its source.
+struct KeepStage {
+  bool starts_empty;
+  const int64_t* counts;  // of the parts that the source stands for, or null
+  int64_t parts;
+};
+
 template <class C>
 __global__ void __launch_bounds__(kTopBlock)
-    keep_largest_kernel(const KeepLargestArgs args, const Candidates candidates, const Grid grid) {
+    keep_largest_kernel(const KeepLargestArgs args, const KeepStage stage, const Grid grid) {
   const Team team = block_team_of(grid);
-  const int64_t col = team.cols.begin + threadIdx.x;
-  InMemory<C> keeper(args, col);
-  const int64_t streamed = stream_largest<C, AnyReader<C>>(candidates.source, team, keeper);
-  if (col < grid.cols.size) args.counts[col] += observed_in(candidates, col, streamed);
+  const int64_t cols = grid.cols.size, col = team.cols.begin + threadIdx.x;
+  C* const kept = static_cast<C*>(args.kept) + team.part * args.depth * cols + col;
+  if (stage.starts_empty && col < cols) {
+    for (int64_t i = 0; i < args.depth; ++i) kept[i * cols] = not_a_number<OneLane<C>>();
+  }
+  InMemory<C> keeper(args, kept, col);
+  const int64_t streamed = stream_largest<C, AnyReader<C>>(args.source, team, keeper);
+  if (col >= cols) return;
+  int64_t observed = stage.counts ? 0 : streamed;
+  for (int64_t part = 0; part < stage.parts; ++part) observed += stage.counts[part * cols + col];
+  int64_t& count = args.counts[team.part * cols + col];
+  count = observed + (stage.starts_empty ? 0 : count);
+}
+
+void run_stage(const KeepLargestArgs& args, const KeepStage& stage, const Grid& grid,
+               void* stream) {
+  visit_compute(args.source.compute, [&](auto zero) {
+    using C = decltype(zero);
+    launch({"keep_largest", grid.teams(), kTopBlock, sizeof(TopShared<C, InMemory<C>::sorted>)},
+           stream, keep_largest_kernel<C>, args, stage, grid);
+  });
 }
 
 }  // namespace
 
 void run(const KeepLargestArgs& args, const Job& job) {
-  const Candidates candidates = shortlist(args.source, job);
-  const Source& source = candidates.source;
-  const Grid grid = top_grid(source.rows, source.cols, source.rows);
-  visit_compute(source.compute, [&](auto zero) {
-    using C = decltype(zero);
-    launch({"keep_largest", grid.teams(), kTopBlock, sizeof(TopShared<C, InMemory<C>::sorted>)},
-           job.stream, keep_largest_kernel<C>, args, candidates, grid);
-  });
+  const Grid& grid = job.plan.grid;
+  if (job.plan.algorithm == Algorithm::top) return run_stage(args, {}, grid, job.stream);
+  const int64_t parts = grid.parts(), rows = parts * args.depth, cols = args.source.cols;
+  int64_t* const counts = static_cast<int64_t*>(job.workspace);
+  void* const lists = counts + parts * cols;
+  run_stage({args.source, args.depth, lists, counts}, {true, nullptr, 0}, grid, job.stream);
+  const DType compute = args.source.compute;
+  const Source listed{rows, cols, compute, Score::value, {lists, compute, cols, 1}, {}, {}, {}, {}};
+  run_stage({listed, args.depth, args.kept, args.counts}, {false, counts, parts},
+            top_grid(rows, cols, rows), job.stream);
 }
 
 }  // namespace cpfast::cuda

@@ -116,9 +116,14 @@ CPFAST_DEVICE bool are_aligned(const char* first, int64_t step, unsigned bytes) 
 
 // Stops the compiler from moving what is computed from `value` out of a loop. Offsets into every
 // operand, present or not, would otherwise hold registers throughout.
-CPFAST_DEVICE int64_t unhoisted(int64_t value) {
+template <class T>
+CPFAST_DEVICE T unhoisted(T value) {
 #ifdef __CUDA_ARCH__
-  asm volatile("" : "+l"(value));
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
 #endif
   return value;
 }
@@ -211,12 +216,11 @@ CPFAST_DEVICE Values<C, pieces> widen(const Matrix& matrix, const Fetched<pieces
   return values;
 }
 
-// Truths that are NaN wherever they are masked or outside the patch.
+// Makes truths NaN wherever they are masked or outside the patch.
 template <class C, int pieces>
-CPFAST_DEVICE Values<C, pieces> widen_truth(const Matrix& truth, const Fetched<pieces>& bits,
-                                            const Matrix& mask, const Fetched<pieces>& mask_bits,
-                                            const Patch<C, pieces>& patch) {
-  Values<C, pieces> values = widen<C>(truth, bits);
+CPFAST_DEVICE Values<C, pieces> observed_only(Values<C, pieces> values, const Matrix& mask,
+                                              const Fetched<pieces>& mask_bits,
+                                              const Patch<C, pieces>& patch) {
   const auto keep_only = [&](auto counts) {
     for_each_entry<C, pieces>([&](int i, int j) {
       if (!counts(i, j)) values(i, j) = not_a_number<OneLane<C>>();
@@ -228,6 +232,13 @@ CPFAST_DEVICE Values<C, pieces> widen_truth(const Matrix& truth, const Fetched<p
     keep_only([&](int i, int j) { return patch.has(i, j); });
   }
   return values;
+}
+
+template <class C, int pieces>
+CPFAST_DEVICE Values<C, pieces> widen_truth(const Matrix& truth, const Fetched<pieces>& bits,
+                                            const Matrix& mask, const Fetched<pieces>& mask_bits,
+                                            const Patch<C, pieces>& patch) {
+  return observed_only(widen<C>(truth, bits), mask, mask_bits, patch);
 }
 
 // Reads a contiguous array with a value for each column.

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/device.h"
 #include "cuda/grid.h"
 
 namespace cpfast::cuda {
@@ -22,14 +23,14 @@ enum class Operation {
 };
 
 // A split algorithm cuts each tile into parts for separate teams, and merges their results.
-enum class Algorithm { direct, split, top, top_split, radix, radix_split };
+enum class Algorithm { direct, split, top, top_split, bisect, window, window_split };
 
 struct Problem {
   Operation operation;
   int64_t rows;
   int64_t cols;
   DType compute = DType::float64;
-  int64_t depth = 1;  // how many of a column's largest scores hold the answer
+  int64_t depth = 1;  // how many of a column's or a pool's largest scores hold the answer
   int64_t group = 1;
   bool per_row = false;
   bool weighted = false;
@@ -37,21 +38,22 @@ struct Problem {
 };
 
 struct Thresholds {
-  int64_t top_max_depth = 128;
-  // With fewer cells, most threads of a top block idle, which matters once columns are long.
-  int64_t top_min_cols = 32;
-  int64_t top_narrow_max_rows = 1024;
+  // `select` takes a top kernel if each multiprocessor gets this many cells.
+  int64_t top_cols_per_sm = 128;
+  // Longer columns are quicker to sample than to bisect.
+  int64_t bisect_max_rows = 2048;
   // A top block keeps 16 KiB of loads in flight, and a multiprocessor needs about 32.
   int64_t top_blocks_per_sm = 2;
   // Rows of a part for each score that it hands on, which bounds the traffic of the merge.
   int64_t top_rows_per_kept = 8;
   // A shorter part saves less than the second launch costs.
   int64_t top_part_rows = 128;
-  int64_t radix_blocks_per_sm = 4;
-  // Splitting costs two launches a digit, which a tile of fewer parts than two does not repay.
-  int64_t radix_part_entries = 16384;
-  // The narrowest tile, in bytes of a row, that is worth having in order to cache its scores.
-  int64_t radix_min_tile_bytes = 32;
+  // One block takes as long over a tile of this size as the launches of a split do.
+  int64_t window_split_entries = 131072;
+  // The narrowest tile, in bytes of a row.
+  int64_t window_min_tile_bytes = 32;
+  // A sample takes one entry in this many, as far as the store holds them.
+  int64_t window_sample_step = 10;
   int64_t warps_per_sm = 32;
   int64_t coverage_part_rows = 32;
   int64_t gaussian_part_entries = 1024;
@@ -60,7 +62,7 @@ struct Thresholds {
 };
 
 struct Tuning {
-  int multiprocessors;
+  Card card;
   // Ignored where the operation lacks it or it cannot serve the shape.
   std::string algorithm = "auto";
   Thresholds thresholds = {};
@@ -72,12 +74,15 @@ struct Plan {
   int threads = kBlock;
   int64_t workspace_bytes = 0;
   int64_t depth = 0;  // top: the scores that a column keeps
-  // radix
+  // bisect and window
   int shared_bytes = 0;
-  int tile_pools = 0;
-  bool cached = false;      // the scores stay in shared memory between digits
+  int slots = 0;            // for the columns or pools of a tile
+  int store_patches = 0;    // for each thread
+  int sample_patches = 0;   // the same; none if the store holds the whole tile
   bool transposed = false;  // the grid is that of the transposed source
 
+  // Whether the slots share the block's one team.
+  bool side_by_side() const { return slots > 1 && grid.lanes == threads; }
   int64_t blocks() const { return ceil_div(grid.teams(), threads / grid.lanes); }
 };
 

@@ -25,6 +25,9 @@ Problem problem_of(const SelectArgs& args) {
 
 Problem problem_of(const SelectPooledArgs& args) {
   Problem problem = shaped_like(Operation::select_pooled, args.source, args.group);
+  // Ranks that lie on the device are planned for as medians, whose windows are the widest.
+  const int64_t size = args.group * (args.per_row ? 1 : args.source.rows);
+  problem.depth = args.ranks ? size : greater<int64_t>(size + 1 - rank_among(args.rank, size), 1);
   problem.per_row = args.per_row;
   problem.weighted = args.cell_weights || args.row_weights;
   return problem;
@@ -59,16 +62,17 @@ Problem problem_of(const GaussianSumsArgs& args) {
 }
 
 const char* name_of(Algorithm algorithm) {
-  constexpr const char* names[] = {"direct", "split", "top", "top_split", "radix", "radix_split"};
+  constexpr const char* names[] = {"direct", "split",  "top",         "top_split",
+                                   "bisect", "window", "window_split"};
   return names[static_cast<int>(algorithm)];
 }
 
 std::vector<Algorithm> algorithms_of(Operation operation) {
   switch (operation) {
     case Operation::select:
-      return {Algorithm::top, Algorithm::top_split, Algorithm::radix, Algorithm::radix_split};
+      return {Algorithm::top, Algorithm::bisect, Algorithm::window, Algorithm::window_split};
     case Operation::select_pooled:
-      return {Algorithm::radix, Algorithm::radix_split};
+      return {Algorithm::window, Algorithm::window_split};
     case Operation::keep_largest:
       return {Algorithm::top, Algorithm::top_split};
     case Operation::coverage:
@@ -96,15 +100,14 @@ const std::map<std::string, Operation>& operations_by_name() {
 
 const std::map<std::string, int64_t Thresholds::*>& thresholds_by_name() {
   static const std::map<std::string, int64_t Thresholds::*> thresholds = {
-      {"top_max_depth", &Thresholds::top_max_depth},
-      {"top_min_cols", &Thresholds::top_min_cols},
-      {"top_narrow_max_rows", &Thresholds::top_narrow_max_rows},
+      {"top_cols_per_sm", &Thresholds::top_cols_per_sm},
+      {"bisect_max_rows", &Thresholds::bisect_max_rows},
       {"top_blocks_per_sm", &Thresholds::top_blocks_per_sm},
       {"top_rows_per_kept", &Thresholds::top_rows_per_kept},
       {"top_part_rows", &Thresholds::top_part_rows},
-      {"radix_blocks_per_sm", &Thresholds::radix_blocks_per_sm},
-      {"radix_part_entries", &Thresholds::radix_part_entries},
-      {"radix_min_tile_bytes", &Thresholds::radix_min_tile_bytes},
+      {"window_split_entries", &Thresholds::window_split_entries},
+      {"window_min_tile_bytes", &Thresholds::window_min_tile_bytes},
+      {"window_sample_step", &Thresholds::window_sample_step},
       {"warps_per_sm", &Thresholds::warps_per_sm},
       {"coverage_part_rows", &Thresholds::coverage_part_rows},
       {"gaussian_part_entries", &Thresholds::gaussian_part_entries},

@@ -1,6 +1,8 @@
 // The scores of a patch, as keys.
 #pragma once
 
+#include <math.h>
+
 #include "core/score.h"
 #include "cuda/patch.cuh"
 
@@ -61,6 +63,67 @@ CPFAST_DEVICE Values<KeyOf<C>> keys_of(const Source& source, const Patch<C>& pat
 template <class C>
 CPFAST_DEVICE Values<KeyOf<C>> keys_of(const Source& source, const Patch<C>& patch) {
   return keys_of(source, patch, fetch(source, patch));
+}
+
+// Whether the score is the absolute error, of operands in the compute type whose rows lie in whole,
+// aligned pieces. That is the usual case, and needs no work for dtypes or strides.
+inline bool is_lean(const Source& source) {
+  const int64_t width = kPieceBytes / element_size(source.compute);
+  const auto in_pieces = [&](const Matrix& matrix, DType dtype) {
+    return !matrix.data ||
+           (matrix.dtype == dtype && matrix.col_stride == 1 && matrix.row_stride % width == 0 &&
+            reinterpret_cast<uintptr_t>(matrix.data) % (width * element_size(dtype)) == 0);
+  };
+  return source.score == Score::absolute && source.cols % width == 0 &&
+         in_pieces(source.truth, source.compute) && in_pieces(source.pred, source.compute) &&
+         in_pieces(source.scale, source.compute) && in_pieces(source.mask, DType::boolean);
+}
+
+// score_key for the unscaled absolute error, in an instruction fewer: fmin turns NaN into +inf.
+template <class C>
+CPFAST_DEVICE KeyOf<C> error_key(C truth, C pred) {
+  const C error = fmin(fabs(pred - truth), infinity<OneLane<C>>());
+  return truth == truth ? bit_cast<KeyOf<C>>(error) : missing_key<OneLane<C>>();
+}
+
+// The next two are for a source that is_lean, and a patch whose first piece is inside.
+
+template <int size, class C>
+CPFAST_DEVICE Fetched<> fetch_lean(const Matrix& matrix, const Patch<C>& patch) {
+  const char* address = static_cast<const char*>(matrix.data) +
+                        (patch.row * matrix.row_stride + unhoisted(patch.col)) * size;
+  const int64_t step = (patch.row_step * matrix.row_stride + patch.col_step) * size;
+  Fetched<> bits;
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    // In place of a piece that is outside, the one before is read again.
+    if (i > 0 && patch.has(i, 0)) address += step;
+    bits.piece[i] = load_aligned<size * kWidth<C>>(address);
+  }
+  return bits;
+}
+
+template <class C>
+CPFAST_DEVICE Values<KeyOf<C>> lean_keys_of(const Source& source, const Patch<C>& patch) {
+  const auto read = [&](const Matrix& matrix) {
+    return bit_cast<Values<C>>(fetch_lean<sizeof(C)>(matrix, patch));
+  };
+  Values<C> truth = read(source.truth);
+  const Values<C> pred = read(source.pred);
+  const auto keys_by = [&](auto key_of) {
+    if (source.mask.data)
+      truth = observed_only(truth, source.mask, fetch_lean<1>(source.mask, patch), patch);
+    truth = observed_only(truth, {}, {}, patch);
+    Values<KeyOf<C>> keys;
+    for_each_entry<C>([&](int i, int j) { keys(i, j) = key_of(truth(i, j), i, j); });
+    return keys;
+  };
+  if (!source.scale.data)
+    return keys_by([&](C truth, int i, int j) { return error_key(truth, pred(i, j)); });
+  const Values<C> scale = read(source.scale);
+  return keys_by([&](C truth, int i, int j) {
+    return score_key<OneLane<C>, Score::absolute, true>(truth, pred(i, j), 0, scale(i, j));
+  });
 }
 
 }  // namespace cpfast::cuda

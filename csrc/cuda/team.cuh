@@ -65,21 +65,37 @@ struct Sum {
   }
 };
 
+// One instruction for a count, where the compiler would add and then choose.
+template <class T>
+CPFAST_DEVICE void add_if(bool condition, T& sum, T term) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p add.u32 %0, %0, %2; }"
+        : "+r"(sum)
+        : "r"(unsigned{condition}), "r"(term));
+    return;
+  }
+#endif
+  if (condition) sum += term;
+}
+
 // Combines each run of `lanes` lanes in a fixed order. The whole warp must call it.
 template <class T, class Combine>
 CPFAST_DEVICE T combine_lanes(T value, int lanes, Combine combine) {
-  for (int flip = 1; flip < lanes; flip *= 2) {
+#pragma unroll
+  for (int flip = 1; flip < kWarp; flip *= 2) {
+    if (flip >= lanes) break;
     value = combine(value, __shfl_xor_sync(kAllLanes, value, flip));
   }
   return value;
 }
 
 // The sum of `value` over this lane and the `reach` lanes before it. The lanes must fall into
-// runs, with `reach` counting up from 0 in each. The whole warp must call it.
-template <class T>
+// runs, with `reach` counting up from 0 in each, of at most `longest`. The whole warp must call it.
+template <int longest = kWarp, class T>
 CPFAST_DEVICE T running_sum(T value, int reach) {
 #pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
+  for (int distance = 1; distance < longest; distance *= 2) {
     const T before = __shfl_up_sync(kAllLanes, value, distance);
     if (distance <= reach) value += before;
   }

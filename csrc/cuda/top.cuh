@@ -7,7 +7,6 @@
 #pragma once
 
 #include "core/network.h"
-#include "cuda/top.h"
 #include "cuda/top_readers.cuh"
 
 namespace cpfast::cuda {
@@ -86,15 +85,6 @@ CPFAST_DEVICE int64_t stream_largest(const Source& source, const Team& team, Kee
 #pragma unroll 1
     while (__syncthreads_or(queued >= too_many)) drain(shared, queued, keeper);
   } while (more);
-  return observed;
-}
-
-CPFAST_DEVICE int64_t observed_in(const Candidates& candidates, int64_t col, int64_t streamed) {
-  if (!candidates.counts) return streamed;
-  int64_t observed = 0;
-  for (int64_t part = 0; part < candidates.parts; ++part) {
-    observed += candidates.counts[part * candidates.source.cols + col];
-  }
   return observed;
 }
 

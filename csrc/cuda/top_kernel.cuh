@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/rank.h"
+#include "cuda/select.h"
 #include "cuda/top.cuh"
 
 namespace cpfast::cuda {
@@ -27,30 +28,17 @@ struct InRegisters {
   }
 };
 
-// Blocks that a multiprocessor must hold at once, which caps a thread at 128, 168 or 255 registers.
-template <class C>
-constexpr int resident_blocks(int capacity) {
-  const size_t kept_bytes = capacity * sizeof(C);
-  return capacity <= 16 && sizeof(C) == 4 ? 4 : kept_bytes <= 256 ? 3 : 2;
-}
-
+// Three blocks to a multiprocessor leave a thread 168 registers.
 template <class C, class Reader, int capacity>
-__global__ void __launch_bounds__(kTopBlock, resident_blocks<C>(capacity))
-    top_kernel(const __grid_constant__ TopArgs args, const Grid grid) {
+__global__ void __launch_bounds__(kTopBlock, 3)
+    top_kernel(const __grid_constant__ SelectArgs args, const Grid grid) {
   const Team team = block_team_of(grid);
   InRegisters<C, capacity> keeper;
-  const int64_t streamed = stream_largest<C, Reader>(args.candidates.source, team, keeper);
+  const int64_t count = stream_largest<C, Reader>(args.source, team, keeper);
   const int64_t cols = grid.cols.size, col = team.cols.begin + threadIdx.x;
   if (col >= cols) return;
-  const int64_t count = observed_in(args.candidates, col, streamed);
-  args.counts[team.part * cols + col] = count;
-  C* const values = static_cast<C*>(args.values) + team.part * args.depth * cols + col;
-  if (args.rank_count == 0) {
-#pragma unroll
-    for (int i = 0; i < capacity; ++i) {
-      if (i < args.depth) values[i * cols] = from_key<OneLane<C>>(keeper.kept[i]);
-    }
-  }
+  args.counts[col] = count;
+  C* const values = static_cast<C*>(args.values) + col;
 #pragma unroll 1
   for (int i = 0; i < args.rank_count; ++i) {
     const int64_t above = count - rank_among(args.ranks[i], count);
@@ -59,15 +47,15 @@ __global__ void __launch_bounds__(kTopBlock, resident_blocks<C>(capacity))
   }
 }
 
-// Launches the smallest kernel that holds args.depth scores.
+// Launches the smallest kernel that holds the plan's depth.
 template <class C, class Reader, int capacity = 8>
-void launch_top(const TopArgs& args, const Grid& grid, void* stream) {
+void launch_top(const SelectArgs& args, const Job& job) {
   if constexpr (capacity * sizeof(C) < kTopBytes) {
-    if (args.depth > capacity) return launch_top<C, Reader, 2 * capacity>(args, grid, stream);
+    if (job.plan.depth > capacity) return launch_top<C, Reader, 2 * capacity>(args, job);
   }
   using Shared = TopShared<C, InRegisters<C, capacity>::sorted>;
-  launch({"top", grid.teams(), kTopBlock, sizeof(Shared)}, stream, top_kernel<C, Reader, capacity>,
-         args, grid);
+  launch(launch_of("top", job.plan, sizeof(Shared)), job.stream, top_kernel<C, Reader, capacity>,
+         args, job.plan.grid);
 }
 
 }  // namespace cpfast::cuda

@@ -3,8 +3,8 @@
 
 namespace cpfast::cuda {
 
-void launch_lean_top(const TopArgs& args, const Grid& grid, void* stream) {
-  launch_top<float, LeanReader>(args, grid, stream);
+void select_lean_top(const SelectArgs& args, const Job& job) {
+  launch_top<float, LeanReader>(args, job);
 }
 
 }  // namespace cpfast::cuda

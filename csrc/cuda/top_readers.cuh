@@ -4,8 +4,6 @@
 // `advance` fetches the next and says whether there was one. `row` is the thread's within a batch.
 #pragma once
 
-#include <math.h>
-
 #include "cuda/source.cuh"
 
 namespace cpfast::cuda {
@@ -46,19 +44,12 @@ class AnyReader {
 // For the absolute error of float32 rows that lie in whole, aligned pieces. The loop meets no edge:
 // the incomplete batch comes first, and a thread past the last column reads the last piece again.
 class LeanReader {
-  using L = OneLane<float>;
   static constexpr int batch = kBatchRows<float>;
 
  public:
   static bool serves(const Source& source) {
-    const auto in_pieces = [](const Matrix& matrix) {
-      return matrix.dtype == DType::float32 && matrix.col_stride == 1 &&
-             matrix.row_stride % kWidth<float> == 0 &&
-             reinterpret_cast<uintptr_t>(matrix.data) % kPieceBytes == 0;
-    };
-    return source.score == Score::absolute && !source.scale.data && !source.mask.data &&
-           source.cols % kWidth<float> == 0 && source.rows <= INT32_MAX &&
-           in_pieces(source.truth) && in_pieces(source.pred);
+    return is_lean(source) && source.compute == DType::float32 && !source.scale.data &&
+           !source.mask.data && source.rows <= INT32_MAX;
   }
 
   CPFAST_DEVICE LeanReader(const Source& source, const Span& rows, int row, int64_t col)
@@ -80,10 +71,8 @@ class LeanReader {
   CPFAST_DEVICE Values<int32_t> keys() const {
     Values<int32_t> keys;
     for_each_entry<float>([&](int i, int j) {
-      const float truth = bit_cast<float>(pending_.truth(i, j));
-      // The key of score_key in an instruction fewer, since fminf turns a NaN into the infinity.
-      const float error = fminf(fabsf(bit_cast<float>(pending_.pred(i, j)) - truth), infinity<L>());
-      keys(i, j) = truth == truth ? bit_cast<int32_t>(error) : missing_key<L>();
+      keys(i, j) =
+          error_key(bit_cast<float>(pending_.truth(i, j)), bit_cast<float>(pending_.pred(i, j)));
     });
     return keys;
   }

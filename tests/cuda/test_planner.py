@@ -20,7 +20,7 @@ OPERATIONS = [
     "gaussian_sums",
 ]
 GROUPED = {"select_pooled", "reduce_groups", "coverage", "gaussian_sums"}
-ALGORITHMS = ["auto", "direct", "split", "top", "top_split", "radix", "radix_split"]
+ALGORITHMS = ["auto", "direct", "split", "top", "top_split", "bisect", "window", "window_split"]
 
 
 @pytest.fixture
@@ -33,13 +33,15 @@ def plan(emulated):
     [
         (60, 40_960, {"depth": 3}, "top"),
         (1000, 40_960, {"depth": 50}, "top"),
-        (1000, 655_360, {"depth": 100}, "top"),
-        (1000, 655_360, {"depth": 100, "float64": True}, "radix"),
-        (1000, 40_960, {"depth": 500}, "radix"),
-        (10_000, 1024, {"depth": 10}, "top_split"),
-        (10**7, 3, {"depth": 10}, "radix_split"),
-        (10**7, 64, {"depth": 10**5}, "radix_split"),
-        (100, 1, {"depth": 5}, "top"),
+        (1000, 655_360, {"depth": 65}, "bisect"),
+        (1000, 655_360, {"depth": 50, "float64": True}, "bisect"),
+        (1000, 40_960, {"depth": 500}, "bisect"),
+        (1000, 1024, {"depth": 50}, "bisect"),
+        (100, 1, {"depth": 5}, "bisect"),
+        (2579, 15_872, {"depth": 129}, "window"),
+        (10_000, 4096, {"depth": 500}, "window"),
+        (10**7, 3, {"depth": 10}, "window_split"),
+        (10**7, 64, {"depth": 10**5}, "window_split"),
     ],
 )
 def test_selection_regimes(plan, rows, cols, options, algorithm):
@@ -48,33 +50,35 @@ def test_selection_regimes(plan, rows, cols, options, algorithm):
 
 def test_every_algorithm_can_be_forced(emulated):
     for operation, algorithms in emulated.algorithms().items():
-        for rows, cols in [(1, 1), (100, 7), (10**5, 1000)]:
+        for rows, cols in [(1, 1), (100, 7), (1500, 1000)]:
             for algorithm in algorithms:
                 chosen = emulated.plan(operation, rows, cols, algorithm=algorithm)
                 assert chosen["algorithm"] == algorithm
 
 
 def test_an_algorithm_that_cannot_serve_is_replaced(plan):
-    assert plan("select", 1000, 10**5, depth=129, algorithm="top")["algorithm"] == "radix"
-    assert plan("select", 2**33, 1, algorithm="radix")["algorithm"] == "radix_split"
-    assert plan("select", 10, 2**24, algorithm="radix_split")["algorithm"] == "radix"
-    assert plan("keep_largest", 10**5, 8, depth=136, algorithm="top_split")["algorithm"] == "top"
-    assert plan("scores", 10, 10, algorithm="radix")["algorithm"] == "direct"
+    assert plan("select", 1000, 10**5, depth=65, algorithm="top")["algorithm"] == "bisect"
+    assert plan("select", 3073, 4096, algorithm="bisect")["algorithm"] == "window"
+    assert plan("select", 2**33, 1, algorithm="window")["algorithm"] == "window_split"
+    assert plan("select", 10, 2**24, algorithm="window_split")["algorithm"] == "window"
+    assert plan("scores", 10, 10, algorithm="window")["algorithm"] == "direct"
 
 
 def test_thresholds_can_be_overridden(plan):
-    shape = ("select", 1000, 40_960)
-    assert plan(*shape, depth=50, thresholds={"top_max_depth": 32})["algorithm"] == "radix"
-    assert plan(*shape, depth=50, thresholds={"top_blocks_per_sm": 4})["parts"] == 2
+    shape = (1000, 40_960)
+    fewer = {"top_cols_per_sm": 1000}
+    assert plan("select", *shape, depth=50, thresholds=fewer)["algorithm"] == "bisect"
+    assert plan("keep_largest", *shape, depth=56, thresholds={"top_blocks_per_sm": 4})["parts"] == 2
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"thresholds": {"depth": 1}}, "no threshold 'depth'.*top_max_depth"),
+        ({"thresholds": {"depth": 1}}, "no threshold 'depth'.*top_cols_per_sm"),
         ({"thresholds": {"warps_per_sm": 0}}, "warps_per_sm is 0"),
         ({"group": 3}, "group must divide cols"),
         ({"depth": 0}, "depth is 0"),
+        ({"shared_bytes": 1000}, "shared_bytes is 1000"),
     ],
 )
 def test_bad_requests_are_refused(plan, options, message):
@@ -82,10 +86,9 @@ def test_bad_requests_are_refused(plan, options, message):
         plan("select", 10, 10, **options)
 
 
-def test_a_median_of_a_thousand_samples_reads_them_once(plan):
-    chosen = plan("select", 1000, 40_960, depth=500)
-    assert chosen["cached"]
-    assert chosen["tile"] == (1000, 8)
+def test_only_a_pool_that_does_not_fit_in_shared_memory_is_sampled(plan):
+    for cols, sampled in [(16_384, False), (40_960, True)]:
+        assert plan("select_pooled", 1000, cols, group=cols, per_row=True)["sampled"] == sampled
 
 
 def test_the_order_of_a_group_sum_ignores_the_batch_and_the_device(plan):
@@ -97,7 +100,7 @@ def test_the_order_of_a_group_sum_ignores_the_batch_and_the_device(plan):
         assert len({(p["lanes"], p["part"], p["parts"]) for p in plans}) == 1
 
 
-def assert_launchable(chosen, operation, rows, cols):
+def assert_launchable(chosen, operation, rows, cols, shared_bytes=227 << 10):
     if chosen["transposed"]:
         rows, cols = cols, rows
     (tile_rows, tile_cols), (part_rows, part_cols) = chosen["tile"], chosen["part"]
@@ -106,8 +109,8 @@ def assert_launchable(chosen, operation, rows, cols):
     assert chosen["parts"] == parts
     assert chosen["blocks"] == -(-teams * chosen["lanes"] // chosen["threads"])
     assert 0 < chosen["blocks"] < 2**31
-    assert chosen["shared_bytes"] <= 48 * 1024
-    if chosen["algorithm"].startswith("radix") or operation == "gaussian_sums":
+    assert chosen["shared_bytes"] <= shared_bytes
+    if chosen["algorithm"].startswith("window") or operation == "gaussian_sums":
         assert part_rows * part_cols < 2**32, "a block's counters would wrap"
     assert (chosen["workspace_bytes"] > 0) == chosen["algorithm"].endswith("split")
 
@@ -143,6 +146,7 @@ def shapes(draw, most=2**33):
         {
             "algorithm": st.sampled_from(ALGORITHMS),
             "depth": st.integers(1, 200),
+            "shared_bytes": st.sampled_from([64 << 10, 99 << 10, 163 << 10, 227 << 10]),
             "multiprocessors": st.integers(1, 200),
             **dict.fromkeys(["float64", "per_row", "weighted", "column_major"], st.booleans()),
         }
@@ -154,4 +158,4 @@ def test_every_plan_can_be_launched(emulated, operation, shape, options):
     chosen = emulated.plan(
         operation, rows, cols, group=group if operation in GROUPED else 1, **options
     )
-    assert_launchable(chosen, operation, rows, cols)
+    assert_launchable(chosen, operation, rows, cols, options["shared_bytes"])

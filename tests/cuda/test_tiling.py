@@ -168,24 +168,33 @@ def selection(ranks):
     return call
 
 
-@pytest.mark.parametrize("algorithm", ["top", "top_split"])
-@pytest.mark.parametrize("depth", [1, 8, 9, 17, 33, 64, 65, 128])
-def test_top_at_every_capacity(compare, algorithm, depth):
+@pytest.mark.parametrize("depth", [1, 8, 9, 17, 32, 33, 64])
+def test_top_at_every_capacity(compare, depth):
     rows = 2 * depth + 75
     ranks = [(0, 0, rows + 1 - depth, rows), (0, 1, 99, 100), (0, 0, 1, 1)]
-    compare(selection(ranks), rows, 132 if depth < 10 else 12, algorithm)
+    compare(selection(ranks), rows, 132 if depth < 10 else 12, "top")
 
 
-@pytest.mark.parametrize("algorithm", ["radix", "radix_split"])
-@pytest.mark.parametrize(("rows", "cols"), [(1, 3), (40, 35), (600, 12), (1100, 9), (9000, 1)])
-def test_radix(compare, algorithm, rows, cols):
+# Each number of lanes to a column, and of patches to a lane.
+BISECTED = [(1, 3), (33, 260), (65, 132), (70, 68), (130, 35), (1100, 9), (1536, 4), (2049, 4)]
+
+
+@pytest.mark.parametrize(("rows", "cols"), [*BISECTED, (3072, 1)])
+def test_bisect(compare, rows, cols):
+    compare(selection([(0, 0, 1, 2), (0, 1, 19, 20), (1, 0, 0, 1)]), rows, cols, "bisect")
+
+
+@pytest.mark.parametrize("algorithm", ["window", "window_split"])
+@pytest.mark.parametrize(("rows", "cols"), [(1, 3), (40, 35), (600, 12), (3100, 9), (9000, 1)])
+def test_window(compare, algorithm, rows, cols):
     compare(selection([(0, 0, 1, 2), (0, 1, 19, 20)]), rows, cols, algorithm)
 
 
-@pytest.mark.parametrize("algorithm", ["radix", "radix_split"])
+@pytest.mark.parametrize("algorithm", ["window", "window_split"])
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "groups", "group"), [(3, 18, 1), (5, 7, 5), (3, 3, 171), (2, 2, 4500), (13, 1, 700)]
+    ("rows", "groups", "group"),
+    [(3, 18, 1), (5, 7, 5), (70, 9, 12), (3, 3, 171), (2, 2, 4500), (13, 1, 700)],
 )
 def test_pools(compare, algorithm, per_row, rows, groups, group):
     pools = groups * (rows if per_row else 1)
@@ -266,9 +275,8 @@ def test_gaussian_sums(compare, algorithm, rows, groups, group):
     compare(call, rows, groups * group, algorithm, gaussian_part_entries=64)
 
 
-@pytest.mark.parametrize("algorithm", ["top", "top_split"])
 @pytest.mark.parametrize("depth", [8, 50])
-def test_rising_scores_fill_every_queue(compare, algorithm, depth):
+def test_rising_scores_fill_every_queue(compare, depth):
     """Each score displaces a kept one, except for gaps that leave queues just short of a drain."""
     rows, cols = 300, 40
 
@@ -281,11 +289,11 @@ def test_rising_scores_fill_every_queue(compare, algorithm, depth):
         case.run("select", source, [(0, 0, rows + 1 - depth, rows)], values, counts)
         return [values, counts], []
 
-    compare(call, rows, cols, algorithm)
+    compare(call, rows, cols, "top")
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("algorithm", ["top", "top_split", "radix", "radix_split"])
+@pytest.mark.parametrize("algorithm", ["top", "bisect", "window", "window_split"])
 @pytest.mark.parametrize("strides", [(2**30 + 4, 1), (1, 2**30 + 1)])
 def test_offsets_past_32_bits(emulated, algorithm, strides):
     no_reserve = 0x4000  # Only the pages that are touched take memory.

@@ -14,7 +14,7 @@ class _Plan(TypedDict):
     parts: int
     workspace_bytes: int
     shared_bytes: int
-    cached: bool
+    sampled: bool
     transposed: bool
 
 def plan(
@@ -29,6 +29,7 @@ def plan(
     weighted: bool = False,
     column_major: bool = False,
     multiprocessors: int = 132,
+    shared_bytes: int = 232448,
     algorithm: str = "auto",
     thresholds: Mapping[str, int] = ...,
 ) -> _Plan: ...
