@@ -11,12 +11,15 @@ class InMemory {
  public:
   static constexpr int sorted = kMaxSorted<C>;
 
-  // A thread past the last column queues nothing, and so never touches `kept`.
-  CPFAST_DEVICE InMemory(const KeepLargestArgs& args, C* kept, int64_t col)
+  // A thread past the last column queues nothing, and so never touches `kept`. With `floors`,
+  // the list must be empty, and takes only greater scores.
+  CPFAST_DEVICE InMemory(const KeepLargestArgs& args, C* kept, const C* floors, int64_t col)
       : kept_(kept),
         cols_(args.source.cols),
         depth_(args.depth),
-        least_(col < cols_ ? key_at(depth_ - 1) : Limits<C>::key_max) {}
+        least_(col >= cols_ ? Limits<C>::key_max
+               : floors     ? value_key<L>(floors[col])
+                            : key_at(depth_ - 1)) {}
 
   CPFAST_DEVICE KeyOf<C> least() const { return least_; }
 
@@ -37,7 +40,7 @@ class InMemory {
         if (i < held) kept_[(first + i) * cols_] = from_key<L>(both[i]);
       }
     }
-    least_ = key_at(depth_ - 1);
+    least_ = greater(least_, key_at(depth_ - 1));
   }
 
  private:
@@ -51,27 +54,27 @@ class InMemory {
 // A split has two stages. In the first, each part fills a list and a count of its own, which are
 // [parts, depth, cols] and [parts, cols]. The second takes those lists as its source.
 struct KeepStage {
-  bool starts_empty;
+  const void* floors;     // in the first: [cols], the least scores that were kept before
   const int64_t* counts;  // of the parts that the source stands for, or null
   int64_t parts;
 };
 
 template <class C>
-__global__ void __launch_bounds__(kTopBlock)
+__global__ void __launch_bounds__(kTopBlock, 2)
     keep_largest_kernel(const KeepLargestArgs args, const KeepStage stage, const Grid grid) {
   const Team team = block_team_of(grid);
   const int64_t cols = grid.cols.size, col = team.cols.begin + threadIdx.x;
   C* const kept = static_cast<C*>(args.kept) + team.part * args.depth * cols + col;
-  if (stage.starts_empty && col < cols) {
+  if (stage.floors && col < cols) {
     for (int64_t i = 0; i < args.depth; ++i) kept[i * cols] = not_a_number<OneLane<C>>();
   }
-  InMemory<C> keeper(args, kept, col);
+  InMemory<C> keeper(args, kept, static_cast<const C*>(stage.floors), col);
   const int64_t streamed = stream_largest<C, AnyReader<C>>(args.source, team, keeper);
   if (col >= cols) return;
   int64_t observed = stage.counts ? 0 : streamed;
   for (int64_t part = 0; part < stage.parts; ++part) observed += stage.counts[part * cols + col];
   int64_t& count = args.counts[team.part * cols + col];
-  count = observed + (stage.starts_empty ? 0 : count);
+  count = observed + (stage.floors ? 0 : count);
 }
 
 void run_stage(const KeepLargestArgs& args, const KeepStage& stage, const Grid& grid,
@@ -91,10 +94,11 @@ void run(const KeepLargestArgs& args, const Job& job) {
   const int64_t parts = grid.parts(), rows = parts * args.depth, cols = args.source.cols;
   int64_t* const counts = static_cast<int64_t*>(job.workspace);
   void* const lists = counts + parts * cols;
-  run_stage({args.source, args.depth, lists, counts}, {true, nullptr, 0}, grid, job.stream);
   const DType compute = args.source.compute;
+  const void* const floors = address_of({args.kept, compute, cols, 1}, args.depth - 1, 0);
+  run_stage({args.source, args.depth, lists, counts}, {floors, nullptr, 0}, grid, job.stream);
   const Source listed{rows, cols, compute, Score::value, {lists, compute, cols, 1}, {}, {}, {}, {}};
-  run_stage({listed, args.depth, args.kept, args.counts}, {false, counts, parts},
+  run_stage({listed, args.depth, args.kept, args.counts}, {nullptr, counts, parts},
             top_grid(rows, cols, rows), job.stream);
 }
 

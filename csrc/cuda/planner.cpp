@@ -13,6 +13,8 @@ namespace {
 constexpr int64_t kMaxPartEntries = int64_t{1} << 30;
 // A split selection keeps no more than this of its blocks' stores, unless its counters would wrap.
 constexpr int64_t kMaxSavedBytes = 256 << 20;
+// The most patches that a lane reduces, while more lanes are to be had.
+constexpr int64_t kReducedPatches = 4;
 // A forced split has first, middle and last parts wherever the shape allows.
 constexpr int64_t kForcedParts = 3;
 
@@ -74,10 +76,10 @@ class Planner {
   Plan keep_largest() const {
     const int64_t rows = problem_.rows, cols = problem_.cols, depth = problem_.depth;
     // One block merges a tile's lists, so past sqrt(rows / depth) parts it is the slower stage.
-    const int64_t useful =
-        std::min({to_fill(limits_.top_blocks_per_sm, ceil_div(cols, kTopBlock)),
-                  rows / depth / limits_.top_rows_per_kept, rows / limits_.top_part_rows,
-                  static_cast<int64_t>(std::sqrt(rows / depth))});
+    const int64_t useful = std::min(
+        {limits_.top_blocks_per_sm * tuning_.card.multiprocessors / ceil_div(cols, kTopBlock),
+         rows / depth / limits_.top_rows_per_kept, rows / limits_.top_part_rows,
+         static_cast<int64_t>(std::sqrt(rows / depth))});
     const bool split = choose(useful > 1, forces(Algorithm::top_split), forces(Algorithm::top));
     const int64_t part_rows = split ? ceil_div(rows, parts_of_split(useful)) : rows;
     Plan plan{split ? Algorithm::top_split : Algorithm::top, top_grid(rows, cols, part_rows),
@@ -106,8 +108,12 @@ class Planner {
   }
 
   Plan reduce_groups() const {
-    const Axis cols = cut(problem_.cols, problem_.group, round_up(limits_.reduce_part_cols, 4));
-    const int lanes = lanes_for(ceil_div(cols.part, width_ * kPieces), kWarp);
+    // Even parts, and several patches to a lane, so that a few more cells add only a little time.
+    const int64_t usual = limits_.reduce_part_cols;
+    const int64_t parts = greater<int64_t>((problem_.group + usual / 2) / usual, 1);
+    const Axis cols =
+        cut(problem_.cols, problem_.group, round_up(ceil_div(problem_.group, parts), 4));
+    const int lanes = lanes_for(ceil_div(cols.part, width_ * kPieces * kReducedPatches), kWarp);
     const Grid grid{cut(problem_.rows, 1), cols, lanes, lanes, true};
     if (cols.parts == 1) return {Algorithm::direct, grid, kSmallBlock};
     return {Algorithm::split, grid, kSmallBlock, grid.teams() * 16};
@@ -257,10 +263,13 @@ class Planner {
     const int64_t most = kMaxSavedBytes / saved_bytes(plan) / tiles, needed = stores_needed(plan);
     const int64_t waves = needed <= most ? ceil_div(needed * tiles, wave) : 1;
     const int64_t parts = std::min({waves * wave / tiles, most, entries / patch_entries()});
-    const bool idle = entries > limits_.window_split_entries && tiles <= wave / 2;
+    // A split repays its launches with the time of idle multiprocessors, or with a pass it saves.
+    const int64_t sms = tuning_.card.multiprocessors, least = limits_.window_split_entries;
+    const bool repays = (tiles < sms && entries > least * sms / (sms - tiles)) ||
+                        (needed > 1 && entries > least * wave / tiles);
     const bool split =
-        most >= kForcedParts && choose(parts > 1 && (needed > 1 || idle),
-                                       forces(Algorithm::window_split), forces(Algorithm::window));
+        most >= kForcedParts &&
+        choose(parts > 1 && repays, forces(Algorithm::window_split), forces(Algorithm::window));
     return split || entries > kMaxPartEntries ? parts_of_split(parts) : 1;
   }
 

@@ -39,7 +39,7 @@ struct Problem {
 
 struct Thresholds {
   // `select` takes a top kernel if each multiprocessor gets this many cells.
-  int64_t top_cols_per_sm = 128;
+  int64_t top_cols_per_sm = 80;
   // Longer columns are quicker to sample than to bisect.
   int64_t bisect_max_rows = 2048;
   // A top block keeps 16 KiB of loads in flight, and a multiprocessor needs about 32.

@@ -68,7 +68,7 @@ def test_thresholds_can_be_overridden(plan):
     shape = (1000, 40_960)
     fewer = {"top_cols_per_sm": 1000}
     assert plan("select", *shape, depth=50, thresholds=fewer)["algorithm"] == "bisect"
-    assert plan("keep_largest", *shape, depth=56, thresholds={"top_blocks_per_sm": 4})["parts"] == 2
+    assert plan("keep_largest", *shape, depth=56, thresholds={"top_blocks_per_sm": 5})["parts"] == 2
 
 
 @pytest.mark.parametrize(
