@@ -12,7 +12,7 @@ endmacro()
 
 cpfast_option(CPFAST_CUDA AUTO "Build the CUDA kernels: ON, OFF, or AUTO for where nvcc is found")
 cpfast_option(CPFAST_WERROR OFF "Treat compiler warnings as errors")
-option(CPFAST_EMULATOR "Also build the CUDA kernels for the tests' emulator" OFF)
+option(CPFAST_EMULATOR "Also build the CUDA kernels for the tests' emulator and interpreter" OFF)
 option(CPFAST_NATIVE_CHECK "Build only the kernels' stand-alone check, without Python" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -58,5 +58,9 @@ if(NOT cuda_wanted STREQUAL "OFF")
 endif()
 
 if(CPFAST_EMULATOR)
+  set(CPFAST_EMULATOR_DIR "${PROJECT_BINARY_DIR}/emulator" CACHE PATH "Where the emulator is put")
   add_subdirectory(tests/emulator)
+  if(TARGET _cuda)
+    add_subdirectory(tests/interpreter)
+  endif()
 endif()

@@ -7,9 +7,11 @@ BUILD := build
 AT_LEAST := >=
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet
+PYTEST := $(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --quiet
 
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-BUILD_INPUTS := $(CXX_SOURCES) CMakeLists.txt $(shell find csrc tests -name CMakeLists.txt -o -name '*.cmake')
+BUILD_INPUTS := $(CXX_SOURCES) CMakeLists.txt $(shell find csrc tests -name CMakeLists.txt -o -name '*.cmake') \
+	tests/interpreter/listing.py
 EDITABLE := $(PIP) --no-build-isolation --no-deps --editable . --config-settings=build-dir=$(BUILD)/package
 # Without a GPU the demo has no use for the CUDA kernels, which take minutes to build.
 DEMO_CUDA := $(or $(CPFAST_CUDA),$(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo AUTO || echo OFF))
@@ -21,7 +23,9 @@ demo: $(PACKAGE)
 	$(VENV)/bin/cpfast study --preset quick --out runs/demo
 
 test: $(VENV)/.package-and-emulator
-	$(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --quiet
+	$(PYTEST)
+	CPFAST_TEST_MACHINE_CODE=80 $(PYTEST) -m emulated
+	CPFAST_TEST_MACHINE_CODE=90 $(PYTEST) -m emulated
 
 lint: $(VENV)/.dependencies
 	$(VENV)/bin/ruff check

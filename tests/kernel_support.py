@@ -1,11 +1,11 @@
 """Back ends, awkward inputs and NumPy oracles for the tests of kernels and bands."""
 
+import functools
 import importlib
 import math
 import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,19 +13,33 @@ import torch
 from hypothesis import strategies as st
 
 from cpfast.kernels import ScoreKind, Source, _cpu, backends
+from interpreter import BUILT, Interpreter, listings, why_absent
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 PATTERNS = ["normal", "ties", "ascending", "descending", "constant", "special", "infinite", "bits"]
 
 
-def emulated_module():
-    default = Path(__file__).parents[1] / "build" / "emulator"
-    folder = os.environ.get("CPFAST_EMULATOR_DIR", str(default))
-    if not list(Path(folder).glob("_emulated*")):
+def emulator():
+    if not list(BUILT.glob("_emulated*")):
         pytest.skip("the emulator is not built; `make test` builds it")
-    if folder not in sys.path:
-        sys.path.append(folder)
+    if str(BUILT) not in sys.path:
+        sys.path.append(str(BUILT))
     return importlib.import_module("_emulated")
+
+
+def machine_code(architecture):
+    return pytest.skip(reason) if (reason := why_absent(architecture)) else listings()[architecture]
+
+
+@functools.cache
+def interpreted_module(architecture):
+    return Interpreter(machine_code(architecture))
+
+
+def emulated_module():
+    """The emulator, or the interpreter where CPFAST_TEST_MACHINE_CODE names an architecture."""
+    architecture = os.environ.get("CPFAST_TEST_MACHINE_CODE")
+    return interpreted_module(int(architecture)) if architecture else emulator()
 
 
 @dataclass

@@ -1,24 +1,11 @@
-import os
-import sys
-from importlib import import_module
-from pathlib import Path
-
 import pytest
 
-
-@pytest.fixture(scope="session")
-def emulator_folder():
-    default = Path(__file__).parents[2] / "build" / "emulator"
-    folder = Path(os.environ.get("CPFAST_EMULATOR_DIR", default))
-    if not (folder / "emulator_examples").exists():
-        pytest.skip("no emulator; build with CPFAST_EMULATOR=ON")
-    return folder
+from kernel_support import emulated_module
 
 
 @pytest.fixture(scope="session")
-def emulated(emulator_folder):
-    sys.path.append(str(emulator_folder))
-    return import_module("_emulated")
+def emulated():
+    return emulated_module()
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ def configure(tmp_path):
     """Runs the rules as far as their call for a compiler, with stand-ins for NVIDIA's programs."""
     cmake = shutil.which("cmake") or pytest.skip("needs cmake")
 
-    def run(release, cards="9.0", wanted="AUTO"):
+    def run(release, cards="9.0", wanted="AUTO", for_tests="OFF"):
         answers = {
             "nvcc": f'[ "$1" = --version ] && echo "release {release}," || echo sm_61 sm_86 sm_90',
             "nvidia-smi": f"printf '%s\\n' {cards}",
@@ -31,6 +31,7 @@ def configure(tmp_path):
             f'include("{RULES}/CMakeLists.txt")\n'
         )
         options = [f"-DCMAKE_CUDA_COMPILER={tmp_path}/nvcc", f"-Dcuda_wanted={wanted}"]
+        options += [f"-DCPFAST_EMULATOR={for_tests}"]
         done = subprocess.run(
             [cmake, *options, "-P", tmp_path / "script.cmake"],
             cwd=RULES,
@@ -55,3 +56,8 @@ def test_an_old_nvcc_fails_only_a_build_that_insists(configure, wanted, code):
 )
 def test_it_builds_for_the_cards_that_can_run_the_kernels(configure, cards, built):
     assert f"compiling for [{built}]" in configure("12.0", cards)[1]
+
+
+@pytest.mark.parametrize(("cards", "built"), [("8.6", "80-real;90-real;86"), ("9.0", "80-real;90")])
+def test_a_build_for_the_tests_has_the_interpreted_architectures_once(configure, cards, built):
+    assert f"compiling for [{built}]" in configure("12.0", cards, for_tests="ON")[1]

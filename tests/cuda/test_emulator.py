@@ -5,7 +5,8 @@ import subprocess
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.emulated
+from interpreter import BUILT
+from kernel_support import emulator
 
 THREADS = np.arange(64)
 WARPS = THREADS.reshape(2, 32)
@@ -13,9 +14,11 @@ SEEDS = range(5)
 
 
 @pytest.fixture
-def run(emulator_folder):
+def run():
+    emulator()  # It skips the test if nothing is built.
+
     def run(name, seed):
-        command = [emulator_folder / "emulator_examples", name, str(seed)]
+        command = [BUILT / "emulator_examples", name, str(seed)]
         return subprocess.run(command, capture_output=True, text=True, check=False)
 
     return run
@@ -30,6 +33,7 @@ def values(result):
     ("name", "expected"),
     [
         ("reverse", THREADS[::-1]),
+        ("reverse_each_warp", WARPS[:, ::-1]),
         ("warp_sums", WARPS.sum(1).repeat(32)),
         ("warp_scan", WARPS.cumsum(1)),
         ("votes", (WARPS < 40).sum(1).repeat(32)),
@@ -54,6 +58,8 @@ def test_the_seed_shuffles_blocks_and_threads(run):
     ("name", "complaint"),
     [
         ("no_barrier_before_read", "missing barrier"),
+        ("warp_barrier_between_warps", "missing barrier"),
+        ("no_warp_barrier", "missing barrier"),
         ("no_barrier_before_reuse", "missing barrier"),
         ("no_barrier_after_atomics", "missing barrier"),
         ("early_return", "divergent barrier"),
@@ -77,8 +83,9 @@ def test_faults_are_caught_in_any_order(run, name, complaint):
         assert complaint in result.stderr
 
 
-def test_the_real_kernels_are_watched(emulated):
+def test_the_real_kernels_are_watched():
     """An output whose address is off by one byte is a fault, which leaves the emulator usable."""
+    emulated = emulator()
     values, scores = np.ones(8, np.float32), np.zeros(9, np.float32)
     absent = (0, 0, 0, 0)
     source = (1, 8, 0, 0, [(values.ctypes.data, 0, 8, 1), absent, absent, absent, absent])

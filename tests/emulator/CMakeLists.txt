@@ -1,6 +1,5 @@
 # The CUDA kernels, compiled as C++ for the emulator. Nothing here is installed.
 include("${PROJECT_SOURCE_DIR}/csrc/cuda/sources.cmake")
-set(CPFAST_EMULATOR_DIR "${PROJECT_BINARY_DIR}/emulator" CACHE PATH "Where the emulator is put")
 
 add_library(emulator OBJECT scheduler.cpp memory.cpp)
 target_include_directories(emulator PUBLIC include)

@@ -23,6 +23,17 @@ __global__ void reverse(const int* in, int* out) {
   out[threadIdx.x] = stage[kThreads - 1 - threadIdx.x];
 }
 
+// Reads what thread `threadIdx.x ^ kFlip` wrote, which is in the same warp if kFlip is under 32.
+template <int kFlip, bool kWarpBarrier>
+__global__ void swap(const int* in, int* out) {
+  Values& stage = shared_memory<Values>();
+  stage[threadIdx.x] = 0;
+  __syncthreads();
+  stage[threadIdx.x] = in[threadIdx.x];
+  if (kWarpBarrier) __syncwarp();
+  out[threadIdx.x] = stage[threadIdx.x ^ kFlip];
+}
+
 __global__ void warp_sums(const int* in, int* out) {
   int sum = in[threadIdx.x];
   for (int flip = 16; flip > 0; flip /= 2) sum += __shfl_xor_sync(kAllLanes, sum, flip);
@@ -57,14 +68,6 @@ __global__ void arrivals(const int*, int* out) {
   static_assert(kThreads == 8 * 8);
   const int place = atomicAdd(out + kThreads, 1);
   out[place] = blockIdx.x * 8 + threadIdx.x;
-}
-
-__global__ void no_barrier_before_read(const int* in, int* out) {
-  Values& stage = shared_memory<Values>();
-  stage[threadIdx.x] = 0;
-  __syncthreads();
-  stage[threadIdx.x] = in[threadIdx.x];
-  out[threadIdx.x] = stage[kThreads - 1 - threadIdx.x];
 }
 
 __global__ void no_barrier_before_reuse(const int* in, int* out) {
@@ -117,13 +120,16 @@ struct Example {
 void run(const std::string& name) {
   const std::map<std::string, Example> examples = {
       {"reverse", {reverse}},
+      {"reverse_each_warp", {swap<31, true>}},
       {"warp_sums", {warp_sums}},
       {"warp_scan", {warp_scan}},
       {"votes", {votes}},
       {"matches", {matches}},
       {"block_votes", {block_votes}},
       {"arrivals", {arrivals, {"example", 8, 8}}},
-      {"no_barrier_before_read", {no_barrier_before_read}},
+      {"no_barrier_before_read", {swap<63, false>}},
+      {"no_warp_barrier", {swap<31, false>}},
+      {"warp_barrier_between_warps", {swap<32, true>}},
       {"no_barrier_before_reuse", {no_barrier_before_reuse}},
       {"no_barrier_after_atomics", {no_barrier_after_atomics}},
       {"early_return", {early_return}},
