@@ -109,7 +109,7 @@ class TorchOperators(TorchDispatchMode):
         super().__init__()
         self.bytes: list[int] = []
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "cpfast":
             return func(*args, **(kwargs or {}))
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__

@@ -1,5 +1,3 @@
-include(sources.cmake)
-
 # A distribution's old nvcc on the PATH must not fail an install that did not ask for CUDA.
 execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
 if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12)
@@ -45,6 +43,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 message(STATUS "cpfast CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 
+include(sources.cmake)
 pybind11_add_module(_cuda NO_EXTRAS ${cuda_kernels} ${cuda_host} device.cu ../bindings/cuda.cpp)
 target_link_libraries(_cuda PRIVATE cpfast_options)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)

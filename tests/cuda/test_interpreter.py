@@ -2,12 +2,12 @@
 
 import re
 
-import numpy as np
 import pytest
 import torch
 
 import cpfast
 from cpfast import kernels
+from cpfast.forecast.fast.precision import TOLERANCE
 from cpfast.kernels import ScoreKind, Source, backends
 from interpreter import Interpreter, Listing, short_name, why_undecodable, workloads
 from interpreter.cards import A100, H100
@@ -169,9 +169,10 @@ def test_the_public_fno_gives_the_cpus_band(architecture, public_data, monkeypat
     assert paths[0].fast, paths[0].reason
     assert {"pointwise", "mix_modes", "coverage"} < {short_name(each.kernel) for each in ran}
     stock = cpfast.rollout(model, history, 20, fast=False)
-    assert (pred - stock).norm() <= 1e-5 * stock.norm()
+    assert (pred - stock).norm() <= TOLERANCE * stock.norm()
     cpu_band, cpu_evaluation = band_and_evaluation(pred)
     assert band.radius.equal(cpu_band.radius)
     assert 0 < evaluation.coverage == cpu_evaluation.coverage < 1
     assert evaluation.mean_width == pytest.approx(cpu_evaluation.mean_width, rel=1e-9)
-    np.testing.assert_allclose(band.radius, band_and_evaluation(stock)[0].radius, atol=1e-4)
+    stock_radius = band_and_evaluation(stock)[0].radius
+    assert (band.radius - stock_radius).norm() <= TOLERANCE * stock_radius.norm()

@@ -181,7 +181,8 @@ Instruction read_instruction(uint32_t control, uint32_t encoded, const std::stri
   instruction.write_scoreboard = control >> 5 & 7;
   instruction.read_scoreboard = control >> 8 & 7;
   instruction.awaited_scoreboards = control >> 11 & 63;
-  Strings words = split(text, ", ");
+  // Braces list further scoreboards for DEPBAR, which changes no result.
+  Strings words = split(text.substr(0, text.find('{')), ", ");
   const bool guarded = take(words.at(0), "@");
   instruction.guard = read_operand(guarded ? words[0] : "PT", 0);
   read_opcode(words.at(guarded), instruction);

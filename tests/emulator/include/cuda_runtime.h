@@ -116,7 +116,11 @@ inline bool __all_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
 
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t{high} << 32 | low) << (shift & 31) >> 32;
+}
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
