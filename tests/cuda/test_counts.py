@@ -27,9 +27,9 @@ class Counts(NamedTuple):
 # to spare. The outer two are upper limits, and the inner two lower. `pytest -s` prints the counts.
 LIMITS = {
     "select, alpha 0.05": (partial(w.select, 1000, 640, 0.05), (26, 7.5, 15.5, 1.05)),
-    "select, alpha 0.5": (partial(w.select, 1000, 640, 0.5), (68, 7.5, 15, 1.05)),
+    "select, alpha 0.5": (partial(w.select, 1000, 640, 0.5), (59, 7.5, 15, 1.05)),
     "select, many rows": (partial(w.select, 10_000, 64, 0.05), (40, 7.5, 15, 1.2)),
-    "select, float64": (partial(w.select, 1000, 640, 0.05, torch.float64), (165, 7.5, 15, 2.1)),
+    "select, float64": (partial(w.select, 1000, 640, 0.05, torch.float64), (125, 7.5, 15, 2.1)),
     "pooled, average": (partial(w.select_pooled, 150, 4096, 4096, False), (38, 7, 14.5, 1.05)),
     "pooled, fraction": (partial(w.select_pooled, 16, 40960, 40960, True), (49, 7.5, 15, 1.05)),
     "keep_largest": (partial(w.keep_largest, 1000, 256, 50), (90, 1.4, 8, 1.05)),
@@ -51,7 +51,7 @@ SPILLS = {
     80: {"bounds": 40, "coverage": 40, "keep_largest": 64},
     90: {},
     100: {},
-    120: {},
+    120: {"mix_modes": 8},
 }
 
 

@@ -161,10 +161,11 @@ void check_division(Step& s) {
                   }));
 }
 
-void widen(Step& s) {
-  const Floats a = s.float32(1);
-  s.set(0, by_lane([&](int l) -> double { return a[l]; }));
+Doubles widened(const Floats& a) {
+  return by_lane([&](int l) -> double { return a[l]; });
 }
+
+void widen(Step& s) { s.set(0, widened(s.float32(1))); }
 
 void narrow(Step& s) {
   const Doubles a = s.float64(1);
@@ -191,8 +192,7 @@ void from_integer(Step& s) {
 }
 
 Doubles whole_numbers(const Step& s) {
-  const Doubles a =
-      s.has(F64) ? s.float64(1) : by_lane([x = input(s, 1)](int l) -> double { return x[l]; });
+  const Doubles a = s.has(F64) ? s.float64(1) : widened(input(s, 1));
   if (s.has(TRUNC)) return by_lane([&](int l) { return trunc(a[l]); });
   if (s.has(FLOOR)) return by_lane([&](int l) { return floor(a[l]); });
   if (s.has(CEIL)) return by_lane([&](int l) { return ceil(a[l]); });

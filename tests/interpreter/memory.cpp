@@ -106,7 +106,8 @@ void store_to(Step& s) {
 // An operand of the access's own width.
 Pairs value(const Step& s, int i) {
   if (s.instruction.bytes == 8) return s.pair(i);
-  return by_lane([words = s.word(i)](int l) -> uint64_t { return words[l]; });
+  const Words words = s.word(i);
+  return by_lane([&](int l) -> uint64_t { return words[l]; });
 }
 
 uint64_t combine(const Step& s, uint64_t old, uint64_t given) {
