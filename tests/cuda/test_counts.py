@@ -48,7 +48,7 @@ LIMITS = {
 # The most bytes that a thread keeps in local memory. Kernels that are not named keep none.
 SPILLS = {
     75: {},
-    80: {"bounds": 40, "coverage": 40, "keep_largest": 64},
+    80: {"bounds": 40, "coverage": 40},
     90: {},
     100: {},
     120: {"mix_modes": 8},
