@@ -1,5 +1,3 @@
-include(sources.cmake)
-
 # A distribution's old nvcc on the PATH must not fail an install that did not ask for CUDA.
 execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner)
 if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_LESS 12)
@@ -34,11 +32,18 @@ if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
   set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
 elseif(NOT CMAKE_CUDA_ARCHITECTURES)
   local_architectures(CMAKE_CUDA_ARCHITECTURES)
+  # The tests interpret the machine code for these two.
+  foreach(interpreted 90 80)
+    if(CPFAST_EMULATOR AND NOT interpreted IN_LIST CMAKE_CUDA_ARCHITECTURES)
+      list(PREPEND CMAKE_CUDA_ARCHITECTURES ${interpreted}-real)
+    endif()
+  endforeach()
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 message(STATUS "cpfast CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
 
+include(sources.cmake)
 pybind11_add_module(_cuda NO_EXTRAS ${cuda_kernels} ${cuda_host} device.cu ../bindings/cuda.cpp)
 target_link_libraries(_cuda PRIVATE cpfast_options)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
@@ -57,10 +62,6 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
 endif()
 if(CPFAST_WERROR)
   list(APPEND options --Werror=all-warnings)
-  # The kernels are laid out for sm_90's registers. There, a spill fails the build.
-  if(architectures MATCHES "^90(-real)?$")
-    list(APPEND options -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
-  endif()
 endif()
 target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
 

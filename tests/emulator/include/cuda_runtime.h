@@ -120,6 +120,7 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t{high} << 32 | low) << (shift & 31) >> 32;
 }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
