@@ -78,7 +78,36 @@ def test_axes_by_their_attributes_with_missing_times_and_leads_at_half_days(run)
     assert "-12h" in run(f"calibrate {LINE} --out band.h5", code=1)
     assert "--valid-time" in run("calibrate forecast record --lead-offset 1h --out b.h5", code=2)
     assert "'soon'" in run(f"calibrate {LINE} --lead-offset soon --out band.h5", code=1)
+    assert "with a unit" in run(f"calibrate {LINE} --lead-offset -12 --out band.h5", code=1)
     assert_perfect(run, "-12h")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda record: record.assign_attrs(units="degC"), "the units 'degC'"),
+        (lambda record: record.assign_attrs(standard_name="rain"), "the standard_name 'rain'"),
+        (lambda record: record.assign_coords(level=850), "'level' differs"),
+    ],
+)
+def test_a_record_of_something_else_is_refused(run, change, message):
+    forecast, record = (
+        array.assign_attrs(units="K", standard_name="air_temperature").assign_coords(level=500)
+        for array in perfect()
+    )
+    other = change(record)
+    save(forecast=forecast, record=record, other=other, mixed=[record[:9], other[9:]])
+    assert_perfect(run)
+    for name in ("other", "mixed"):
+        assert message in run(f"calibrate forecast {name} --valid-time --out new.h5", code=1)
+        assert message in run(f"evaluate band.h5 forecast {name} --valid-time", code=1)
+
+
+def test_the_day_of_a_climatology_is_not_guessed(run):
+    save(**dict(zip(("forecast", "record"), perfect(), strict=True)))
+    line = f"calibrate {LINE} --out band.h5 --climatology 02.01.2000 05.01.2000"
+    assert "--climatology is from '02.01.2000'" in run(line, code=1)
+    assert "ambiguous" in run.stderr
 
 
 def test_a_lead_without_any_truth_is_named(run):

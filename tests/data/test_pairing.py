@@ -1,6 +1,7 @@
 """Forecasts against a record. Each value tells its own time, so a wrong look-up shows."""
 
 import datetime
+import itertools
 
 import numpy as np
 import pytest
@@ -38,7 +39,7 @@ def streamed(forecast, record, period=None, **options):
         open_trajectories(forecast) as data,
         open_record(record, **options.pop("open", {})) as parts,
     ):
-        found = Pairing.of("test", LazyArray.of("test", "pred", data).labels, parts, **options)
+        found = Pairing.of(LazyArray.of("pred", data).labels, parts, **options)
         truth = found.truth(period and found.climatology(*period))
         assert truth.shape == data.shape
         return np.concatenate([truth.read([slice(i, i + 7)]) for i in range(0, len(data), 7)])[
@@ -190,6 +191,134 @@ def test_dask_computes_nothing_until_asked():
         found[1].compute(), pair(forecast, record[:67], climatology=period)[1]
     )
     assert found[1].isnull().sum() == 3
+
+
+def test_a_dask_record_of_one_number_for_each_time_stays_lazy_too():
+    forecast, record = (array[..., 0] for array in perfect())
+    truth = pair(forecast - 2, record.chunk(time=9), climatology=("2000-01-01", "2000-01-05"))[1]
+    assert (truth.chunks is not None, truth.climatology) == (True, 2)
+    assert_array_equal(truth, forecast - 2)
+
+
+@pytest.mark.parametrize("offset", [-12, -12.0, np.int64(-12), "-12", " 12 ", "1.5", "1,5h", "1e3"])
+def test_an_offset_needs_a_unit(offset):
+    with pytest.raises(ValueError, match="duration with a unit"):
+        pair(*perfect(), lead_offset=offset)
+
+
+@pytest.mark.parametrize("calendar", [None, "noleap"])
+def test_a_climatology_takes_only_dates_that_have_one_reading(calendar):
+    forecast, record = perfect(calendar=calendar)
+    for first in ("02.01.2000", "2/1/2000", "02-01-2000", "02-01-00", "020100", "02012000"):
+        with pytest.raises(ValueError, match=r"ambiguous.*year first"):
+            pair(forecast, record, climatology=(first, "2000-01-04"))
+    others = [] if calendar else ["2 January 2000", "Jan 2, 2000", "2000/01/02"]
+    for first in ("2000-01-02", "20000102", "2000-01-02T00:00", *others):
+        truth = pair(forecast, record, climatology=(first, "2000-01-04"), lead_offset=0)[1]
+        assert_array_equal(truth.climatology, 2 + CELLS)
+
+
+def test_dates_match_however_they_are_stored():
+    forecast, record = perfect()
+
+    def stored(array, dim):
+        days = array[dim].values.astype("M8[D]")
+        counts = (days - np.datetime64("2000-01-01")).astype(int)
+        for values, attrs in (
+            (days, {}),
+            (days.astype("M8[ns]"), {}),
+            (days.astype(object), {}),
+            (counts, {"units": "days since 2000-01-01"}),
+            (counts * 86400 * 10**9, {"units": "nanoseconds since 2000-01-01"}),
+        ):
+            yield array.assign_coords({dim: (dim, values, attrs)})
+
+    for pred, observed in itertools.product(stored(forecast, "init"), stored(record, "time")):
+        assert_array_equal(pair(pred, observed)[1], forecast)
+        assert_array_equal(pair(pred, [record[:40], observed[40:]])[1], forecast)
+
+
+@pytest.mark.parametrize("kind", ["datasets", "dask", "dicts", "files"])
+def test_several_fields_each_take_their_own_record_and_climatology(tmp_path, kind):
+    forecast, record = perfect()
+    means = {"t": 2 + CELLS, "z": 10 * (2 + CELLS)}
+    forecasts = xr.Dataset({"t": forecast - means["t"] + 1, "z": 10 * forecast - means["z"] + 3})
+    records = xr.Dataset({"unused": -record, "z": 10 * record[:, ::-1], "t": record})
+    if kind == "dask":
+        records = records.chunk(time=30)
+    elif kind == "dicts":
+        forecasts, records = dict(forecasts), dict(records)
+    elif kind == "files":
+        forecasts.to_netcdf(tmp_path / "forecasts.nc")
+        for key in records:
+            records[key].to_netcdf(tmp_path / f"{key}.nc")
+        forecasts, records = tmp_path / "forecasts.nc", [tmp_path / f"{key}.nc" for key in records]
+    pred, truth = pair(forecasts, records, climatology=("2000-01-01", "2000-01-05"))
+    assert type(pred) is type(truth) is (dict if kind == "dicts" else xr.Dataset)
+    calibrate(pred, truth, 0.1).save(tmp_path / "bands.h5")
+    bands = Band.load(tmp_path / "bands.h5")
+    again = pair(forecasts, records, climatology=bands.climatology)
+    for key, radius in {"t": 1, "z": 3}.items():
+        assert (bands[key].radius == radius).all()
+        assert_array_equal(bands[key].climatology, means[key])
+        assert_array_equal(bands.interval(pred)[0][key], truth[key])
+        assert bands.contains(*again)[key].all()
+        assert bands.evaluate(*again)[key].coverage == 1
+    assert {*bands.to_dataset(pred)} == {"t_lower", "t_upper", "z_lower", "z_upper"}
+    with pytest.raises(ValueError, match="less their climatology"):
+        bands.evaluate(*pair(forecasts, records))
+    with pytest.raises(ValueError, match="same climatology"):
+        bands.evaluate(*pair(forecasts, records, climatology=("2000-01-01", "2000-01-02")))
+    with pytest.raises(ValueError, match="field 'z': record holds 't'"):
+        pair(forecasts, record)
+    with pytest.raises(ValueError, match="climatology has 't', but not 'z'"):
+        pair(forecasts, records, climatology={"t": bands["t"].climatology})
+
+
+@pytest.mark.parametrize(
+    ("key", "ours", "theirs"),
+    [("units", "K", "degC"), ("standard_name", "air_temperature", "geopotential")],
+)
+def test_the_truth_says_what_the_record_holds(key, ours, theirs):
+    forecast, record = (array.assign_attrs({key: ours}) for array in perfect())
+    other = record.assign_attrs({key: theirs})
+    assert not calibrate(*pair(forecast, record), 0.1).radius.any()
+    for given in (other, [record[:9].drop_attrs(), other[9:]]):
+        paired = pair(forecast, given)
+        with pytest.raises(ValueError, match=f"truth has the {key} '{theirs}'"):
+            calibrate(*paired, 0.1)
+    with pytest.raises(ValueError, match=f"part 2 of record has the {key} '{theirs}'"):
+        pair(forecast, [record[:9], other[9:]])
+    with pytest.raises(ValueError, match=f"part 2 of forecast has the {key} '{theirs}'"):
+        pair([forecast[:5], forecast[5:].assign_attrs({key: theirs})], record)
+
+
+def test_a_record_less_its_climatology_is_an_anomaly_in_its_own_units():
+    forecast, record = perfect()
+    forecast.attrs = {"standard_name": "air_temperature_anomaly"}
+    record.attrs = {"standard_name": "air_temperature", "units": "degC"}
+    paired = pair(forecast, record, climatology=("2000-01-01", "2000-01-05"))
+    assert paired[1].attrs == {"standard_name": "air_temperature_anomaly", "units": "degC"}
+    with pytest.raises(ValueError, match="standard_name 'air_temperature'"):
+        calibrate(*pair(forecast, record), 0.1)
+    with pytest.raises(ValueError, match="climatology has the units 'K'"):
+        pair(forecast, record, climatology=record[0].assign_attrs(units="K"))
+
+
+def test_another_level_is_refused_but_the_lead_of_an_analysis_is_not():
+    forecast, record = (array.assign_coords(level=500) for array in perfect())
+    low = record.assign_coords(level=850)
+    for arguments, options in (
+        ((forecast, low), {}),
+        ((forecast, low.rename(level="plev")), {}),
+        ((forecast, [record[:9], low[9:]]), {}),
+        (([forecast[:5], forecast[5:].assign_coords(level=850)], record), {}),
+        ((forecast, record), {"climatology": low[0]}),
+    ):
+        with pytest.raises(ValueError, match=r"differs: .* has \[850\] where .* has \[500\]"):
+            pair(*arguments, **options)
+    analysis = record.assign_coords(step=np.timedelta64(0, "ns"))
+    assert not calibrate(*pair(forecast[:, 1], analysis), 0.1).radius.any()
 
 
 def test_what_cannot_be_paired_is_refused_by_its_cause():

@@ -1,23 +1,39 @@
 """`pair`, which takes forecasts and a record as named arrays or as files."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from cpfast.arrays.lazy import LazyArray
+from cpfast.arrays.lazy import LazyArray, as_key
 from cpfast.data.choice import shortened
 from cpfast.data.errors import reading
 from cpfast.data.opening import data_files
-from cpfast.data.pairing.records import Pairing, period_attributes
+from cpfast.data.pairing.records import Pairing
 from cpfast.data.pairing.valid_times import init_and_lead
 from cpfast.data.sources import open_source
 from cpfast.data.sources.labelled import NetCdf
-from cpfast.errors import public
-from cpfast.labels.labels import CLIMATOLOGY, Coordinate, is_data_array, labels_of
+from cpfast.errors import naming, public
+from cpfast.labels.labels import CLIMATOLOGY, CLIMATOLOGY_OF, Coordinate, is_data_array, labels_of
 from cpfast.labels.matching import match
+from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
+
+
+class _Part(NamedTuple):
+    """One array, Dataset or file of those that were given."""
+
+    name: str
+    fields: dict[Any, Any]
+
+    def named(self, key: object) -> list[Any]:
+        """The fields of this name, or else those that differ from it only in case."""
+        if key in self.fields:
+            return [self.fields[key]]
+        return [x for name, x in self.fields.items() if str(name).lower() == str(key).lower()]
+
+    def __str__(self) -> str:
+        return f"{self.name} holds {shortened(map(repr, self.fields))}"
 
 
 @public
@@ -31,18 +47,20 @@ def pair(
 
     Args:
         forecast: A DataArray with coordinates for its start times and its leads. It may also be a
-            Dataset of one variable, a netCDF or zarr file, a folder of them, or a list of these.
+            Dataset or a dict of those, a netCDF or zarr file, a folder of them, or a list of these.
         record: The truths along one time coordinate, in any of those forms. Of several variables,
-            the one with the forecast's name is taken.
+            each forecast takes the one with its name.
         climatology: `(first, last)`, to take each cell's mean over those times off the record, ends
-            included; or a DataArray that holds the mean. The truth keeps it as its coordinate
-            "climatology".
-        lead_offset: Added to each lead. It is anything that `pandas.Timedelta` takes, such as
+            included; or a DataArray that holds the mean; or a dict or a Dataset with either for
+            each field. The truth keeps it as its coordinate "climatology", which in a Dataset is
+            "climatology_of_NAME".
+        lead_offset: Added to each lead. It is a duration, or text with a unit, such as
             "-12h" where leads are the middles of days and the record stamps their starts.
 
     Returns:
-        `(pred, truth)` as DataArrays. `truth` has the dimensions and coordinates of `pred`, without
-        a member dimension.
+        `(pred, truth)` as DataArrays, as Datasets if the forecast has several variables, or as
+        dicts if it is a dict. `truth` has the record's units, and the dimensions and coordinates of
+        `pred` without a member dimension.
 
     Examples:
         >>> import pandas as pd, xarray as xr
@@ -53,39 +71,95 @@ def pair(
         >>> cpfast.pair(forecast, record)[1].values.tolist()
         [[1.0, 2.0], [2.0, 3.0]]
     """
-    pred = _joined(_arrays("forecast", forecast, None))
-    records = _arrays("record", record, pred.name)
-    parts = [LazyArray.of("record", each) for each in records]
-    labels = labels_of("forecast", pred)
-    pairing = Pairing.of(labels, parts, lead_offset=lead_offset)
-    chunked = any(each.chunks is not None for each in records)
-    frames = _chunked_frames(pairing, records) if chunked else None
-    mean = _climatology(pairing, frames, climatology)
-    values = _chunked_truth(pairing, frames, mean) if chunked else pairing.truth(mean).read()
-    coords = pred.coords.to_dataset()
+    forecasts, records = _parts("forecast", forecast), _parts("record", record)
+    is_dict = isinstance(forecast, dict)
+    if not is_dict and all(len(part.fields) == 1 for part in forecasts):
+        pred = _joined([array for part in forecasts for array in part.fields.values()])
+        own = [_only(part, part.named(pred.name) or [*part.fields.values()]) for part in records]
+        return pred, _truth(pred, own, _of_field(climatology, pred.name), lead_offset)
+    preds, truths = {}, {}
+    for key in dict.fromkeys(key for part in forecasts for key in part.fields):
+        with naming(f"field {key!r}"):
+            preds[key] = _joined([_only(part, part.named(key)) for part in forecasts])
+            # A record may have files for each variable.
+            holders = [part for part in records if part.named(key)] or records
+            own = [_only(part, part.named(key)) for part in holders]
+            truths[key] = _truth(preds[key], own, _of_field(climatology, key), lead_offset)
+    if is_dict:
+        return preds, truths
+    import xarray
+
+    for key, truth in truths.items():
+        if CLIMATOLOGY in truth.coords:  # A Dataset's variables share all its coordinates.
+            truths[key] = truth.rename({CLIMATOLOGY: f"{CLIMATOLOGY_OF}{key}"})
+    return xarray.Dataset(preds), xarray.Dataset(truths)
+
+
+def _truth(pred: Any, records: Sequence[Any], climatology: Any, lead_offset: Any) -> Any:
+    chunked = any(record.chunks is not None for record in records)
+    parts = [_read_by_dask(x) if chunked else LazyArray.of("record", x) for x in records]
+    pairing = Pairing.of(labels_of("forecast", pred), parts, lead_offset=lead_offset)
+    truth = pairing.truth(_climatology(pairing, climatology, chunked=chunked))
+    # The forecast's own coordinates keep their indexes and their encodings.
     kept = pairing.labels.coords.keys() - {CLIMATOLOGY}
-    coords = coords.drop_vars([name for name in coords.coords if name not in kept])
-    more = {k: each for k, each in pairing.truth().labels.coords.items() if k not in kept}
-    more |= {} if mean is None else {CLIMATOLOGY: mean}
-    truth = type(pred)(
-        values, coords.coords, pairing.labels.dims, records[0].name, dict(records[0].attrs)
-    )
-    return pred, truth.assign_coords({key: tuple(each) for key, each in more.items()})
+    coords = pred.coords.to_dataset().drop_vars([key for key in pred.coords if key not in kept])
+    others = {key: tuple(coord) for key, coord in truth.labels.coords.items() if key not in kept}
+    stated = {key: str(x.values) for key, x in truth.labels.stated.items() if key in QUANTITY}
+    name, attrs = records[0].name, records[0].attrs | stated
+    array = type(pred)(truth.read(), coords.coords, truth.labels.dims, name, attrs)
+    return array.assign_coords(others)
 
 
-def _arrays(name: str, given: Any, variable: object) -> list[Any]:
+def _read_by_dask(record: Any) -> LazyArray:
+    """Its blocks are dask arrays, so reading them computes nothing."""
+    variable = record.variable.chunk({})
+
+    def read(positions: Any, _: object) -> Any:
+        return variable[tuple(map(as_key, positions))].data
+
+    return replace(LazyArray.of("record", record), reader=read)
+
+
+def _parts(name: str, given: Any) -> list[_Part]:
     if isinstance(given, list | tuple) and given:
-        return [array for each in given for array in _arrays(name, each, variable)]
+        return [part for item in given for part in _parts(name, item)]
     if isinstance(given, str | os.PathLike):
-        return [_one_variable(str(f), _dataset(f), variable) for f in data_files(given)]
+        return [part for file in data_files(given) for part in _parts(str(file), _dataset(file))]
     if hasattr(given, "data_vars"):
-        return [_one_variable(name, given, variable)]
-    if not is_data_array(given):
-        raise TypeError(
-            f"{name} is a {type(given).__name__} with no coordinates. "
-            "Its times are needed, so pass a DataArray, a netCDF or zarr file, or a list of them."
+        # Variables with no dimension, and the bounds of coordinates, are not fields.
+        bounds = {variable.attrs.get("bounds") for variable in given.variables.values()}
+        fields = {key: x for key, x in given.data_vars.items() if x.ndim and key not in bounds}
+    else:
+        fields = given if isinstance(given, dict) else {getattr(given, "name", None): given}
+    if not fields:
+        raise ValueError(f"{name} holds no variable.")
+    for array in fields.values():
+        if not is_data_array(array):
+            raise TypeError(
+                f"{name} is a {type(array).__name__} with no coordinates. Its times are needed, so "
+                "pass a DataArray, a Dataset, a netCDF or zarr file, or a list of them."
+            )
+    return [_Part(name, fields)]
+
+
+def _only(part: _Part, candidates: list[Any]) -> Any:
+    if len(candidates) != 1:
+        raise ValueError(
+            f"{part}, and not one variable with the forecast's name. Rename it, or choose "
+            "variables, as in xarray.open_dataset(path)['sst']."
         )
-    return [given]
+    return candidates[0]
+
+
+def _of_field(climatology: Any, key: object) -> Any:
+    if not isinstance(climatology, Mapping):
+        return climatology
+    if key not in climatology:
+        raise ValueError(
+            f"climatology has {shortened(map(repr, climatology))}, but not {key!r}. Give one for "
+            "each field, or in a dict, None where nothing is to be taken off."
+        )
+    return climatology[key]
 
 
 def _dataset(path: Any) -> Any:
@@ -96,20 +170,6 @@ def _dataset(path: Any) -> Any:
         f"{path} is {source.format} data, which has no coordinates. Give a netCDF or "
         "zarr file, or make a DataArray of it."
     )
-
-
-def _one_variable(name: str, dataset: Any, wanted: object) -> Any:
-    """Variables with no dimension, and the bounds of coordinates, are not fields."""
-    bounds = {each.attrs.get("bounds") for each in dataset.variables.values()}
-    fields = [key for key, each in dataset.data_vars.items() if each.ndim and key not in bounds]
-    named = [key for key in fields if key == wanted]
-    named = named or [key for key in fields if str(key).lower() == str(wanted).lower()]
-    if len(chosen := named or fields) != 1:
-        raise ValueError(
-            f"{name} holds {shortened(map(repr, fields)) or 'no variable'}. Pass one "
-            "variable as a DataArray, as in xarray.open_dataset(path)['sst']."
-        )
-    return dataset[chosen[0]]
 
 
 def _joined(forecasts: Sequence[Any]) -> Any:
@@ -126,10 +186,12 @@ def _joined(forecasts: Sequence[Any]) -> Any:
             array = array.expand_dims(init)
         (dim,) = array[init].dims
         own = labels_of(name, array)
-        own = own.only([each for each in own.dims if each != dim])
+        own = own.only([other for other in own.dims if other != dim])
         if not pieces:
             along, field = dim, own
-        names, moves = match(name, own, "part 1", field)
+        names, moves = found = match(name, own, "part 1", field)
+        check_same_quantity(name, own, "part 1", field, found, QUANTITY)
+        check_same_scalars(name, own, "part 1", field, only=PLACES)
         names = {old: new for old, new in (names | {dim: along}).items() if old != new}
         pieces.append(array.isel(moves).rename(names))
     # The coordinates of the field were matched. Others are kept if they lie along the start times.
@@ -142,7 +204,7 @@ def _joined(forecasts: Sequence[Any]) -> Any:
     return joined.assign_coords({key: pieces[0][key].variable for key in field.coords})
 
 
-def _climatology(pairing: Pairing, frames: Any, given: Any) -> Coordinate | None:
+def _climatology(pairing: Pairing, given: Any, *, chunked: bool) -> Coordinate | None:
     if given is None:
         return None
     if is_data_array(given):
@@ -154,34 +216,5 @@ def _climatology(pairing: Pairing, frames: Any, given: Any) -> Coordinate | None
             f"climatology is {given!r}. Give its first and last time, as in "
             "('1991', '2020'), or the mean itself as a DataArray."
         )
-    if frames is None:
-        return pairing.climatology(*period)
-    base = frames[pairing.base_period(*period)].astype(float)
-    mean = base.mean(base.dims[0], skipna=True)
-    return Coordinate(mean.dims, mean.data, period_attributes(*period))
-
-
-def _chunked_frames(pairing: Pairing, records: Sequence[Any]) -> Any:
-    """The pairing's parts as one xarray variable, so that dask plans the reading."""
-    import xarray
-
-    variables = []
-    for part, array in zip(pairing.parts, records, strict=True):
-        moves = {i: each for i, each in enumerate(part.positions) if not isinstance(each, range)}
-        variable = array.variable[tuple(moves.get(i, slice(None)) for i in range(array.ndim))]
-        data = variable.chunk({}).data.transpose([axis for axis in part.axes if axis is not None])
-        variables.append(xarray.Variable(part.labels.dims, data.reshape(part.shape)))
-    return xarray.Variable.concat(variables, variables[0].dims[0]).astype(pairing.dtype)
-
-
-def _chunked_truth(pairing: Pairing, frames: Any, mean: Coordinate | None) -> Any:
-    import xarray
-
-    places = pairing.places
-    data = frames.data[places.clip(0).reshape(-1)]
-    if mean is not None:
-        data = (data - mean.values).astype(pairing.dtype)
-    data = data.reshape((*places.shape, *frames.shape[1:]))
-    truth = xarray.Variable((*pairing.dims, *frames.dims[1:]), data)
-    found = truth.where(xarray.Variable(pairing.dims, np.asarray(places >= 0)))
-    return found.transpose(*pairing.labels.dims).data
+    first, last = period
+    return pairing.climatology(first, last, at_once=chunked)

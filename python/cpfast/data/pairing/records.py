@@ -18,20 +18,35 @@ from cpfast.data.pairing.valid_times import (
     valid_times,
 )
 from cpfast.errors import warn
-from cpfast.labels.dimensions import CHANNEL, SAMPLE, SPACE, TIME, meanings, same_dims
+from cpfast.labels.dimensions import (
+    CHANNEL,
+    LEADS,
+    SAMPLE,
+    SPACE,
+    TIME,
+    meanings,
+    same_dims,
+    usual_name,
+)
 from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels, taken
 from cpfast.labels.matching import Match, match
+from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
 
 _MEAN_BYTES = 2**22
 """How much of a record is read at a time for its mean."""
+_ANOMALY = "_anomaly"  # As CF ends a standard name.
+_IN_PLACE = Match({}, {})
 
 
 @dataclass(frozen=True, eq=False)
 class Pairing:
-    """Which frame of a record is the truth of each forecast. Making one reads no values."""
+    """Which frame of a record is the truth of each forecast. Making one reads no values.
+
+    Where the record's parts read as dask arrays, so do the truth and the climatology.
+    """
 
     labels: Labels
-    """The truth's: the forecast's, without a member dimension."""
+    """The truth's: the forecast's without a member dimension, but with the record's units."""
     dims: tuple[str, ...]
     """The dimensions along which the valid time varies."""
     places: NDArray[np.intp]
@@ -40,6 +55,8 @@ class Pairing:
     """The record as [time, *frame], with each frame in the forecast's order."""
     times: RecordTimes
     name: str
+    anomalies: bool
+    """Whether the forecast's standard name says that a climatology was taken off it."""
 
     @classmethod
     def of(
@@ -82,8 +99,11 @@ class Pairing:
             for part, stamp in zip(record, stamps, strict=True)
         ]
         labels = forecast.only([dim for dim in forecast.dims if dim not in members])
+        labels = replace(labels, stated=_stated(name, parts))
         places = places.reshape([forecast.sizes[dim] for dim in dims])
-        return cls(labels, dims, places, parts, times, name)
+        standard = forecast.stated.get("standard_name")
+        anomalies = standard is not None and np.char.endswith(standard.values, _ANOMALY).all()
+        return cls(labels, dims, places, parts, times, name, bool(anomalies))
 
     @property
     def frame(self) -> Labels:
@@ -104,6 +124,11 @@ class Pairing:
 
     def base_period(self, first: Any, last: Any, option: str = "climatology") -> NDArray[np.intp]:
         """The record's frames from one time to another, ends included."""
+        if any(map(self.times.is_ambiguous, (first, last))):
+            raise ValueError(
+                f"{option} is from {first!r} to {last!r}, which is ambiguous: the day or the month "
+                "could come first. Write the year first, as in '2019-03-01'."
+            )
         try:
             base = self.times.between(first, last)
         except (TypeError, KeyError, ValueError) as error:
@@ -123,20 +148,22 @@ class Pairing:
             )
         return base
 
-    def climatology(self, first: Any, last: Any, option: str = "climatology") -> Coordinate:
-        """Each cell's mean over those times, in float64. Missing values are passed over."""
-        base, frame = self.base_period(first, last, option), self.frame
-        total, count = np.zeros((2, *frame.sizes.values()))
-        step = max(1, _MEAN_BYTES // (total.size * self.dtype.itemsize))
+    def climatology(
+        self, first: Any, last: Any, option: str = "climatology", *, at_once: bool = False
+    ) -> Coordinate:
+        """Each cell's mean over those times, in float64. Missing values are passed over.
+
+        `at_once` is for a dask record, which has chunks of its own.
+        """
+        base, cells = self.base_period(first, last, option), math.prod(self.frame.sizes.values())
+        step = len(base) if at_once else max(1, _MEAN_BYTES // (cells * self.dtype.itemsize))
+        total, count = np.zeros(()), np.zeros(())
         for start in range(0, len(base), step):
-            for values in self._frames(base[start : start + step], {}):
-                present = ~np.isnan(values)
-                total, count = total + np.where(present, values, 0), count + present
-        with np.errstate(invalid="ignore"):
-            mean = np.asarray(total / count)
-        real = [dim for dim in frame.dims if dim not in frame.added]
-        mean = mean.reshape([frame.sizes[dim] for dim in real])
-        return Coordinate(tuple(real), mean, period_attributes(first, last))
+            values = self._frames(base[start : start + step], {})
+            total = total + np.nansum(values, 0, dtype=float, keepdims=True)
+            count = count + (~np.isnan(values)).sum(0)
+        attrs = {"long_name": "mean taken off the record", "first": str(first), "last": str(last)}
+        return self._as_coordinate(total / np.where(count > 0, count, np.nan), attrs)
 
     def on_frame(self, mean: LazyArray, *, by_position: bool = False) -> Coordinate:
         """A climatology that was worked out earlier, such as a band's, in the forecast's order."""
@@ -145,9 +172,10 @@ class Pairing:
             CLIMATOLOGY, mean.labels, "forecast", frame, broadcast=True, by_position=by_position
         )
         placed = mean.placed(found, frame)
-        real = [dim for dim in frame.dims if dim not in frame.added]
+        check_same_quantity(CLIMATOLOGY, placed.labels, self.name, frame, _IN_PLACE, ["units"])
+        check_same_scalars(CLIMATOLOGY, mean.labels, "forecast", frame, only=PLACES)
         values = np.broadcast_to(placed.read(), [*frame.sizes.values()]).astype(float)
-        return Coordinate(tuple(real), values.reshape([frame.sizes[dim] for dim in real]), {})
+        return self._as_coordinate(values, {})
 
     def truth(self, climatology: Coordinate | None = None) -> LazyArray:
         """On `labels`, with NaN where the record lacks the time, and less the climatology."""
@@ -159,36 +187,56 @@ class Pairing:
             places = np.asarray(self.places[np.ix_(*map(np.array, when))])
             values = self._frames(places.reshape(-1), dict(zip(frame.dims, cells, strict=True)))
             if mean is not None:
-                part = mean[np.ix_(*map(np.array, cells))]
-                np.subtract(values, part, out=values, casting="same_kind")
+                values -= taken(mean, dict(enumerate(map(np.array, cells))))
+                values = values.astype(self.dtype, copy=False)
             return values.reshape((*places.shape, *values.shape[1:]))
 
         # The record may label cells that the forecast leaves bare.
         own = self.parts[0].labels.only(frame.dims).coords
-        coords = {key: each for key, each in own.items() if each.dims} | self.labels.coords
+        coords = {key: coord for key, coord in own.items() if coord.dims} | self.labels.coords
         coords.pop(CLIMATOLOGY, None)
-        coords |= {} if climatology is None else {CLIMATOLOGY: climatology}
-        stored = replace(self.labels, coords=coords).only([*self.dims, *frame.dims])
+        stated = dict(self.labels.stated)
+        if climatology is not None:
+            coords[CLIMATOLOGY] = climatology
+            if self.anomalies and (standard := stated.get("standard_name")):
+                names = [x and x.removesuffix(_ANOMALY) + _ANOMALY for x in standard.values.flat]
+                stated["standard_name"] = standard._replace(
+                    values=np.reshape(names, standard.values.shape)
+                )
+        stored = replace(self.labels, coords=coords, stated=stated).only([*self.dims, *frame.dims])
         return LazyArray.from_reader(stored, self.dtype, read).transposed(self.labels.dims)
+
+    def _as_coordinate(self, mean: Any, attrs: dict[str, str]) -> Coordinate:
+        frame = self.frame
+        sizes = {dim: size for dim, size in frame.sizes.items() if dim not in frame.added}
+        return Coordinate((*sizes,), mean.reshape((*sizes.values(),)), attrs)
 
     def _frames(self, places: NDArray[np.intp], cells: dict[str, Positions]) -> NDArray[Any]:
         """New memory. A frame that several forecasts share is read once."""
         sizes = [len(cells.get(dim, range(size))) for dim, size in self.frame.sizes.items()]
         distinct, back = np.unique(places, return_inverse=True)
-        out, start = np.empty((len(distinct), *sizes), self.dtype), 0
-        out[distinct < 0] = np.nan
+        pieces, start = [np.full(((distinct < 0).sum(), *sizes), np.nan, self.dtype)], 0
         for part in self.parts:
             first, last = np.searchsorted(distinct, [start, start + part.shape[0]])
             if first < last:
-                chosen = {dim: as_key(each) for dim, each in cells.items()}
+                chosen = {dim: as_key(positions) for dim, positions in cells.items()}
                 chosen[part.labels.dims[0]] = distinct[first:last] - start
-                out[first:last] = part.select(chosen).read()
+                pieces.append(part.select(chosen).read())
             start += part.shape[0]
+        out = np.concatenate(pieces)
+        del pieces  # Before a second copy is made.
         return out if np.array_equal(distinct, places) else taken(out, {0: back})
 
 
-def period_attributes(first: Any, last: Any) -> dict[str, str]:
-    return {"long_name": "mean taken off the record", "first": str(first), "last": str(last)}
+def _stated(name: str, parts: Sequence[LazyArray]) -> dict[str, Coordinate]:
+    """The units and names that a record's parts give their values, on which they must agree."""
+    known = parts[0].labels
+    for number, part in enumerate(parts[1:], 2):
+        check_same_quantity(
+            f"part {number} of {name}", part.labels, "an earlier part", known, _IN_PLACE, QUANTITY
+        )
+        known = replace(known, stated=part.labels.stated | known.stated)
+    return known.stated
 
 
 def _member_dims(frame: Labels, record: Labels, by_position: bool) -> list[str]:
@@ -215,6 +263,9 @@ def _as_frames(
         raise ValueError(f"{name} must be one record [time, *space], but it has {count} samples.")
     own = own.only([dim for dim in own.dims if dim not in samples])
     found = match(name, own, "forecast", frame, by_position=by_position)
+    # An analysis may state its own lead of 0, which is no reason to refuse it.
+    scalars = {k: x for k, x in own.coords.items() if usual_name(k, x.attrs) not in LEADS}
+    check_same_scalars(name, replace(own, coords=scalars), "forecast", frame)
     target = replace(frame, sizes={"time in the record": 1} | frame.sizes)
     names = dict.fromkeys(time, target.dims[0]) | found.names
     return part.placed(Match(names, found.moves), target)

@@ -1,5 +1,7 @@
 """Where in a record each forecast's truth lies, worked out from their coordinates alone."""
 
+import datetime
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,10 @@ from cpfast.labels.times import months_in, seconds_in, units_of, with_dates
 
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _DAY = 86400e6
+# The year comes first, or it has four digits and the month has its name.
+_CLEAR_DATE = re.compile(r"\d{4}(\D|$|(0[1-9]|1[0-2])\d\d)|(?=.*[a-z]{3}).*\d{4}", re.IGNORECASE)
+# pandas takes a bare number for nanoseconds, and drops the comma of "1,5h".
+_UNCLEAR_DURATION = re.compile(r"[-+.\d\s]*[1-9][-+.e\d\s]*(generic time units)?|.*\d,\d.*")
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class Timeline:
     def of(cls, name: str, coordinate: Coordinate) -> "Timeline":
         coordinate = with_dates(coordinate)
         values, unit = np.asarray(coordinate.values), units_of(coordinate)
+        if values.dtype.kind == "O" and all(type(day) is datetime.date for day in values.flat):
+            values = values.astype("M8[D]")
         if values.dtype.kind in "iuf":
             numbers = _as_written(values)
             if seconds := seconds_in(unit):
@@ -42,7 +50,7 @@ class Timeline:
             counts = values.astype(f"{values.dtype.kind}8[us]").astype(float)
             kind = "dates" if values.dtype.kind == "M" else "durations"
             return cls(kind, values, np.where(np.isnat(values), np.nan, counts))
-        present = np.array([hasattr(each, "calendar") for each in values.flat]).reshape(
+        present = np.array([hasattr(time, "calendar") for time in values.flat]).reshape(
             values.shape
         )
         if not present.any():
@@ -100,6 +108,12 @@ class RecordTimes:
             )
         return cls(Timeline(first.kind, values[places], numbers[places], first.unit), places)
 
+    def is_ambiguous(self, end: object) -> bool:
+        """Whether it is a date such as "01.03.2019", whose day could be taken for its month."""
+        dated = self.line.kind.endswith("dates") and isinstance(end, str)
+        text = str(end).strip()
+        return dated and text[:1].isdigit() and not _CLEAR_DATE.match(text)
+
     @property
     def span(self) -> str:
         return f"from {_shown(self.line.values[0])} to {_shown(self.line.values[-1])}"
@@ -131,8 +145,8 @@ class RecordTimes:
 
 def init_and_lead(name: str, labels: Labels) -> tuple[str, str]:
     """The names of a forecast's two coordinates. Either may be a scalar."""
-    coords = {key: each for key, each in labels.coords.items() if len(each.dims) <= 1}
-    usual = {key: usual_name(key, each.attrs) for key, each in coords.items()}
+    coords = {key: coord for key, coord in labels.coords.items() if len(coord.dims) <= 1}
+    usual = {key: usual_name(key, coord.attrs) for key, coord in coords.items()}
     meant, indexes = meanings(labels), [dim for dim in labels.dims if dim in coords]
     indexes = [dim for dim in indexes if not coords[dim].levels]
     keys = [*indexes, *(key for key in coords if key not in labels.sizes)]
@@ -164,7 +178,7 @@ def init_and_lead(name: str, labels: Labels) -> tuple[str, str]:
 
 def time_of(name: str, labels: Labels) -> str:
     """The name of a record's time coordinate. It is a scalar in a file of one time."""
-    coords = {key: each for key, each in labels.coords.items() if len(each.dims) <= 1}
+    coords = {key: coord for key, coord in labels.coords.items() if len(coord.dims) <= 1}
     meant, indexes = meanings(labels), [dim for dim in labels.dims if dim in coords]
     found = [
         *(key for key in indexes if meant[key] == TIME),
@@ -243,10 +257,10 @@ def _microseconds(offset: Any) -> float:
         length = pandas.Timedelta(0 if offset is None else offset) / pandas.Timedelta(1, "us")
     except (TypeError, ValueError):
         length = np.nan
-    if np.isnan(length):
+    if np.isnan(length) or _UNCLEAR_DURATION.fullmatch(str(offset)):
         raise ValueError(
-            f"lead_offset is {offset!r}. It must be a duration that pandas.Timedelta "
-            "takes, such as '-12h'."
+            f"lead_offset is {offset!r}. It must be a duration with a unit, such as '-12h' or "
+            "'1.5 days'."
         )
     return float(length)
 
@@ -298,7 +312,7 @@ def _as_index(values: NDArray[Any]) -> Any:
 
 def _holds_dates(coordinate: Coordinate) -> bool:
     values = coordinate.values
-    cftimes = values.dtype.kind == "O" and any(hasattr(each, "calendar") for each in values.flat)
+    cftimes = values.dtype.kind == "O" and any(hasattr(time, "calendar") for time in values.flat)
     return values.dtype.kind == "M" or cftimes or " since " in units_of(coordinate)
 
 
