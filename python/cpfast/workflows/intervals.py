@@ -1,8 +1,9 @@
-"""The file that `predict` writes: HDF5 with the dimension scales that make it netCDF-4 too."""
+"""The file that `predict` writes: netCDF-4, and so HDF5 too."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import h5netcdf
 import h5py
 import numpy as np
 
@@ -11,7 +12,6 @@ from cpfast.conformal.bands.datasets import band_attributes, bound_attributes
 from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels
 
 BOUNDS = ("lower", "upper")
-_NO_COORDINATE = "This is a netCDF dimension but not a netCDF variable."
 
 
 def create_bounds(
@@ -25,50 +25,39 @@ def create_bounds(
     """Empty arrays on `labels`. `axes` are what cpfast reads their dimensions as."""
     file.attrs.update(band_attributes(band))
     labels = labels.renamed({dim: _allowed(dim) for dim in labels.dims})
-    bounds = [file.create_dataset(name, (*labels.sizes.values(),), dtype) for name in BOUNDS]
-    scales = {dim: _scale(file, dim, labels.index(dim)) for dim in labels.dims}
-    others = {
-        _allowed(name): each
-        for name, each in labels.coords.items()
-        if _allowed(name) not in scales and name != CLIMATOLOGY and len(each.dims) <= 3
+    coords = {
+        _allowed(name): coordinate
+        for name, coordinate in labels.coords.items()
+        if name != CLIMATOLOGY and len(coordinate.dims) <= 3
+        if name not in labels.sizes or coordinate.dims == (name,)
     }
-    for name, coordinate in others.items():
-        dataset = _coordinate(file, name, coordinate)
-        # Labelled as space, it is a static variable to `open_trajectories`, which passes over it.
-        for dimension, dim, label in zip(dataset.dims, coordinate.dims, "xyz", strict=False):
+    others = [name for name in coords if name not in labels.sizes]
+    with h5netcdf.File(file, "r+") as netcdf:
+        netcdf.dimensions = labels.sizes
+        for name, coordinate in coords.items():
+            values, attrs = _encoded(coordinate)
+            netcdf.create_variable(name, coordinate.dims, data=values)
+            # These name variables that are not copied.
+            file[name].attrs.update(
+                {k: attrs[k] for k in attrs if k not in ("bounds", "coordinates")}
+            )
+        for name in BOUNDS:
+            netcdf.create_variable(name, labels.dims, dtype)
+            file[name].attrs.update(bound_attributes(band, name, units))
+            if others:
+                file[name].attrs["coordinates"] = " ".join(others)
+    # `open_trajectories` goes by HDF5's labels, and passes over an array that has only space axes.
+    for name in (*BOUNDS, *others):
+        for dimension, label in zip(
+            file[name].dims, axes if name in BOUNDS else "xyz", strict=False
+        ):
             dimension.label = label
-            dimension.attach_scale(scales[dim])
-    for name, bound in zip(BOUNDS, bounds, strict=True):
-        bound.attrs.update(bound_attributes(band, name, units))
-        if others:
-            bound.attrs["coordinates"] = " ".join(others)
-        for dimension, axis, scale in zip(bound.dims, axes, scales.values(), strict=True):
-            dimension.label = axis
-            dimension.attach_scale(scale)
-    return bounds
+    return [file[name] for name in BOUNDS]
 
 
 def _allowed(name: str) -> str:
     name = name.replace("/", "_").replace(" ", "_")
     return f"{name}_" if name in BOUNDS else name
-
-
-def _scale(file: h5py.File, dim: str, index: Coordinate | None) -> h5py.Dataset:
-    if index is None:
-        # Stored as netCDF's unlimited dimensions are: with no values that could pass for labels.
-        scale = file.create_dataset(dim, (0,), "f4", maxshape=(None,))
-    else:
-        scale = _coordinate(file, dim, index)
-    scale.make_scale(_NO_COORDINATE if index is None else dim)
-    return scale
-
-
-def _coordinate(file: h5py.File, name: str, coordinate: Coordinate) -> h5py.Dataset:
-    values, attrs = _encoded(coordinate)
-    dataset = file.create_dataset(name, data=values)
-    # These name variables that are not copied.
-    dataset.attrs.update({k: v for k, v in attrs.items() if k not in ("bounds", "coordinates")})
-    return dataset
 
 
 def _encoded(coordinate: Coordinate) -> tuple[Any, dict[str, Any]]:
