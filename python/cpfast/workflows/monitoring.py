@@ -1,8 +1,11 @@
 """From a file of inputs to a monitor, and from a monitor and a file to p-values."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from cpfast.data.limits import check_memory
 from cpfast.monitoring.monitor import Monitor
@@ -26,16 +29,31 @@ def fit_monitor(files: Files, out: Path, *, overwrite: bool, **options: Any) -> 
         size = math.prod(reference.shape) * reference.dtype.itemsize
         check_memory("the reference", size, "Choose a few hundred with --samples.")
         monitor = Monitor(reference, mask=mask, space=range(3, len(reference.shape)), **options)
-    monitor.save(out, overwrite=overwrite)
+    with _locked(out):
+        monitor.save(out, overwrite=overwrite)
     return monitor
 
 
 def check_files(path: Path, files: Files, *, update: bool, quiet: bool) -> Checked:
     """With `update`, the inputs join the stream, and the monitor's file is replaced at the end."""
-    monitor = Monitor.load(path)
+    with _locked(path) if update else nullcontext():
+        monitor = Monitor.load(path)
+        if "features" in monitor.__getstate__().novelty.parts:
+            raise ValueError(f"{path} was made with features=, which can be given only in Python.")
+        checked = _check(monitor, files, update=update, quiet=quiet)
+        if update:
+            monitor.save(path, overwrite=True)
+    return checked
+
+
+def _locked(path: Path) -> AbstractContextManager[object]:
+    """Writers of one monitor take turns. A save replaces its file, so the lock lies beside it."""
+    target = path.resolve()
+    return FileLock(target.with_name(f".{target.name}.lock")) if target.is_file() else nullcontext()
+
+
+def _check(monitor: Monitor, files: Files, *, update: bool, quiet: bool) -> Checked:
     checked = Checked(monitor, [], [])
-    if "features" in monitor.__getstate__().novelty.parts:
-        raise ValueError(f"{path} was made with features=, which can be given only in Python.")
     with open_inputs(files) as inputs:
         pred = inputs.arguments["pred"]
         (dim, count), *_ = pred.labels.sizes.items()
@@ -49,6 +67,4 @@ def check_files(path: Path, files: Files, *, update: bool, quiet: bool) -> Check
                 if update:
                     monitor.update(some)
                 bar.update(len(found.cause))
-    if update:
-        monitor.save(path, overwrite=True)
     return checked
