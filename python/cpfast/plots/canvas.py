@@ -1,5 +1,6 @@
 """What the figures share: colours, axes and the way arrays reach matplotlib."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -58,6 +59,8 @@ def show_literally(text: Text, content: object) -> None:
     """Show a user's words as they are, never as mathematics. Control characters are spelt out."""
     shown = (c if c.isprintable() or c in "\n\xa0" else ascii(c)[1:-1] for c in str(content))
     text.set(text="".join(shown), parse_math=False, usetex=False)
+    if text.get_wrap() and "$" in text.get_text():  # matplotlib's wrapping ignores `parse_math`.
+        text.set(text=textwrap.fill(text.get_text()), wrap=False)
 
 
 def tidy(ax: Axes) -> None:
