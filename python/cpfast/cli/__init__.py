@@ -1,12 +1,14 @@
-"""The `cpfast` command. Each subcommand has a module; failures are worded here."""
+"""The `cpfast` command. Each subcommand has a module; failures and warnings are worded here."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import click
 import torch
 
 from cpfast.cli import calibrate, evaluate, generate, info, inspect, monitor, predict
+from cpfast.cli.parsing import StrictGroup
+from cpfast.cli.reporting import as_text, one_line, one_line_warnings
 from cpfast.cli.study import study
 from cpfast.errors import without_call
 
@@ -20,6 +22,9 @@ def _one_line_failures() -> Iterator[None]:
     except KeyboardInterrupt:
         click.echo("\nInterrupted. What was already saved is whole.", err=True)
         raise click.exceptions.Exit(INTERRUPTED) from None
+    except click.ClickException as error:
+        error.message = as_text(error.message)
+        raise
     except BrokenPipeError:
         raise  # click ends quietly when the reader of a pipe has gone.
     except (
@@ -31,14 +36,13 @@ def _one_line_failures() -> Iterator[None]:
         MemoryError,
         torch.OutOfMemoryError,
     ) as error:
-        raise click.ClickException(" ".join(without_call(error).split()) or repr(error)) from error
+        raise click.ClickException(one_line(without_call(error)) or repr(error)) from error
 
 
-class _Commands(click.Group):
+class _Commands(StrictGroup):
     def invoke(self, ctx: click.Context) -> object:
-        if ctx.params["traceback"]:
-            return super().invoke(ctx)
-        with _one_line_failures():
+        failures = nullcontext() if ctx.params["traceback"] else _one_line_failures()
+        with failures, one_line_warnings():
             return super().invoke(ctx)
 
 

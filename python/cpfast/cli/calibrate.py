@@ -8,7 +8,8 @@ import click
 import torch
 
 from cpfast.cli.options import forecast_options, output_options, take_inputs, truth_options
-from cpfast.cli.reporting import one_line_warnings, report
+from cpfast.cli.parsing import Number, one_of
+from cpfast.cli.reporting import report
 from cpfast.conformal.bands.band import core_of
 from cpfast.conformal.guarantees import GUARANTEES
 from cpfast.conformal.tails import Tails
@@ -16,33 +17,48 @@ from cpfast.scoring.names import BUILT_IN
 from cpfast.workflows.from_files import calibrate_files
 
 
+def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
+    if name is not None and name.lower() not in BUILT_IN:
+        raise click.UsageError(
+            f"--score is {name!r}, and a command has only {', '.join(BUILT_IN)}. A score of your "
+            "own is code, so pass it to cpfast.calibrate in Python, as score=."
+        )
+    return name and name.lower()
+
+
 @click.command()
 @click.argument("pred")
 @click.argument("truth")
 @output_options
-@click.option("--alpha", default=0.05, show_default=True, help="The allowed miss rate.")
 @click.option(
-    "--confidence", type=float, help="The chance that 1 - alpha holds for these very samples."
+    "--alpha", type=Number(), default=0.05, show_default=True, help="The allowed miss rate."
 )
-@click.option("--guarantee", type=click.Choice([*GUARANTEES]), default="cell", show_default=True)
-@click.option("--over", help="The axes that form a group, as in x,y.  [default: all]")
-@click.option("--fraction", type=float, help="The share of a group for --guarantee fraction.")
-@click.option("--tails", type=click.Choice(get_args(Tails)), default="symmetric", show_default=True)
 @click.option(
-    "--score", type=click.Choice([*BUILT_IN]), help="Rank log(truth / pred), not the error."
+    "--confidence", type=Number(), help="The chance that 1 - alpha holds for these very samples."
+)
+@click.option("--guarantee", type=one_of(GUARANTEES), default="cell", show_default=True)
+@click.option(
+    "--over", multiple=True, help="The axes that form a group, as in x,y.  [default: all]"
+)
+@click.option("--fraction", type=Number(), help="The share of a group for --guarantee fraction.")
+@click.option("--tails", type=one_of(get_args(Tails)), default="symmetric", show_default=True)
+@click.option(
+    "--score",
+    metavar="|".join(BUILT_IN),
+    callback=_built_in_score,
+    help="Rank log(truth / pred), not the error.",
 )
 @click.option("--weights", metavar="FILE", help="An array of cell weights, such as areas.")
 @truth_options
 @forecast_options
-def calibrate(out: Path, as_json: bool, **options: Any) -> None:
+def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Calibrate a band from forecasts and their truths.
 
     PRED and TRUTH are files or folders, or FILE:VARIABLE. They are read once, in batches, and in
     tiles of the field if need be, so they may be far larger than memory.
     """
     files, reading = take_inputs(options)
-    with one_line_warnings():
-        band, given = calibrate_files(files, reading, out, **options)
+    band, given = calibrate_files(files, reading, out, over=",".join(over) or None, **options)
     radii = torch.stack([*core_of(band).radii])
     finite = radii[radii.isfinite()]
     facts = {

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from cpfast.cli.options import forecast_options, take_inputs, truth_options
-from cpfast.cli.reporting import one_line_warnings, report
+from cpfast.cli.parsing import Number
+from cpfast.cli.reporting import report
 from cpfast.conformal.bands.band import core_of
 from cpfast.workflows.from_files import evaluate_files, load_band
 from cpfast.workflows.paths import check_output
@@ -20,7 +21,7 @@ BELOW_MINIMUM = 3
 @click.argument("truth")
 @click.option(
     "--min-coverage",
-    type=click.FloatRange(0, 1),
+    type=Number(click.FloatRange(0, 1)),
     help=f"Exit with code {BELOW_MINIMUM} if the coverage is lower.",
 )
 @click.option(
@@ -47,8 +48,7 @@ def evaluate(
     elif overwrite:
         raise click.UsageError("--overwrite replaces a report, so it needs --report.")
     band = load_band(band_file, files)
-    with one_line_warnings():
-        evaluated = evaluate_files(band, files, reading, examples=page is not None)
+    evaluated = evaluate_files(band, files, reading, examples=page is not None)
     result, leads = evaluated.result, evaluated.leads
     names = ("coverage", "standard_error", "mean_width", "samples", "failed")
     facts = {"guarantee": band.guarantee, "alpha": band.alpha}

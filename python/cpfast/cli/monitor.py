@@ -12,17 +12,17 @@ from cpfast.cli.options import (
     quiet_option,
     span_options,
 )
-from cpfast.cli.reporting import one_line_warnings, report
-from cpfast.data.errors import printable
+from cpfast.cli.parsing import Number, StrictGroup
+from cpfast.cli.reporting import report
 from cpfast.workflows.inputs import Files
 from cpfast.workflows.monitoring import check_files, fit_monitor
 
 ALARM = 3
 _MOST_LISTED = 20
-_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+_SHARE = Number(click.FloatRange(0, 1, min_open=True, max_open=True))
 
 
-@click.group()
+@click.group(cls=StrictGroup)
 def monitor() -> None:
     """Tell when a model's inputs are unlike the calibration inputs."""
 
@@ -43,10 +43,9 @@ def monitor() -> None:
 def fit(out: Path, as_json: bool, **options: Any) -> None:
     """Make a monitor from the inputs of the calibration samples."""
     own = {name: options.pop(name) for name in ("overwrite", "periodic", "mesh", "false_alarm")}
-    with one_line_warnings():
-        made = fit_monitor(Files(**options), out, **own)
+    made = fit_monitor(Files(**options), out, **own)
     facts = {"out": str(out), "least_p_value": made.least_p_value}
-    report(as_json, facts, printable(repr(made)), f"Saved {out}")
+    report(as_json, facts, repr(made), f"Saved {out}")
 
 
 @monitor.command()
@@ -66,20 +65,20 @@ def fit(out: Path, as_json: bool, **options: Any) -> None:
 @quiet_option
 def check(path: Path, level: float, update: bool, as_json: bool, quiet: bool, **files: Any) -> None:
     """Give each new input a p-value, and say why the unusual ones are."""
-    with one_line_warnings():
-        used, p_values, causes = check_files(path, Files(**files), update=update, quiet=quiet)
+    used, p_values, causes = check_files(path, Files(**files), update=update, quiet=quiet)
     if level < used.least_p_value:
         least = f"{used.least_p_value:.3g}"
         click.echo(f"Warning: nothing can be flagged, as no p-value is below {least}.", err=True)
     flagged = [i for i, p_value in enumerate(p_values) if p_value <= level]
     lines = [f"{len(flagged)} of {len(p_values)} inputs have p ≤ {level:g}."]
-    lines += ["input  p-value  cause"] * bool(flagged)
+    if flagged:
+        lines.append("input  p-value  cause")
     lines += [f"{i:>5}  {p_values[i]:>7.4f}  {causes[i]}" for i in flagged[:_MOST_LISTED]]
     if len(flagged) > _MOST_LISTED:
         lines.append(f"and {len(flagged) - _MOST_LISTED:,} more; --json lists them all")
     facts = {"flagged": flagged, "p_values": p_values, "causes": causes}
     facts_of_stream = {"time": used.time, "alarm_time": used.alarm_time}
-    report(as_json, facts | facts_of_stream, printable(repr(used)), *lines)
+    report(as_json, facts | facts_of_stream, repr(used), *lines)
     if update and used.alarm_time:
         click.echo(f"The alarm went off at input {used.alarm_time} of the stream.", err=True)
         raise click.exceptions.Exit(ALARM)

@@ -1,6 +1,5 @@
 """Options that several commands take."""
 
-import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -8,31 +7,11 @@ from typing import Any
 
 import click
 
-from cpfast.arguments import bytes_in
+from cpfast.cli.parsing import Size, Span
 from cpfast.workflows.from_files import Reading
 from cpfast.workflows.inputs import Files
 
 Command = Callable[..., None]
-
-
-class _Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    name = "size"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if (size := bytes_in(value)) is None:
-            self.fail(f"{value!r} is not a size with a unit, such as 500MB or 4GiB.", param, ctx)
-        return size
-
-
-class _Span(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    name = "start:stop"
-
-    def convert(
-        self, value: str, param: click.Parameter | None, ctx: click.Context | None
-    ) -> slice:
-        if re.fullmatch(r"(-?\d+)?:(-?\d+)?(:0*[1-9]\d*)?", value) is None:
-            self.fail(f"{value!r} is not a slice as in Python, such as 0:100 or 10:.", param, ctx)
-        return slice(*(int(part) if part else None for part in value.split(":")))
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -42,6 +21,19 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def _only_in_python(flag: str, reason: str) -> Callable[[Any], Any]:
+    """An option that users of the Python calls will try. It is refused, and `--help` omits it."""
+
+    def refuse(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            raise click.UsageError(f"{flag} is only available in Python, because {reason}", ctx)
+
+    return click.option(
+        flag, is_flag=False, flag_value="", callback=refuse, hidden=True, is_eager=True,
+        expose_value=False,
+    )  # fmt: skip
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -57,8 +49,14 @@ layout_options = together(
     click.option("--axes", help="The names of the stored axes, as in sample,x,y,time."),
 )
 span_options = together(
-    click.option("--samples", type=_Span(), help="Use only these samples, as in 0:500."),
-    click.option("--frames", type=_Span(), help="Use only these frames, as in 10:20."),
+    click.option(
+        "--samples", type=Span(), help="Use only these samples, as in 0:500 or 2019-03:2019-11."
+    ),
+    click.option(
+        "--frames",
+        type=Span(single=True),
+        help="Use only these frames, as in 10:20, or one, as in 0.",
+    ),
 )
 forecast_options = together(
     layout_options,
@@ -72,15 +70,26 @@ forecast_options = together(
     ),
     span_options,
     click.option(
-        "--memory", type=_Size(), default="1GiB", show_default=True, help="The budget for arrays."
+        "--memory", type=Size(), default="1GiB", show_default=True, help="The budget for arrays."
     ),
     json_option,
     quiet_option,
+    _only_in_python(
+        "--fit-scale",
+        "a fit needs its samples in memory together, and a command reads them in batches. Call "
+        "cpfast.calibrate(..., fit_scale=...) and save the band. It keeps its fit, so predict and "
+        "evaluate take it with no option.",
+    ),
+    _only_in_python(
+        "--history",
+        "a history is the input of a fitted scale, and commands neither fit one nor read its "
+        "frames. Pass history= to cpfast.calibrate, and then to the band's interval or evaluate.",
+    ),
 )
 truth_options = together(
     click.option("--truth-axes", help="TRUTH's stored axes, if --axes does not fit it."),
-    click.option("--truth-samples", type=_Span(), help="TRUTH's samples, if not --samples."),
-    click.option("--truth-frames", type=_Span(), help="TRUTH's frames, if not --frames."),
+    click.option("--truth-samples", type=Span(), help="TRUTH's samples, if not --samples."),
+    click.option("--truth-frames", type=Span(single=True), help="TRUTH's frames, if not --frames."),
     click.option(
         "--valid-time", is_flag=True, help="TRUTH is one record: look it up at init + lead."
     ),
@@ -100,7 +109,7 @@ truth_options = together(
 def take_inputs(options: dict[str, Any]) -> tuple[Files, Reading]:
     """Remove from a command's `options` those that say what to read, and how."""
     files = Files(
-        **{each.name: options.pop(each.name) for each in fields(Files) if each.name in options}
+        **{field.name: options.pop(field.name) for field in fields(Files) if field.name in options}
     )
     if files.members is not None and (files.scale or files.upper):
         raise click.UsageError(

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from cpfast.cli.options import forecast_options, output_options, take_inputs
-from cpfast.cli.reporting import one_line_warnings, report
+from cpfast.cli.reporting import report
 from cpfast.workflows.from_files import predict_files
 
 
@@ -22,7 +22,6 @@ def predict(band_file: Path, out: Path, overwrite: bool, as_json: bool, **option
     coordinates and units. The file also opens as netCDF.
     """
     files, reading = take_inputs(options)
-    with one_line_warnings():
-        shape, axes = predict_files(band_file, files, reading, out, overwrite=overwrite)
+    shape, axes = predict_files(band_file, files, reading, out, overwrite=overwrite)
     facts = {"out": str(out), "shape": shape, "axes": axes}
     report(as_json, facts, f"Saved lower and upper, each {list(shape)}, in {out}")

@@ -9,17 +9,32 @@ from typing import Any
 
 import click
 
+from cpfast.data.errors import printable
+
+
+def one_line(message: object) -> str:
+    """Messages quote names from files, whose escape codes must not reach the terminal."""
+    return printable(" ".join(str(message).split()))
+
+
+def as_text(*lines: str) -> str:
+    """Lines with their control characters spelt out."""
+    return "\n".join(map(printable, "\n".join(lines).split("\n")))
+
 
 @contextmanager
 def one_line_warnings() -> Iterator[None]:
+    def show(message: object, *_: object) -> None:
+        click.echo(f"Warning: {one_line(message)}", err=True)
+
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
+        warnings.showwarning = show  # type: ignore[assignment]
         yield
 
 
 def report(as_json: bool, facts: dict[str, Any], *lines: str) -> None:
-    click.echo(json.dumps(_strict(facts), indent=2) if as_json else "\n".join(lines))
+    click.echo(json.dumps(_strict(facts), indent=2) if as_json else as_text(*lines))
 
 
 def _strict(value: Any) -> Any:

@@ -11,7 +11,8 @@ import click
 import torch
 from rich.console import Console
 
-from cpfast.cli.reporting import one_line_warnings
+from cpfast.cli.parsing import Number, one_of
+from cpfast.cli.reporting import as_text
 from cpfast.data import open_trajectories
 from cpfast.forecast.arguments import as_device
 from cpfast.study.folder import presets_for
@@ -26,7 +27,7 @@ class _Names(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     name = "a,b,..."
 
     def __init__(self, *choices: str) -> None:
-        self._choice = click.Choice(choices, case_sensitive=False)
+        self._choice = one_of(choices)
 
     def convert(
         self, value: str, param: click.Parameter | None, ctx: click.Context | None
@@ -34,7 +35,7 @@ class _Names(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return tuple(self._choice.convert(name.strip(), param, ctx) for name in value.split(","))
 
 
-_ONE, _TWO = click.IntRange(min=1), click.IntRange(min=2)
+_ONE, _TWO, _REAL = click.IntRange(min=1), click.IntRange(min=2), Number(click.FLOAT)
 _SETTINGS: dict[str, tuple[Any, str]] = {
     "operators": (_Names(*OPERATORS), "Models to compare, among fno, uno and tfno."),
     "train": (_ONE, "Trajectories to train on."),
@@ -43,7 +44,7 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "test": (_TWO, "Trajectories that judge the methods."),
     "resolution": (click.IntRange(8, 4096), "Cells along each side of the generated data."),
     "solve_factor": (_ONE, "Generate on a grid this many times finer, then subsample."),
-    "viscosity": (float, "The generated flow's viscosity; a lower one needs a finer grid."),
+    "viscosity": (_REAL, "The generated flow's viscosity; a lower one needs a finer grid."),
     "history": (_ONE, "Frames that the model sees."),
     "steps": (_ONE, "Frames that it predicts."),
     "kinds": (
@@ -57,24 +58,31 @@ _SETTINGS: dict[str, tuple[Any, str]] = {
     "unroll": (_ONE, "Steps of the rollout in the training loss, at most --steps."),
     "windows": (_ONE, "Training windows from each trajectory in an epoch."),
     "batch_size": (_ONE, "Windows in each update."),
-    "max_learning_rate": (float, "The learning rate at a cycle's start."),
-    "min_learning_rate": (float, "The learning rate at a cycle's end."),
-    "dropout_rate": (float, "The rate of MC dropout."),
+    "max_learning_rate": (_REAL, "The learning rate at a cycle's start."),
+    "min_learning_rate": (_REAL, "The learning rate at a cycle's end."),
+    "dropout_rate": (_REAL, "The rate of MC dropout."),
     "dropout_samples": (_TWO, "Rollouts of MC dropout for each trajectory."),
-    "alpha": (float, "The share of truths that an interval may miss."),
+    "alpha": (_REAL, "The share of truths that an interval may miss."),
     "seed": (click.IntRange(0, 2**32 - 1), "Seeds the data, splits, training and dropout."),
 }
 
 
+def _joined(_: object, __: object, lists: tuple[tuple[str, ...], ...]) -> tuple[str, ...] | None:
+    return sum(lists, ()) or None
+
+
 def _setting_options(command: Command) -> Command:
     for name, (kind, text) in reversed(_SETTINGS.items()):
-        command = click.option(flag(name), type=kind, help=text)(command)
+        lists: dict[str, Any] = (
+            {"multiple": True, "callback": _joined} if isinstance(kind, _Names) else {}
+        )
+        command = click.option(flag(name), type=kind, help=text, **lists)(command)
     return command
 
 
 @click.command()
 @click.argument("data", required=False, type=click.Path(exists=True, path_type=Path))
-@click.option("--preset", type=click.Choice(list(PRESETS)), default="quick", show_default=True)
+@click.option("--preset", type=one_of(PRESETS), default="quick", show_default=True)
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -118,31 +126,25 @@ def study(
 
     def say(line: str) -> None:
         if not quiet:
-            click.echo(line, err=True)
+            click.echo(as_text(line), err=True)
 
     say(f"Study in {out}")
-    with (
-        one_line_warnings(),
-        (
-            open_trajectories(data, variables=variable or None, axes=axes)
-            if data
-            else nullcontext()
-        ) as source,
-    ):
+    opened = open_trajectories(data, variables=variable or None, axes=axes) if data else None
+    with nullcontext() if opened is None else opened as source:
         bars = not quiet and sys.stderr.isatty()
         outcome = run_study(source, settings, out, device=target, progress=bars, say=say)
     console = Console(markup=False, highlight=False, emoji=False)
     # On a console of the real width, rich would cut figures short to fit a table in.
     unbounded = Console(width=1000, highlight=False)
     for table in outcome.tables:
-        console.print(f"\n{table.title}", style="bold")
+        console.print(as_text("", table.title), style="bold")
         unbounded.print(table.to_terminal(narrow=console.width < 100))
-        console.print(table.caption, style="dim")
-    console.print("", *outcome.summary, *outcome.results["notes"], sep="\n")
+        console.print(as_text(table.caption), style="dim")
+    console.print(as_text("", *outcome.summary, *outcome.results["notes"]))
     for finding in outcome.findings:
-        console.print(f"\n{finding.claim}", style="bold")
-        console.print(finding.evidence)
-    console.print(f"\nReport: {out / 'report.html'}", soft_wrap=True)
+        console.print(as_text("", finding.claim), style="bold")
+        console.print(as_text(finding.evidence))
+    console.print(as_text("", f"Report: {out / 'report.html'}"), soft_wrap=True)
 
 
 def _check_usage(data: Path | None, given: set[str]) -> None:

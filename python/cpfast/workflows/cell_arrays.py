@@ -4,8 +4,10 @@ import math
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cpfast.arrays.lazy import LazyArray
 from cpfast.data import Trajectories
@@ -17,6 +19,9 @@ from cpfast.data.sources import open_source
 from cpfast.labels.dimensions import same_dims
 from cpfast.labels.labels import Labels
 from cpfast.workflows.paths import split_argument
+from cpfast.workflows.text_files import read_numbers
+
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 def read_cell_array(
@@ -24,25 +29,14 @@ def read_cell_array(
 ) -> LazyArray:
     """With its own coordinates, and the names that `labels`, the forecasts', give its axes."""
     path, name = split_argument(argument)
-    with closing(open_source(path)) as source:
-        with reading(path):
-            found = source.variables()
-        chosen = _choose(found, name, option, path)
-        shape = found[chosen].shape
-        if len(shape) >= len(axes):
-            raise ValueError(
-                f"{option}: {argument} has shape {shape}. It must broadcast to the field, "
-                f"{(*labels.sizes.values(),)[1:]}, with no sample axis."
-            )
-        check_memory(argument, 8 * math.prod(shape), "Is it the right one?")
-        with reading(path):
-            source.check(chosen)
-            values = np.array(source.read(chosen, tuple(slice(0, size) for size in shape)))
-            coords = source.coordinates(chosen)
-    dims = found[chosen].dimensions or ()
-    if len(set(dims)) < len(shape):
-        dims, coords = tuple(f"axis {axis}" for axis in range(len(shape))), {}
-    own = Labels(dict(zip(dims, shape, strict=True)), coords)
+    if path.suffix.lower() in _TEXT_SUFFIXES:
+        values = read_numbers(path)
+        own = _unnamed(values.shape)
+    else:
+        own, values = _read_stored(path, name, option, len(axes) - 1)
+    if option == "--mask" and np.isin(values, (0, 255)).all():  # As an image holds it.
+        values = values != 0
+    dims = own.dims
     names = same_dims(own, labels.only(labels.dims[1:]))
     last = _stored_order(pred, axes, labels)[len(axes) - len(dims) :]
     # Axes that no name places are the field's last.
@@ -52,6 +46,33 @@ def read_cell_array(
     own = own.renamed({dim: names[dim] for dim in own.dims})
     read_as = {dim: axis for dim, axis in labels.read_as.items() if dim in own.sizes}
     return LazyArray.from_values(replace(own, read_as=read_as), values)
+
+
+def _read_stored(
+    path: Path, name: str | None, option: str, most_axes: int
+) -> tuple[Labels, NDArray[Any]]:
+    with closing(open_source(path)) as source:
+        with reading(path):
+            found = source.variables()
+        chosen = _choose(found, name, option, path)
+        shape, dims = found[chosen].shape, found[chosen].dimensions or ()
+        if len(shape) > most_axes:
+            raise ValueError(
+                f"{option}: {chosen!r} in {path} has shape {shape}. It must broadcast to the "
+                "field, [time, channel, *space], with no sample axis."
+            )
+        check_memory(str(path), 8 * math.prod(shape), "Is it the right one?")
+        with reading(path):
+            source.check(chosen)
+            values = np.array(source.read(chosen, tuple(slice(0, size) for size in shape)))
+            coords = source.coordinates(chosen)
+    if len(set(dims)) < len(shape):
+        return _unnamed(shape), values
+    return Labels(dict(zip(dims, shape, strict=True)), coords), values
+
+
+def _unnamed(shape: tuple[int, ...]) -> Labels:
+    return Labels({f"axis {axis}": size for axis, size in enumerate(shape)}, {})
 
 
 def _choose(found: Variables, name: str | None, option: str, path: Path) -> str:

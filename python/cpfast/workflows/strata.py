@@ -1,6 +1,5 @@
 """The strata of a command's samples, and of the batches that a model is run on."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from cpfast.labels.labels import Labels
-from cpfast.samples.strata import Label, Strata, StrataOption, count_of, labels_named
+from cpfast.samples.strata import Strata, StrataOption, count_of, labels_named
+from cpfast.workflows.text_files import read_labels
 
 
 def read_strata(argument: str, pred: Labels) -> Strata:
@@ -17,12 +17,12 @@ def read_strata(argument: str, pred: Labels) -> Strata:
     values = labels_named(argument, pred.only([dim]))
     if values is None:
         if not path.is_file():
-            coords = [name for name, each in pred.coords.items() if each.dims == (dim,)]
+            coords = [name for name, coord in pred.coords.items() if coord.dims == (dim,)]
             raise ValueError(
                 f"--strata is {argument!r}. It must be a file with a label on each line, a .npy "
                 f"file, or one of {', '.join(['season', 'month', *coords])}."
             )
-        values = _read_labels(path)
+        values = _read_npy(path) if path.suffix == ".npy" else read_labels(path, pred.sizes[dim])
     return Strata.check(values, pred.sizes[dim])
 
 
@@ -75,24 +75,10 @@ class BatchStrata:
         return Strata.check(labels, count_of(labels))
 
 
-def _read_labels(path: Path) -> Any:
+def _read_npy(path: Path) -> Any:
     try:
-        if path.suffix == ".npy":
-            return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
-        lines = [line.strip() for line in path.read_text("utf-8-sig").rstrip().splitlines()]
+        return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError) as error:
         raise ValueError(
-            f"--strata: {path} is neither text with a label on each line, nor a .npy file of "
-            f"numbers or text ({error})."
+            f"--strata: {path} is no .npy file of numbers or text ({error})."
         ) from error
-    return [_as_written(line) if line else None for line in lines]
-
-
-def _as_written(text: str) -> Label:
-    """As the label would be in Python, so that a band from either place works in the other."""
-    if re.fullmatch(r"[+-]?\d{1,18}", text):
-        return int(text)
-    try:
-        return float(text)
-    except ValueError:
-        return {"True": True, "False": False}.get(text, text)
