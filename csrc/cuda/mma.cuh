@@ -10,7 +10,7 @@
 
 namespace cpfast::cuda {
 
-// A tensor core reads only the top 19 bits of a float. `rest` is what it leaves of `value`.
+// A tensor core reads only the top 19 bits of a float. So an entry is such a `value` and a `rest`.
 template <int kCount>
 struct Fragment {
   float value[kCount], rest[kCount];
@@ -18,12 +18,18 @@ struct Fragment {
 using Left = Fragment<4>;
 using Right = Fragment<2>;
 
-template <class... Floats>
-__device__ __forceinline__ Fragment<sizeof...(Floats)> fragment(Floats... values) {
-  return {{values...}, {(values - __uint_as_float(__float_as_uint(values) & 0xFFFFE000))...}};
+#if __CUDA_ARCH__ >= 800
+
+// To the nearest. Cut off instead, every rest would have its value's sign, and what the products
+// lose of the rests would shrink each layer's output.
+__device__ __forceinline__ float top_bits(float value) {
+  return __uint_as_float((__float_as_uint(value) + 0x1000) & 0xFFFFE000);
 }
 
-#if __CUDA_ARCH__ >= 800
+template <class... Floats>
+__device__ __forceinline__ Fragment<sizeof...(Floats)> fragment(Floats... values) {
+  return {{top_bits(values)...}, {(values - top_bits(values))...}};
+}
 
 __device__ __forceinline__ void add_tf32_product(float* sum, const float* a, const float* b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
@@ -33,7 +39,7 @@ __device__ __forceinline__ void add_tf32_product(float* sum, const float* a, con
         "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
 }
 
-// The product of the two rests is left out, since it is under 2^-20 of the whole.
+// The product of the two rests is left out, since it is under 2^-22 of the whole.
 __device__ __forceinline__ void add_product(float* sum, const Left& left, const Right& right) {
   add_tf32_product(sum, left.rest, right.value);
   add_tf32_product(sum, left.value, right.rest);
@@ -41,6 +47,11 @@ __device__ __forceinline__ void add_product(float* sum, const Left& left, const 
 }
 
 #else
+
+template <class... Floats>
+__device__ __forceinline__ Fragment<sizeof...(Floats)> fragment(Floats... values) {
+  return {{values...}, {}};
+}
 
 // Two floats of each lane, which the whole warp reads. A shuffle is slow under the emulator, so
 // there they are all fetched at once.

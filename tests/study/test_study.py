@@ -50,6 +50,10 @@ def study(out, *arguments, code=0):
     return result
 
 
+def tiny_but(flags):
+    return {flag.partition("=")[0]: flag for flag in (*TINY, *flags)}.values()
+
+
 def results(out):
     return json.loads((out / "results.json").read_text())
 
@@ -129,7 +133,7 @@ def test_the_monitor_flags_a_turn_of_one_split_alone(finished, tmp_path, no_figu
     stripes = walks(6, 6, samples=64) + 9 * (np.arange(6) % 2)
     np.save(tmp_path / "u.npy", stripes)
     flags = ("--calibration=24", "--test=16", "--epochs-per-cycle=1", "--axes=sample,time,x,y")
-    run = study(tmp_path / "run", tmp_path / "u.npy", *TINY, *flags)
+    run = study(tmp_path / "run", tmp_path / "u.npy", *tiny_but(flags))
     with (tmp_path / "run/table2.csv").open(newline="") as file:
         shares = {row["rotated"]: float(row["flagged"]) for row in csv.DictReader(file)}
     assert shares["test only"] == shares["calibration only"] == 1
@@ -299,7 +303,7 @@ def test_every_operator_in_one_and_three_dimensions(tmp_path, no_figures, space,
     np.save(tmp_path / "u.npy", walks(*space))
     axes = ",".join(["sample", "time", *"xyz"[: len(space)]])
     flags = ("--operators=tfno,fno,uno", "--max-score", "--epochs-per-cycle=1", f"--axes={axes}")
-    study(tmp_path / "run", tmp_path / "u.npy", *TINY, *flags)
+    study(tmp_path / "run", tmp_path / "u.npy", *tiny_but(flags))
     found = results(tmp_path / "run")
     assert {name: len(operator["rotation"]) for name, operator in found["operators"].items()} == (
         dict.fromkeys(("fno", "uno", "tfno"), protocols)

@@ -23,6 +23,8 @@ COLUMNS = "columns"
 """The dimension of a table's cells."""
 CLIMATOLOGY = "climatology"
 """The coordinate in which truths, and so their band, carry the mean that was taken off them."""
+CLIMATOLOGY_OF = "climatology_of_"
+"""With a variable's name, that coordinate in a Dataset, whose variables have one each."""
 
 _CHUNK_BYTES = 2**20
 
@@ -270,8 +272,11 @@ def labels_of(name: str, array: Any) -> Labels:
     dims = array.dims
     if not all(isinstance(dim, str) for dim in dims) or len(set(dims)) < len(dims):
         raise ValueError(f"{name} has dimensions {dims}. They must be different strings.")
+    own = f"{CLIMATOLOGY_OF}{array.name}"
     coords = {
-        str(key): coordinate_of(coordinate) for key, coordinate in array.coords.variables.items()
+        CLIMATOLOGY if key == own else str(key): coordinate_of(variable)
+        for key, variable in array.coords.variables.items()
+        if key == own or not str(key).startswith(CLIMATOLOGY_OF)
     }
     return Labels(dict(array.sizes), coords, stated=stated_by([(array.name, array.attrs)]))
 
@@ -317,8 +322,10 @@ def taken(values: Any, positions: Mapping[int, NDArray[np.intp]]) -> Any:
     """`values` at these positions along these axes: one copy in C order, however many they are."""
     if not positions:
         return values
-    if values.ndim == 1:
-        return values[positions[0]]
+    if values.ndim == 1 or hasattr(values, "dask"):  # A dask array stays lazy.
+        for axis, chosen in positions.items():
+            values = values[(*[slice(None)] * axis, chosen) if axis else chosen]
+        return values
     shape = [len(positions[i]) if i in positions else n for i, n in enumerate(values.shape)]
     out = np.empty(shape, values.dtype)
     step = max(1, _CHUNK_BYTES // max(1, math.prod(values.shape[1:]) * out.itemsize))

@@ -20,6 +20,7 @@ from cpfast.samples.budget import Budget
 from cpfast.samples.forms import LabelledForm
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.samples.strata import listed
+from cpfast.scoring import WrongScoreError
 from cpfast.storage.files import create_stored
 from cpfast.workflows.examples import Example, read_examples
 from cpfast.workflows.inputs import Files, Inputs, open_inputs
@@ -83,7 +84,13 @@ def calibrate_files(
 
 def load_band(path: Path, files: Files) -> Band:
     """From a file with the bands of several fields, the one whose variable is read."""
-    band: Band | FieldBands = Band.load(path)
+    try:
+        band: Band | FieldBands = Band.load(path)
+    except WrongScoreError as error:
+        raise ValueError(
+            f"{path} was calibrated with a user's own score, which is code that a command cannot "
+            "be given. Use the band in Python: Band.load(path, score=...)."
+        ) from error
     if isinstance(band, Band):
         return band
     variable = split_argument(files.pred)[1]
@@ -155,6 +162,11 @@ def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:
 
 def _applied(core: BandCore, inputs: Inputs, budget: Budget) -> Applied:
     schema, arguments = core.spec.schema, inputs.arguments
+    if schema.history:
+        raise ValueError(
+            "the band's fitted scale needs each forecast's history, and commands read none. Use "
+            "the band in Python, and pass history= to its interval or evaluate."
+        )
     members = isinstance(arguments["pred"], Members)
     for option, needed, given in (
         ("members", bool(schema.members), members),

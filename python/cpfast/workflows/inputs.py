@@ -16,6 +16,7 @@ from cpfast.samples.predictions import Members, Quantiles
 from cpfast.workflows.cell_arrays import read_cell_array
 from cpfast.workflows.ensembles import as_members, axes_with_members, axes_without_members
 from cpfast.workflows.paths import split_argument
+from cpfast.workflows.spans import positions_of
 from cpfast.workflows.strata import read_strata
 
 
@@ -89,7 +90,7 @@ def open_inputs(files: Files, band: Labels | None = None) -> Iterator[Inputs]:
         dims = arrays["pred"].labels.dims[: len(axes)]
         if files.strata is not None:
             strata = read_strata(files.strata, arrays["pred"].labels)
-            strata = strata[files.samples or slice(None)].present()
+            strata = strata[positions_of(files.samples, arrays["pred"].labels, 0)].present()
         _select(files, data, arrays, dims)
         labels = arrays["pred"].labels.only(dims)
         if files.valid_time:
@@ -122,13 +123,13 @@ def _select(
         alike = all(x.shape[axis] == shape[axis] or x.shape[:2] == swapped for x in data.values())
         late = alike and truth_span is None and not files.valid_time
         if late and span:
-            after_matching[dims[axis]] = span
+            after_matching[dims[axis]] = positions_of(span, arrays["pred"].labels, axis)
         for name, array in arrays.items():
-            dim, own = (
-                array.labels.dims[axis],
-                (name == "truth" and truth_span) or span or slice(None),
-            )
-            if (name == "pred" or not late) and not range(array.shape[axis])[own]:
+            if late and name != "pred":
+                continue
+            dim = array.labels.dims[axis]
+            own = positions_of((name == "truth" and truth_span) or span, array.labels, axis)
+            if not range(array.shape[axis])[own]:
                 _refuse_empty(
                     data[name], record=name == "truth" and len(data[name]) == 1 < shape[0]
                 )

@@ -414,6 +414,11 @@ class FieldBands(Mapping[Key, Band]):
         """Each field's `Band.radius`, in that field's own units."""
         return {key: band.radius for key, band in self.items()}
 
+    @property
+    def climatology(self) -> dict[Key, Any]:
+        """Each field's `Band.climatology`, as `pair` takes them."""
+        return {key: band.climatology for key, band in self.items()}
+
     def interval(self, pred: Any, **options: Any) -> tuple[Any, Any]:
         """Put bounds around new predictions.
 

@@ -71,6 +71,8 @@ def _open_hdf5(path: Path) -> Source:
     kind: type[Source]
     if path.suffix.lower() == ".mat" and source.has_user_block():
         kind = Matlab73
+    elif source.attributes().get("format") == "cpfast.intervals" and not source.has_netcdf_mark():
+        return source  # It is netCDF too, but must be refused if it has lost its digests.
     elif source.has_netcdf_mark() or "_Netcdf4Dimid" in attributes:
         kind = NetCdf
     elif attributes & ENCODINGS:

@@ -241,7 +241,10 @@ def _filters(dataset: h5py.Dataset) -> list[int]:
 
 def _scale(dataset: h5py.Dataset, axis: int) -> h5py.Dataset | None:
     scales = dataset.dims[axis] if "DIMENSION_LIST" in dataset.attrs else []
-    return scales[0] if len(scales) and scales[0].shape == (dataset.shape[axis],) else None
+    if not len(scales) or scales[0].shape != (dataset.shape[axis],):
+        return None
+    # netCDF stores a dimension that has no coordinate as a scale of zeros, under this name.
+    return None if "not a netCDF variable" in str(scales[0].attrs.get("NAME")) else scales[0]
 
 
 def _scales(dataset: h5py.Dataset) -> list[tuple[str, h5py.Dataset | None]]:
