@@ -1,7 +1,7 @@
 // Each mode's product runs on the tensor cores, as four real ones. A block takes four
 // sites, because four adjacent places fill a sector of memory, and turns them round in shared
 // memory. A warp has one site and 16 outputs, and streams weights that no other warp there reads.
-#include "cuda/regrouped.cuh"
+#include "cuda/mma.cuh"
 #include "cuda/team.cuh"
 
 namespace cpfast::cuda {
@@ -112,13 +112,13 @@ CPFAST_DEVICE void add_term(const MixModesArgs& args, const Corner& corner, int 
     for (int k = 0; k < 2; ++k) {
       if (outputs <= 0 || channel + 8 * k >= channels) break;
       const float4 upper = weights[k % kAhead][0], lower = weights[k % kAhead][1];
-      const Left real = regrouped(upper.x, lower.x, upper.z, lower.z);
-      const Left imaginary = regrouped(upper.y, lower.y, upper.w, lower.w);
+      const Left real = fragment(upper.x, lower.x, upper.z, lower.z);
+      const Left imaginary = fragment(upper.y, lower.y, upper.w, lower.w);
       fetch_weights(k % kAhead, channel + 8 * (k + kAhead));
 #pragma unroll
       for (int r = 0; r < kRuns; ++r) {
         const float4 x = squares[me.site].pair_at(run + k, 8 * r + me.g, me.t);
-        const Right x_real = regrouped(x.x, x.z), x_imaginary = regrouped(x.y, x.w);
+        const Right x_real = fragment(x.x, x.z), x_imaginary = fragment(x.y, x.w);
         add_product(sums[0][r], real, x_real);
         add_product(sums[1][r], imaginary, x_real);
         add_product(sums[0][r], imaginary, negated(x_imaginary));

@@ -6,7 +6,7 @@
 // That halves the work: their sum meets the real parts, and their difference the imaginary ones.
 #include <algorithm>
 
-#include "cuda/regrouped.cuh"
+#include "cuda/mma.cuh"
 #include "cuda/team.cuh"
 
 namespace cpfast::cuda {
@@ -125,8 +125,8 @@ CPFAST_DEVICE void sum_down(const TruncatedDftArgs& args, const Tiles& tiles, co
       odd[i / 2][i % 2] = upper[i % 2].at[i / 2] - lower[i % 2].at[i / 2];
     }
     fetch(run);
-    const Left real = regrouped(top.x, bottom.x, top.z, bottom.z);
-    const Left imaginary = regrouped(top.y, bottom.y, top.w, bottom.w);
+    const Left real = fragment(top.x, bottom.x, top.z, bottom.z);
+    const Left imaginary = fragment(top.y, bottom.y, top.w, bottom.w);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       add_product(sums[0][j], real, fragment(even[j][0], even[j][1]));
@@ -162,8 +162,8 @@ __global__ void __launch_bounds__(kForwardWarps* kWarp, 1)
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float* left = columns[i % 2][i / 2];
-        add_product(sums[i % 2], regrouped(left[0], left[2], left[1], left[3]),
-                    regrouped(even.at[i / 2], odd.at[i / 2]));
+        add_product(sums[i % 2], fragment(left[0], left[2], left[1], left[3]),
+                    fragment(even.at[i / 2], odd.at[i / 2]));
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -231,9 +231,9 @@ CPFAST_DEVICE void spread_across(const TruncatedDftArgs& args, const Tiles& tile
 #pragma unroll
       for (int j = 0; j < 4; j += 2) {
         const Left wave =
-            regrouped(real.at[j], real.at[j + 1], imaginary.at[j], imaginary.at[j + 1]);
+            fragment(real.at[j], real.at[j + 1], imaginary.at[j], imaginary.at[j + 1]);
         add_product(sums[0][j / 2], wave, fragment(modes[i].x, modes[i].y));
-        add_product(sums[1][j / 2], wave, regrouped(modes[i].y, -modes[i].x));
+        add_product(sums[1][j / 2], wave, fragment(modes[i].y, -modes[i].x));
       }
     }
   }
@@ -261,7 +261,7 @@ CPFAST_DEVICE void spread_down(const TruncatedDftArgs& args, const Tiles& tiles,
       const int part = i / 4, half = i / 2 % 2;
       const float4 left = amplitudes[run][part][half][lane], right = wave[i % 2];
       add_product(sums[i % 2][part][half], fragment(left.x, left.y, left.z, left.w),
-                  part ? regrouped(right.y, right.w) : regrouped(right.x, right.z));
+                  part ? fragment(right.y, right.w) : fragment(right.x, right.z));
     }
   }
   const int first_line = 8 * first_run + 2 * (lane % 4);
