@@ -73,4 +73,5 @@ nav:
       - cuda.md
   - Reference:
       - reference/api.md
+      - reference/combinations.md
       - reference/formats.md
