@@ -45,8 +45,10 @@ def test_damage_after_a_read_is_found(tmp_path):
         whole = path.read_bytes()
         path.write_bytes(flipped(whole, 8 * whole.index(data[1].numpy().tobytes())))
         os.utime(path, (0, 0))  # A file system's clock may not have moved yet.
-        with pytest.raises(ValueError, match="is damaged"):
+        with pytest.raises(ValueError, match="has changed"):
             data[1]
+    with pytest.raises(ValueError, match="is damaged"):
+        open_trajectories(path)[1]
 
 
 def test_overwrite_replaces_a_damaged_cache(tmp_path):

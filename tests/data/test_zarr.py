@@ -13,13 +13,12 @@ xarray, zarr = pytest.importorskip("xarray"), pytest.importorskip("zarr")
 AXES = ("sample", "time", "lat", "lon")
 RAIN = np.maximum(np.arange(-60, 60, dtype=np.float32), 0).reshape(2, 3, 4, 5)
 HOLED = np.where(RAIN == 7, np.nan, RAIN)
-HAS_BOTH = not zarr.__version__.startswith("2.")
 
 
-@pytest.fixture(params=[2, 3] if HAS_BOTH else [2])
+@pytest.fixture(params=[2, 3])
 def version(request):
     """The options that choose a format."""
-    return {"zarr_format": request.param} if HAS_BOTH else {}
+    return {"zarr_format": request.param}
 
 
 def read(path, **options):
@@ -104,7 +103,7 @@ def test_a_zipped_record_can_be_read_after_pair_returns(tmp_path, version):
 
 
 def test_an_unknown_codec_is_not_damage_but_a_cut_chunk_is(tmp_path):
-    zarr.save_array(str(tmp_path), RAIN, **({"zarr_format": 2} if HAS_BOTH else {}))
+    zarr.save_array(str(tmp_path), RAIN, zarr_format=2)
     chunk = tmp_path / "0.0.0.0"
     chunk.write_bytes(chunk.read_bytes()[:10])
     with pytest.raises(ValueError, match="damaged"):

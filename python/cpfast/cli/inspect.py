@@ -77,7 +77,7 @@ def _without_score(kind: str, path: str) -> str:
         else:
             field = tuple(settings["field_shape"].tolist())
             extent = f"field {field}, up to {file['samples'][()].max()} calibration samples"
-    alphas = ", ".join(f"{float(Fraction(each)):g}" for each in np.ravel(settings["alpha"]))
+    alphas = ", ".join(f"{float(Fraction(alpha)):g}" for alpha in np.ravel(settings["alpha"]))
     name = _STORED[kind].__name__
     return (
         f"{name}({settings['guarantee']} at alpha {alphas}; {extent}, "

@@ -5,16 +5,22 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from cpfast.labels.dimensions import CHANNEL as CHANNEL
-from cpfast.labels.dimensions import MEMBERS, SPACE
+from cpfast.labels.dimensions import LEVELS, MEMBERS, SPACE
 from cpfast.labels.dimensions import ROLES as ROLES
 from cpfast.labels.dimensions import SAMPLE as SAMPLE
 from cpfast.labels.dimensions import TIME as TIME
-from cpfast.labels.dimensions import short_name as short_name
 from cpfast.labels.dimensions import with_roles as with_roles
 
 # For each stored axis of a variable: a role, the name of a space axis, or one index to keep.
 Axes = tuple[str | int, ...]
 
+# Names that are neither samples nor time. ECMWF's "number" always counts an ensemble's members.
+_OWN_AXES = SPACE | LEVELS | {
+    "number", "location", "locations", "site", "sites", "stations", "cells", "nodes", "points",
+    "ncol", "ncells", "gridcell", "lndgrid", "values", "vertex", "i", "j", "ni", "nj", "nx", "ny",
+    "nz", "xc", "yc", "south_north", "west_east", "bottom_top", "height", "width", "altitude",
+    "hybrid", "ilev", "heightaboveground",
+}  # fmt: skip
 _NUMBERED = re.compile(r"((?:[^/]*/)*?)([^/\d]*)\d+/")
 # Groups with these names and a number are not samples.
 _NOT_SAMPLES = MEMBERS | {"frame", "snapshot", "timestep", "iteration", "iter", "cycle", "layer"}
@@ -56,8 +62,10 @@ def from_dimensions(dimensions: Sequence[str], usual: Sequence[str]) -> tuple[st
         axes = with_roles(names)
         others = {name.lower() for name in axes if name not in ROLES}
         # An unknown name is space only if it cannot be the sample or the time axis.
-        clear = others <= SPACE or {SAMPLE, TIME} <= set(axes)
-        if clear and not (repeated(axes) or others & MEMBERS):
+        # A first axis "i" with no "j" may well count the samples.
+        may_count = axes[:1] == ("i",) and "j" not in others
+        clear = (others <= _OWN_AXES and not may_count) or {SAMPLE, TIME} <= set(axes)
+        if clear and not (repeated(axes) or others & (MEMBERS - _OWN_AXES)):
             return tuple(a if a in ROLES else d for a, d in zip(axes, dimensions, strict=True))
     return None
 

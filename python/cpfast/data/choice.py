@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from cpfast.data.axes import ROLES, TIME, Axes, numbered_group, repeated, with_roles
 from cpfast.data.errors import DataError
+from cpfast.data.errors import shortened as shortened
 from cpfast.data.layouts import Layout, Variables
 from cpfast.data.sources.base import Variable
 
@@ -34,11 +35,6 @@ def as_names(value: str | Sequence[str] | None, argument: str) -> Names | None:
 def natural_order(name: str) -> list[str | int]:
     """A sort key that puts run2 before run10."""
     return [int(text) if i % 2 else text for i, text in enumerate(re.split(r"(\d+)", name))]
-
-
-def shortened(items: Iterable[str], most: int = 16) -> str:
-    texts = list(items)
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" * (len(texts) > most))
 
 
 class Choice:
@@ -122,8 +118,9 @@ class Choice:
         return tuple(axes[reference.index(dimension)] for dimension in variable.dimensions)
 
     def _name_variables(self) -> str:
-        real = [name for name, each in self._found.items() if each.dtype.kind != "c"]
-        example = max(real or self._found, key=lambda name: _extent(self._found[name]))
+        real = [name for name, variable in self._found.items() if variable.dtype.kind != "c"]
+        fields = [name for name in real if not self._describes_an_axis(name)]
+        example = max(fields or real or self._found, key=lambda name: _extent(self._found[name]))
         clear = self._axes or example in self._layout.axes
         if (place := numbered_group(example)) and place[2] not in self._found:
             siblings = [other for other in map(numbered_group, real) if other]
@@ -131,6 +128,14 @@ class Choice:
                 example = place[0][0] + place[2]
         advice = f"Choose with variables={example!r} (--variable {example})."
         return advice if clear else f"{advice} {_NAME_AXES}"
+
+    def _describes_an_axis(self, name: str) -> bool:
+        """Whether it is a coordinate, or a table beside one, such as `time_vectors` [time, 6]."""
+        variable = self._found[name]
+        dimensions = variable.dimensions or ()
+        is_table = len(variable.shape) == 2 and name not in self._layout.axes
+        prefixes = tuple(f"{dimension}_" for dimension in (TIME, *dimensions))
+        return variable.is_coordinate or (is_table and name.rpartition("/")[2].startswith(prefixes))
 
     def _complex(self, name: str) -> DataError:
         return DataError(

@@ -6,10 +6,11 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from cpfast.arrays.stamps import ChangedError, Stamp
 from cpfast.storage.digests import DamageError
 
 # Libraries raise the same few classes whatever went wrong, so only their words tell.
@@ -37,21 +38,29 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def shortened(items: Iterable[str], most: int = 16) -> str:
+    texts = list(items)
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown
+
+
 def damaged(path: Path, cause: object) -> DataError:
     return DataError(f"{path} is truncated or damaged: {_first_line(cause)}")
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, stamp: Stamp | None = None) -> Iterator[None]:
     """Turn whatever a library raises into one line that names the file.
 
-    Faults of the machine, such as a lack of memory or of file handles, keep their class.
+    Faults of the machine, such as a lack of memory or of file handles, keep their class. The
+    file must not change meanwhile, nor since `stamp` was taken.
     """
     try:
-        yield
+        with (stamp or Stamp.of(path)).unchanged():
+            yield
     except (DataError, ImportError):
         raise
-    except DamageError as error:
+    except (ChangedError, DamageError) as error:
         raise DataError(str(error)) from error
     except Exception as error:
         cause, code = _first_line(error), getattr(error, "errno", None)

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cpfast.data.choice import shortened
-from cpfast.data.errors import DataError
+from cpfast.data.errors import DataError, shortened
 from cpfast.data.parts import Part
 from cpfast.data.sources.base import Source
 from cpfast.labels.channels import channel_labels, channel_names, only_count
@@ -17,13 +16,14 @@ from cpfast.labels.dimensions import (
     INITS,
     LEADS,
     SAMPLE,
+    SAMPLE_NAMES,
     TIME,
     same_dims,
     usual_name,
     usual_names,
 )
 from cpfast.labels.labels import Coordinate, Labels, stated_by
-from cpfast.labels.matching import Match, match
+from cpfast.labels.matching import Match, first_difference, match
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
 
 # What libraries call a dimension that nobody named.
@@ -45,12 +45,16 @@ def labels_of_part(source: Source, part: Part) -> Labels:
     # Only one variable with one such dimension has the file's own coordinate as its channels.
     if CHANNEL not in stored or len({block.channels for block in part.blocks}) > 1:
         stored[CHANNEL] = channels.dims[0]
-        coords = {k: each for k, each in coords.items() if k != stored[CHANNEL]} | channels.coords
+        coords = {k: own for k, own in coords.items() if k != stored[CHANNEL]} | channels.coords
         if only_count(channels):
             del coords[CHANNEL]
     if SAMPLE not in stored and part.shape[0] == 1 and (start := _scalar_start(coords, stored)):
         stored[SAMPLE] = start
-        coords[start] = Coordinate((start,), coords[start].values[None], coords[start].attrs)
+        for name, own in coords.items():
+            # Valid times lie along the leads, but belong to this start.
+            by_lead = own.dims == (stored.get(TIME),) and name not in own.dims
+            if name == start or (by_lead and usual_name(name, own.attrs) in SAMPLE_NAMES):
+                coords[name] = Coordinate((start, *own.dims), own.values[None], own.attrs)
 
     def free(axis: str) -> str:
         name = "lead" if axis == TIME and TIME in {*stored.values(), *coords} else axis
@@ -79,7 +83,12 @@ def _stated(source: Source, part: Part, channel: str) -> dict[str, Coordinate]:
     variables: list[tuple[str | None, dict[str, Any]]] = [(None, {})] * part.shape[2]
     for block in part.blocks:
         named = any(not _UNNAMED.fullmatch(dim) for dim in block.dimensions or ())
-        own = block.name.rpartition("/")[2] if named else None, source.attributes(block.name)
+        # HDF5 writers may store a text as a list of one.
+        attrs = {
+            key: value[0] if isinstance(value, list) and len(value) == 1 else value
+            for key, value in source.attributes(block.name).items()
+        }
+        own = block.name.rpartition("/")[2] if named else None, attrs
         variables[block.channels.start : block.channels.stop] = [own] * len(block.channels)
     return stated_by(variables, channel)
 
@@ -94,6 +103,8 @@ def join(parts: Sequence[Part], labels: Sequence[Labels]) -> tuple[list[Part], L
     sample, time, *others = first.dims
     frame = first.only(others)
     placed = [parts[0]]
+    # A file that states no units or level must not hide that two others disagree.
+    witnesses = {_kinds_stated(first): (str(parts[0].path), first)}
     for part, own in zip(parts[1:], labels[1:], strict=True):
         names = same_dims(own.only(own.dims[2:]), frame)
         names = dict(zip(own.dims[:3], first.dims, strict=False)) | names
@@ -110,29 +121,64 @@ def join(parts: Sequence[Part], labels: Sequence[Labels]) -> tuple[list[Part], L
                     fault = fault or str(error)
                 frames_differ |= theirs.dims == (time,)
         placed.append(_placed(part, own, Match(names, moves), first))
-        try:
-            pair = str(part.path), own, str(parts[0].path), first
-            check_same_quantity(*pair, Match(names, moves), QUANTITY)
-            check_same_scalars(*pair, only=PLACES)
-        except ValueError as error:
-            raise DataError(f"Samples must be alike to be joined, but {error}") from None
+        ordered = str(part.path), own.moved(moves).renamed(names)
+        for witness in witnesses.values():
+            _check_same_quantity(*ordered, *witness)
+            try:
+                check_same_scalars(*ordered, *witness, only=PLACES)
+            except ValueError as error:  # As for another grid, or other leads.
+                fault = fault or str(error)
+        witnesses.setdefault(_kinds_stated(own), ordered)
     if fault:
         return placed, fault
+    stating = [witness for _, witness in reversed(witnesses.values())]
+    scalars = {k: x for witness in stating for k, x in witness.coords.items() if not x.dims}
+    # A scalar that differs between files, such as a member or a viscosity, is not the folder's.
     coords = {
-        name: each
-        for name, each in first.coords.items()
-        if sample not in each.dims and not (frames_differ and time in each.dims)
+        name: scalar
+        for name, scalar in scalars.items()
+        if name not in first.sizes and not any(_differs(name, scalar, own) for own in labels)
+    } | {
+        name: own
+        for name, own in first.coords.items()
+        if own.dims and sample not in own.dims and not (frames_differ and time in own.dims)
     }
+    stated = {key: own for witness in stating for key, own in witness.stated.items()}
     if (index := _joined_samples(labels)) is not None:
         coords[sample] = index
     sizes = first.sizes | {sample: sum(part.shape[0] for part in parts)}
     added = tuple(dim for dim in first.added if dim != sample)
-    return placed, Labels(sizes, coords, first.read_as, added, first.stated)
+    return placed, Labels(sizes, coords, first.read_as, added, stated)
+
+
+def _kinds_stated(labels: Labels) -> frozenset[tuple[str, bytes]]:
+    """Which scalar coordinates a file has, and for which channels it states units and names."""
+    scalars = {(name, b"") for name, own in labels.coords.items() if own.values.size == 1}
+    return frozenset(scalars | {(k, (x.values != "").tobytes()) for k, x in labels.stated.items()})
+
+
+def _differs(name: str, scalar: Coordinate, labels: Labels) -> bool:
+    own = labels.coords.get(name, scalar)
+    return bool(own.dims or first_difference(name, own, name, scalar))
+
+
+def _check_same_quantity(name: str, own: Labels, other: str, target: Labels) -> None:
+    """Files in other units or at another level are refused even for training."""
+    vertical = [
+        usual_name(key, scalar.attrs)
+        for key, scalar in own.coords.items()
+        if key == "height" or "positive" in scalar.attrs or scalar.attrs.get("axis") == "Z"
+    ]
+    try:
+        check_same_quantity(name, own, other, target, Match({}, {}), QUANTITY)
+        check_same_scalars(name, own, other, target, only=("level", *vertical))
+    except ValueError as error:
+        raise DataError(f"Samples must be alike to be joined, but {error}") from None
 
 
 def _scalar_start(coords: dict[str, Coordinate], stored: Mapping[Any, str]) -> str | None:
     """A file of one forecast often has its start as a coordinate with no dimension."""
-    usual = {name: usual_name(name, each.attrs) for name, each in coords.items()}
+    usual = {name: usual_name(name, own.attrs) for name, own in coords.items()}
     starts = INITS | {"time"} if usual.get(stored.get(TIME, "")) in LEADS else INITS
     return next((name for name in coords if not coords[name].dims and usual[name] in starts), None)
 
@@ -146,12 +192,12 @@ def _placed(part: Part, own: Labels, found: Match, first: Labels) -> Part:
 
 def _joined_samples(labels: Sequence[Labels]) -> Coordinate | None:
     """Numbers that start again in each file count its samples, and do not name them."""
-    indexes = [each.index(each.dims[0]) for each in labels]
+    indexes = [own.index(own.dims[0]) for own in labels]
     found = [index for index in indexes if index is not None]
-    kinds = {(each.values.dtype.kind.replace("i", "f"), each.attrs.get("units")) for each in found}
+    kinds = {(own.values.dtype.kind.replace("i", "f"), own.attrs.get("units")) for own in found}
     if len(found) < len(labels) or len(kinds) > 1:
         return None
-    values = np.concatenate([each.values for each in found])
+    values = np.concatenate([index.values for index in found])
     if values.dtype.kind in "iuf" and len(np.unique(values)) < len(values):
         return None
     return found[0]._replace(values=values)

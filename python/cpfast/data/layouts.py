@@ -138,7 +138,7 @@ def _in_series(fields: list[str], axes: dict[str, Axes]) -> dict[str, str] | Non
 
 def _zarr(source: Source, variables: Variables) -> Layout | None:
     """Fields at the top of a store come before those in its groups."""
-    top = _named({name: each for name, each in variables.items() if "/" not in name})
+    top = _named({name: array for name, array in variables.items() if "/" not in name})
     if top.name == "plain" or not top.default:
         return None
     return Layout(top.name, _named(variables).axes, top.default)
@@ -222,12 +222,17 @@ def _pdebench(source: Source, variables: Variables) -> Layout | None:
     def scalars(*names: str) -> Layout:
         """A shock tube's file is one trajectory, [time, x]."""
         fields = timed(*names)
-        axes = {}
+        axes: dict[str, Axes] = {}
         for name, usual in fields.items():
-            shape, times = variables[name].shape, _lengths(variables, name).get(TIME, set())
+            shape, lengths = variables[name].shape, _lengths(variables, name)
+            may_be_time = [i for i, size in enumerate(shape) if size in lengths.get(TIME, ())]
+            # The generators write [device, sample, time, *space], before the devices are merged.
+            by_device = len(lengths) > 1 and len(shape) == len(lengths) + 2 and 2 in may_be_time
             if ways := [way for way in _as_one_sample(variables, name) if TIME in way]:
                 axes[name] = min(ways, key=lambda way: way.index(TIME))
-            elif len(shape) > 2 and (shape[1] in times or shape[0] not in times):
+            elif by_device and shape[0] == 1 and 1 not in may_be_time:
+                axes[name] = (0, *usual[:-1])
+            elif not by_device and len(shape) > 2 and (1 in may_be_time or not may_be_time):
                 axes[name] = usual
         return Layout("pdebench", axes, tuple(fields))
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cpfast.arrays.lazy import LazyArray
-from cpfast.data.choice import Choice, Names, as_names, natural_order, shortened
-from cpfast.data.errors import DataError, reading
+from cpfast.data.choice import Choice, Names, as_names, natural_order
+from cpfast.data.errors import DataError, reading, shortened
 from cpfast.data.labelling import join, labels_of_part
 from cpfast.data.layouts import Variables, recognise
 from cpfast.data.limits import check_shape
@@ -57,7 +57,7 @@ def open_trajectories(
     parts = [part for file_parts, _, _ in opened for part in file_parts]
     labels = None
     if len(parts) > 1:
-        parts, labels = join(parts, [each for _, found, _ in opened for each in found])
+        parts, labels = join(parts, [own for _, found, _ in opened for own in found])
     first, *others = (metadata for _, _, metadata in opened)
     shared = {
         key: value for key, value in first.items() if all(m.get(key) == value for m in others)
@@ -156,7 +156,7 @@ def _real(arrays: Variables) -> Variables:
 def _read_structure(
     path: Path, names: Names | None, axes: Names | None, in_folder: bool
 ) -> tuple[list[Part], list[Labels], dict[str, Any]]:
-    with LIBRARY_LOCK, closing(open_source(path)) as source, reading(path):
+    with LIBRARY_LOCK, closing(open_source(path)) as source, reading(path, source.stamp):
         numeric = _numeric(source.arrays())
         found = _real(numeric)
         layout = recognise(source, found)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cpfast.arrays.stamps import Stamp
 from cpfast.data.axes import CHANNEL, ROLES, SAMPLE, TIME, Axes
 from cpfast.data.errors import DataError
 from cpfast.data.layouts import Variables
@@ -66,7 +67,7 @@ class Block:
 class Part:
     """Consecutive samples from one file, or from one group in it."""
 
-    path: Path
+    stamp: Stamp
     shape: tuple[int, ...]
     axes: tuple[str, ...]
     channels: tuple[str, ...]
@@ -75,6 +76,10 @@ class Part:
     """If it must be realigned with a folder's first part, which of its axes is each of those."""
     moves: Mapping[int, NDArray[np.intp]] = field(default_factory=dict)
     """For its axes whose labels are in another order, the positions to take them from."""
+
+    @property
+    def path(self) -> Path:
+        return self.stamp.path
 
 
 def build_part(
@@ -110,7 +115,7 @@ def build_part(
         held = range(i, i + 1) if steady else range(frames)
         blocks += _blocks(name, variables[name], axes, held, len(labels))
         labels += _channel_names(source, name, variables[name], axes)
-    return Part(source.path, shape, (*ROLES, *space), tuple(labels), tuple(blocks))
+    return Part(source.stamp, shape, (*ROLES, *space), tuple(labels), tuple(blocks))
 
 
 def _space_count(axes: Axes) -> int:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from cpfast.arrays.lazy import LazyArray, ascending, read_in_slices
+from cpfast.arrays.stamps import Stamp
 from cpfast.data.errors import DataError, printable, reading
 from cpfast.data.indexing import Runs, parse_index
 from cpfast.data.labelling import labels_of_part
@@ -58,14 +59,12 @@ class Trajectories(Dataset[Tensor]):
         metadata: dict[str, Any],
         labels: Labels | str | None,
     ) -> None:
-        self._labels = (
-            labels  # Text says why there are none, and None that they are yet to be read.
-        )
+        # Text says why there are no labels, and None that they are yet to be read.
+        self._labels = labels
         self._parts = parts
         self._starts = [0, *itertools.accumulate(part.shape[0] for part in parts)]
         stored = {block.dtype for part in parts for block in part.blocks}
         self._dtype = np.result_type(np.float32, *stored)
-        self._stamps = {file: _stamp(file) for file in {part.path for part in parts}}
         self._files, self._closed = OpenFiles(), False
         self.path = path
         self.shape = (self._starts[-1], *parts[0].shape[1:])
@@ -127,12 +126,12 @@ class Trajectories(Dataset[Tensor]):
             return
 
         def read(index: tuple[slice, ...], _: object) -> NDArray[Any]:
-            stored = [range(size)[each] for size, each in zip(part.shape, index, strict=True)]
+            stored = [range(size)[cut] for size, cut in zip(part.shape, index, strict=True)]
             return self._fill_as_stored(part, stored, np.empty([*map(len, stored)], out.dtype))
 
         wanted = [box[part.order.index(axis)] for axis in range(len(box))]
         positions, back = ascending(
-            [part.moves[i][each] if i in part.moves else each for i, each in enumerate(wanted)]
+            [part.moves[i][span] if i in part.moves else span for i, span in enumerate(wanted)]
         )
         out[...] = taken(read_in_slices(read, positions, None), back).transpose(part.order)
 
@@ -147,8 +146,11 @@ class Trajectories(Dataset[Tensor]):
         with self._files.in_use() as sources:
             if self._closed:
                 raise ValueError(f"Trajectories: {self.path} is closed. Open it again to read it.")
-            source = sources.get(part.path, self._stamps[part.path])
-            with LIBRARY_LOCK if source.needs_lock else nullcontext(), reading(part.path):
+            source = sources.get(part.stamp)
+            with (
+                LIBRARY_LOCK if source.needs_lock else nullcontext(),
+                reading(part.path, part.stamp),
+            ):
                 yield source
 
     def close(self) -> None:
@@ -195,15 +197,11 @@ class _Sources:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._sources: dict[Path, Source] = {}
+        self._sources: dict[Stamp, Source] = {}
 
-    def get(self, path: Path, stamp: tuple[int, int]) -> Source:
-        source = self._sources.pop(path, None)
-        if source is None:
-            if _stamp(path) != stamp:
-                raise DataError(f"{path} has changed since it was opened. Open it again.")
-            source = open_source(path)
-        self._sources[path] = source
+    def get(self, stamp: Stamp) -> Source:
+        source = self._sources.pop(stamp, None) or open_source(stamp.path, stamp)
+        self._sources[stamp] = source
         if len(self._sources) > self._MOST:
             with LIBRARY_LOCK:
                 self._sources.pop(next(iter(self._sources))).close()
@@ -213,11 +211,6 @@ class _Sources:
         with LIBRARY_LOCK:
             while self._sources:
                 self._sources.popitem()[1].close()
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _placed(runs: Runs) -> list[tuple[slice, range]]:

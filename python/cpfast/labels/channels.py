@@ -46,9 +46,9 @@ def labels_of_cell_order(order: Mapping[str, Any], field: Sequence[int]) -> Labe
     } | channels.coords
     if only_count(channels):
         del coords[CHANNEL]
-    if any(each.values.shape != (sizes[dim],) for dim, each in coords.items()):
+    if any(index.values.shape != (sizes[dim],) for dim, index in coords.items()):
         raise ValueError(f"the order of cells does not fit the field {tuple(field)}")
-    added = ("lead",) * (field[0] == 1) + channels.added
+    added = ("lead", *channels.added) if field[0] == 1 else channels.added
     return Labels(sizes, coords, {"lead": TIME} | channels.read_as, added)
 
 
@@ -65,7 +65,7 @@ def as_same_channels(ours: Coordinate, theirs: Coordinate) -> tuple[Coordinate, 
     from_file = _FROM_FILE in (ours.attrs, theirs.attrs)
     if not from_file or {ours.plain().dtype.kind, theirs.plain().dtype.kind} != {"U"}:
         return ours, theirs
-    sides = [[*map(_split, each.plain())] for each in (ours, theirs)]
+    sides = [[*map(_split, side.plain())] for side in (ours, theirs)]
     own, wanted = ([*dict.fromkeys(variable for variable, _ in side)] for side in sides)
     names = dict(zip(own, wanted, strict=False))
     if len(own) == len(wanted) and not any(a != b and a in wanted for a, b in names.items()):

@@ -105,9 +105,9 @@ def sample_dim_of(name: str, labels: Labels, chosen: str | None = None) -> str:
 
 def warn_of_stacked_members(samples: Labels | None) -> None:
     """`samples` has one dimension. Members recur along it if they were stacked with the starts."""
-    for name, each in ({} if samples is None else samples.coords).items():
-        stacked = each.dims and usual_name(name, each.attrs) in MEMBERS
-        if stacked and 1 < len(set(each.values.tolist())) < each.values.size:
+    for name, coordinate in ({} if samples is None else samples.coords).items():
+        stacked = coordinate.dims and usual_name(name, coordinate.attrs) in MEMBERS
+        if stacked and 1 < len(set(coordinate.values.tolist())) < coordinate.values.size:
             warn(
                 f"the samples are stacked over {name!r}. Members that share a truth are "
                 "not exchangeable with a new sample, so the band may cover less than it says. "
@@ -201,8 +201,8 @@ def _extended(
     """Add the pairs whose key no other free dimension has."""
     more = {}
     for key in dict.fromkeys(ours.values()):
-        first = [dim for dim, each in ours.items() if each == key and dim not in found]
-        second = [dim for dim, each in theirs.items() if each == key and dim not in found.values()]
+        first = [dim for dim, own in ours.items() if own == key and dim not in found]
+        second = [dim for dim, own in theirs.items() if own == key and dim not in found.values()]
         if len(first) == len(second) == 1:
             more[first[0]] = second[0]
     return found | more

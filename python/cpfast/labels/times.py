@@ -48,7 +48,13 @@ def with_dates(coordinate: Coordinate) -> Coordinate:
     """Decode CF's "days since 1950-01-01". Units such as "years since 1950" have no dates."""
     if " since " not in units_of(coordinate):
         return coordinate
-    import xarray
+    try:
+        import xarray
+    except ImportError as error:
+        raise ImportError(
+            f"A coordinate is in {units_of(coordinate)!r}, and reading those dates needs xarray. "
+            "Install it with: pip install 'cpfast[xarray]'"
+        ) from error
 
     attrs = dict(coordinate.attrs)
     if str(attrs.get("calendar")) == "360":  # As the IRI Data Library writes it.

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import h5py
 
-from cpfast.data.errors import DataError, reading
+from cpfast.arrays.stamps import Stamp
+from cpfast.data.errors import DataError, reading, shortened
 from cpfast.data.sources.base import LIBRARY_LOCK, Source
-from cpfast.data.sources.hdf5 import ENCODINGS, CheckedHdf5, EncodedHdf5, Hdf5, Matlab73
-from cpfast.data.sources.labelled import Cdf5, ClassicNetCdf, NetCdf
+from cpfast.data.sources.hdf5 import CheckedHdf5, Hdf5, Matlab73
+from cpfast.data.sources.labelled import ENCODINGS, Cdf5, ClassicNetCdf, EncodedHdf5, NetCdf4
 from cpfast.data.sources.matlab import Matlab5
 from cpfast.data.sources.npy import Npy, Npz
 from cpfast.data.sources.pytorch import PyTorch, Safetensors
@@ -30,61 +31,78 @@ _SIGNATURES: dict[bytes, type[Source]] = {
     b"CDF\x05": Cdf5,
     b"\x80\x02\x8a\nl\xfc\x9cF": PyTorch,  # torch.save before it wrote zip archives.
 }
+# What often arrives under the name of a data file, and what to do about it.
+_FOREIGN = {
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"BZh": "compressed with bzip2. Unpack it first",
+    b"GRIB": "a GRIB file. Convert it to netCDF, or open it with xarray and cfgrib",
+    b"\x0e\x03\x13\x01": "an HDF4 file. Convert it to HDF5 or netCDF",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
+    b"<!doctype html": "a web page, as a failed download leaves. Download it again",
+    b"<html": "a web page, as a failed download leaves. Download it again",
+}
+_NETCDF_MARKS = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
 
 
-def open_source(path: Path) -> Source:
-    """Open `path`; a foreign or damaged file is a `ValueError` of one line."""
-    with LIBRARY_LOCK, reading(path):
+def open_source(path: Path, stamp: Stamp | None = None) -> Source:
+    """Open `path`; a foreign or damaged file is a `ValueError` of one line.
+
+    To open a file again, pass the stamp that it had the first time.
+    """
+    stamp = stamp or Stamp.of(path)
+    with LIBRARY_LOCK, reading(path, stamp):
         if is_zarr(path):
-            return Zarr(path)
+            return Zarr(stamp)
         with path.open("rb") as file:
-            start = file.read(16)
+            start = file.read(32)
         if digests := read_digests(path):
-            return CheckedHdf5(path, digests)
+            return CheckedHdf5(stamp, digests)
         for signature, kind in _SIGNATURES.items():
             if start.startswith(signature):
-                return kind(path)
+                return kind(stamp)
         if start[4:9] == b"\0\0\0\0{":  # The length of a header, and the start of its JSON.
-            return Safetensors(path)
+            return Safetensors(stamp)
         if start.startswith(b"PK"):
-            return _open_zip(path)
+            return _open_zip(stamp)
         if h5py.is_hdf5(path):
-            return _open_hdf5(path)
-    raise _foreign(path)
+            return _open_hdf5(stamp)
+    for signature, what in _FOREIGN.items():
+        if start.lower().startswith(signature.lower()):
+            raise DataError(f"{path} is {what}.")
+    raise DataError(
+        f"{path} is {'in no format that cpfast reads' if start else 'empty'}. Give an HDF5, "
+        "MATLAB, PyTorch, safetensors, NumPy, netCDF or zarr file, or a folder of them."
+    )
 
 
-def _open_zip(path: Path) -> Source:
-    with zipfile.ZipFile(path) as archive:
+def _open_zip(stamp: Stamp) -> Source:
+    with zipfile.ZipFile(stamp.path) as archive:
         names = archive.namelist()
     if any(name.endswith("/data.pkl") for name in names):
-        return PyTorch(path)
+        return PyTorch(stamp)
     if any(name.endswith(".npy") for name in names):
-        return Npz(path)
+        return Npz(stamp)
     if root_in_zip(names) is not None:
-        return Zarr(path)
-    raise _foreign(path)
+        return Zarr(stamp)
+    raise DataError(
+        f"{stamp.path} is a zip archive of {shortened(map(repr, names)) or 'nothing'}. Unzip it, "
+        "and give one of its files or their folder."
+    )
 
 
-def _open_hdf5(path: Path) -> Source:
-    source = Hdf5(path)
-    attributes = source.array_attributes()
+def _open_hdf5(stamp: Stamp) -> Source:
+    source = Hdf5(stamp)
+    attributes = source.attribute_names()
     kind: type[Source]
-    if path.suffix.lower() == ".mat" and source.has_user_block():
+    if stamp.path.suffix.lower() == ".mat" and source.has_user_block():
         kind = Matlab73
-    elif source.has_netcdf_mark() or "_Netcdf4Dimid" in attributes:
-        kind = NetCdf
+    elif attributes & _NETCDF_MARKS:
+        kind = NetCdf4
     elif attributes & ENCODINGS:
-        # With dimension scales as well, it is netCDF in all but the mark.
-        kind = NetCdf if "DIMENSION_LIST" in attributes else EncodedHdf5
+        # Early versions of the netCDF library left no mark.
+        is_netcdf = "DIMENSION_LIST" in attributes and stamp.path.suffix.lower().startswith(".nc")
+        kind = NetCdf4 if is_netcdf else EncodedHdf5
     else:
         return source
     source.close()
-    return kind(path)
-
-
-def _foreign(path: Path) -> DataError:
-    what = "empty" if path.stat().st_size == 0 else "in no format that cpfast reads"
-    return DataError(
-        f"{path} is {what}. Give an HDF5, MATLAB, PyTorch, safetensors, NumPy, netCDF or zarr "
-        "file, or a folder of them."
-    )
+    return kind(stamp)

@@ -6,12 +6,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cpfast.arrays.stamps import Stamp
 from cpfast.labels.dimensions import usual_name
 from cpfast.labels.labels import Coordinate
 
@@ -46,8 +46,8 @@ class Source(ABC):
     needs_lock: ClassVar[bool] = False
     """Whether it is used only under `LIBRARY_LOCK`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, stamp: Stamp) -> None:
+        self.stamp, self.path = stamp, stamp.path
 
     @abstractmethod
     def arrays(self) -> dict[str, Variable]:
@@ -55,7 +55,7 @@ class Source(ABC):
 
     def variables(self) -> dict[str, Variable]:
         """List those that can be read: the arrays of real numbers."""
-        return {name: each for name, each in self.arrays().items() if is_real(each.dtype)}
+        return {name: array for name, array in self.arrays().items() if is_real(array.dtype)}
 
     @abstractmethod
     def read(self, name: str, selection: Selection) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Missing values and packing, as the netCDF attribute conventions have them. It needs xarray."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -26,12 +27,19 @@ _DEFAULT_FILLS = {
 }
 
 
+# The attributes that name other variables, which describe this one and are not fields.
+_REFERENCES = (
+    *("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms"),
+    *("geometry", "node_coordinates", "node_count", "part_node_count", "interior_ring"),
+)
+
+
 class _Lazy(BackendArray):
     def __init__(self, like: Any, read: Callable[[Any], Any]) -> None:
         self.shape, self.dtype, self._read = like.shape, np.dtype(like.dtype), read
 
     def __getitem__(self, key: Any) -> Any:
-        support = indexing.IndexingSupport.OUTER
+        support = indexing.IndexingSupport.OUTER_1VECTOR
         return np.asarray(indexing.explicit_indexing_adapter(key, self.shape, support, self._read))
 
 
@@ -42,26 +50,34 @@ def lazy_variable(dims: Any, like: Any, read: Callable[[Any], Any], attrs: Any) 
 
 def decode(
     where: str, variables: Mapping[str, Any], attrs: Mapping[str, Any], *, netcdf: bool
-) -> tuple[dict[str, Any], set[str]]:
-    """A group's variables, unpacked and with NaN where missing, and its coordinates' names.
+) -> tuple[dict[str, Any], set[str], set[str]]:
+    """A group's variables, unpacked and with NaN where missing, and two sets of their names.
 
+    The first has the coordinates. The second has the fields in the formulas for levels, such as
+    the surface pressure, which differ between a forecast and its truth and so label nothing.
     `netcdf` says that the netCDF library wrote them, so that any integer may be its default fill.
     """
-    run = partial(
-        xarray.conventions.decode_cf_variables,
-        attributes=dict(attrs),
-        decode_coords="all",
-        decode_times=False,
-        decode_timedelta=False,
+    owners = [attrs, *(variable.attrs for variable in variables.values())]
+    named = {key: {name for own in owners for name in _names_in(own, key)} for key in _REFERENCES}
+    terms = named["formula_terms"] & variables.keys()
+    formula_fields = {name for name in terms if variables[name].ndim > 1}
+    dims = {str(dim) for variable in variables.values() for dim in variable.dims}
+    coordinates = dims.union(*named.values()) - formula_fields
+    decoded = {}
+    for name, variable in variables.items():
+        marked = _with_one_mark(f"{where}{name!r}", variable, name not in coordinates, netcdf)
+        decoded[name] = marked = marked.copy(deep=False)
+        marked.attrs = {key: value for key, value in marked.attrs.items() if key not in named}
+    decoded, _, _ = xarray.conventions.decode_cf_variables(
+        decoded, {}, decode_coords=False, decode_times=False, decode_timedelta=False
     )
-    _, _, named = run(variables, mask_and_scale=False)
-    coordinates = {*map(str, named), *(str(d) for each in variables.values() for d in each.dims)}
-    marked = {
-        name: _with_one_mark(f"{where}{name!r}", each, name not in coordinates, netcdf)
-        for name, each in variables.items()
-    }
-    decoded, _, _ = run(marked)
-    return {str(name): each for name, each in decoded.items()}, coordinates
+    return decoded, coordinates, formula_fields
+
+
+def _names_in(attrs: Mapping[str, Any], key: str) -> list[str]:
+    """In "area: areacella" the first word is a role, but in a grid mapping it is a variable too."""
+    roles = ":" if key == "grid_mapping" else r"\w+\s*:"
+    return re.sub(roles, " ", str(attrs.get(key, ""))).split()
 
 
 def is_packed(attrs: Mapping[str, Any]) -> bool:
@@ -74,7 +90,7 @@ def _with_one_mark(what: str, variable: Any, is_field: bool, netcdf: bool) -> An
     if dtype.kind not in "iuf" or attrs.get("dtype") == "bool":
         return variable
     meant = _meant_dtype(dtype, attrs) if is_field else dtype
-    low, high = _valid_range(dtype, meant, attrs) if is_field else (-np.inf, np.inf)
+    attrs.pop("_Unsigned", None)
     if meant.kind != dtype.kind:
         attrs["_Unsigned"] = str(meant.kind == "u").lower()
     code = dtype.str[1:]
@@ -83,7 +99,8 @@ def _with_one_mark(what: str, variable: Any, is_field: bool, netcdf: bool) -> An
         if dtype.kind == "f" or packed or (netcdf and is_field):
             attrs.setdefault("_FillValue", _DEFAULT_FILLS[code])
     given = [attrs.pop(name) for name in ("_FillValue", "missing_value") if name in attrs]
-    marks = [mark for each in given for mark in _as_stored(each, dtype, meant)]
+    marks = [mark for value in given for mark in _as_stored(value, dtype, meant)]
+    low, high = _valid_range(variable, meant, marks) if is_field else (-np.inf, np.inf)
     if dtype.kind == "f":
         bounded = low > -np.inf or high < np.inf
         spare = [dtype.type(np.nan)]
@@ -91,12 +108,11 @@ def _with_one_mark(what: str, variable: Any, is_field: bool, netcdf: bool) -> An
         ends = np.iinfo(meant).min, np.iinfo(meant).max
         spare = _as_stored([end for end in ends if not low <= end <= high][:1], dtype, meant)
         bounded = bool(spare)
-    if not (marks or bounded):
-        return variable
-    fill = attrs["_FillValue"] = (marks or spare)[0]
+    if marks or bounded:
+        fill = attrs["_FillValue"] = (marks or spare)[0]
     others = [mark for mark in marks[1:] if mark == mark and mark != fill]
     is_wide = is_field and dtype.kind in "iu" and dtype.itemsize == 8
-    if not (others or bounded or is_wide):
+    if not (others or bounded or (marks and is_wide)):
         same = variable.copy(deep=False)
         same.attrs = attrs
         return same
@@ -157,17 +173,17 @@ def _meant_dtype(dtype: np.dtype[Any], attrs: Mapping[str, Any]) -> np.dtype[Any
     if dtype.kind == "f":
         return dtype
     low, high = _stated_range(attrs)
-    kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")), dtype.kind)
+    unsigned = str(attrs.get("_Unsigned")).strip().lower()
+    kind = {"true": "u", "1": "u", "false": "i", "0": "i"}.get(unsigned, dtype.kind)
     whole = isinstance(low, np.integer) and isinstance(high, np.integer)
     if dtype == np.int8 and whole and low >= 0 and 127 < high <= 255:
         kind = "u"
     return np.dtype(f"{kind}{dtype.itemsize}")
 
 
-def _valid_range(
-    dtype: np.dtype[Any], meant: np.dtype[Any], attrs: Mapping[str, Any]
-) -> tuple[Any, Any]:
+def _valid_range(variable: Any, meant: np.dtype[Any], marks: list[Any]) -> tuple[Any, Any]:
     """In the units of the stored values, with an infinity for an open end."""
+    dtype, attrs = variable.dtype, variable.attrs
     stated = _stated_range(attrs)
     ends = [
         sign * np.inf if end is None else end for sign, end in zip((-1, 1), stated, strict=True)
@@ -175,12 +191,28 @@ def _valid_range(
     if dtype.kind == "f":
         low, high = _as_stored(ends, dtype, meant)
     elif is_packed(attrs) and any(isinstance(end, np.floating) for end in stated):
-        # Against the conventions, as in NCEP's reanalyses, it is a range of unpacked values.
+        # Against the conventions, as in NCEP's reanalyses, floats mean a range of unpacked values.
+        # Some writers use floats for packed values too, and only the values can show that.
         scale = float(_numbers(attrs.get("scale_factor", 1))[0]) or 1.0
         offset = float(_numbers(attrs.get("add_offset", 0))[0])
         low, high = [(float(end) - offset) / scale for end in ends][:: 1 if scale > 0 else -1]
         low, high = low - 0.5, high + 0.5
+        stored = _spread_sample(variable)
+        values = stored[~np.isin(stored, marks)].astype(meant)
+        if _any_within(values, *ends) and not _any_within(values, low, high):
+            low, high = ends
     else:
         wrap = 256**dtype.itemsize if (dtype.kind, meant.kind) == ("i", "u") else 0
         low, high = (float(end) + (wrap if end < 0 else 0) for end in ends)
     return (low, high) if low <= high else (-np.inf, np.inf)
+
+
+def _spread_sample(variable: Any) -> NDArray[Any]:
+    """Evenly spaced values: up to 256 along each of the last two axes, and 3 along the others."""
+    counts = [3 if axis < variable.ndim - 2 else 256 for axis in range(variable.ndim)]
+    steps = [size // count + 1 for size, count in zip(variable.shape, counts, strict=True)]
+    return variable[tuple(slice(None, None, step) for step in steps)].values
+
+
+def _any_within(values: NDArray[Any], low: Any, high: Any) -> bool:
+    return bool(((low <= values) & (values <= high)).any())

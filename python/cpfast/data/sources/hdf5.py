@@ -3,8 +3,7 @@
 import importlib
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,14 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from cpfast.arrays.stamps import Stamp
 from cpfast.data.errors import DataError
 from cpfast.data.sources.base import (
     Selection,
     Source,
     Variable,
     described_name,
-    is_real,
     plain,
-    require_extra,
     stored_dtype,
 )
 from cpfast.data.sources.matlab import CLASSES
@@ -29,9 +27,6 @@ from cpfast.labels.labels import Coordinate
 from cpfast.labels.times import with_dates
 from cpfast.storage.digests import Digests, Span
 
-ENCODINGS = {"_FillValue", "missing_value", "scale_factor", "add_offset"} | {
-    "valid_range", "valid_min", "valid_max",
-}  # fmt: skip
 _DESCRIPTIONS = {"units", "calendar", "standard_name", "long_name", "axis"}
 _FIRST_PLUGIN = 256  # Filters with lower numbers belong to HDF5 itself.
 
@@ -40,18 +35,18 @@ class Hdf5(Source):
     format = "hdf5"
     needs_lock = True
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._file = h5py.File(path, "r")
+    def __init__(self, stamp: Stamp, cache_bytes: int | None = None) -> None:
+        super().__init__(stamp)
+        self._file = h5py.File(self.path, "r", rdcc_nbytes=cache_bytes)
         # An open dataset keeps its chunk cache; reopening it would decompress chunks again.
         self._dataset = lru_cache(maxsize=32)(partial(_open_dataset, self._file))
 
     def has_user_block(self) -> bool:
         return self._file.userblock_size > 0
 
-    def array_attributes(self) -> set[str]:
-        """The names of the attributes that any array has."""
-        names: set[str] = set()
+    def attribute_names(self) -> set[str]:
+        """Those of the file itself and of all its arrays."""
+        names = set(self._file.attrs)
 
         def collect(name: bytes, item: Any) -> None:
             if item.type == h5py.h5o.TYPE_DATASET and item.num_attrs:
@@ -60,8 +55,11 @@ class Hdf5(Source):
         h5py.h5o.visit(self._file.id, collect, info=True)
         return names
 
-    def has_netcdf_mark(self) -> bool:
-        return "_NCProperties" in self._file.attrs
+    def stored_attributes(self, name: str) -> Any:
+        return self._file[name].attrs if name in self._file else {}
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return getattr(self._file.get(name), "shape", None)
 
     def arrays(self) -> dict[str, Variable]:
         found = {}
@@ -69,7 +67,7 @@ class Hdf5(Source):
         def visit(name: str, item: object) -> None:
             if isinstance(item, h5py.Dataset) and item.shape is not None:
                 scales = _scales(item)
-                usual = tuple(described_name(dim, _described(each)) for dim, each in scales)
+                usual = tuple(described_name(dim, _described(scale)) for dim, scale in scales)
                 dims = tuple(dim for dim, _ in scales)
                 found[name] = Variable(
                     item.shape, stored_dtype(item.dtype), dims or None, item.is_scale, usual or None
@@ -88,9 +86,10 @@ class Hdf5(Source):
 
     @contextmanager
     def _reading(self, name: str, selection: Selection) -> Iterator[h5py.Dataset]:
-        dataset = self._dataset(name)
+        dataset, others = self._dataset(name)
         try:
-            yield dataset
+            with self.stamp.unchanged(others) if others else nullcontext():
+                yield dataset
         except OSError as error:
             for code in _filters(dataset):
                 if not h5py.h5z.filter_avail(code):
@@ -105,9 +104,7 @@ class Hdf5(Source):
             raise
 
     def attributes(self, name: str = "/") -> dict[str, Any]:
-        if name not in self._file:
-            return {}
-        return {key: plain(value) for key, value in self._file[name].attrs.items()}
+        return {key: plain(value) for key, value in self.stored_attributes(name).items()}
 
     def coordinates(self, name: str) -> dict[str, Coordinate]:
         """The dimension scales of named axes."""
@@ -125,8 +122,8 @@ class Hdf5(Source):
         # HDF5 reads what was never written as zeros, which would pass for data.
         dataset = self._file[name]
         if dataset.is_virtual:
-            for file in {source.file_name for source in dataset.virtual_sources()} - {"."}:
-                if not ((self.path.parent / file).exists() or Path(file).exists()):
+            for file in _other_files(self._file, dataset):
+                if not file.exists():
                     raise DataError(f"{self.path}: {name!r} draws on {file}, which is missing.")
             return
         if dataset.id.get_storage_size() == 0:
@@ -134,7 +131,8 @@ class Hdf5(Source):
                 f"{self.path}: {name!r} declares shape {dataset.shape}, but the file holds no "
                 "values for it. Its writer may have stopped early."
             )
-        if dataset.chunks and not np.isnan(dataset.fillvalue):
+        is_marked = np.isin(dataset.fillvalue, dataset.attrs.get("_FillValue", ()))
+        if dataset.chunks and not (is_marked or np.isnan(dataset.fillvalue)):
             needed = math.prod(
                 -(-n // c) for n, c in zip(dataset.shape, dataset.chunks, strict=True)
             )
@@ -148,49 +146,16 @@ class Hdf5(Source):
         self._file.close()
 
 
-class EncodedHdf5(Hdf5):
-    """A plain file that borrows netCDF's attributes for packed or missing values."""
-
-    def __init__(self, path: Path) -> None:
-        require_extra(f"{path} has packed or missing values", "xarray")
-        from cpfast.data.sources.conventions import decode, lazy_variable
-
-        super().__init__(path)
-        self._arrays, stored = super().arrays(), {}
-        for name, array in self._arrays.items():
-            attrs = self._file[name].attrs
-            kept = {key: attrs[key] for key in {*ENCODINGS, "_Unsigned"} & {*attrs}}
-            if kept and is_real(array.dtype):
-                dims = [f"{name} {axis}" for axis in range(len(array.shape))]
-                read = partial(super().read, name)
-                stored[name] = lazy_variable(
-                    dims, array, read, {k: _single(v) for k, v in kept.items()}
-                )
-        self._decoded, _ = decode(f"{path}: ", stored, {}, netcdf=False)
-
-    def arrays(self) -> dict[str, Variable]:
-        decoded = {k: replace(self._arrays[k], dtype=v.dtype) for k, v in self._decoded.items()}
-        return self._arrays | decoded
-
-    def read(self, name: str, selection: Selection) -> NDArray[Any]:
-        if name in self._decoded:
-            return self._decoded[name][selection].values
-        return super().read(name, selection)
-
-    def read_into(self, name: str, selection: Selection, out: NDArray[Any]) -> None:
-        out[...] = self.read(name, selection)
-
-
 class CheckedHdf5(Hdf5):
     """A file of cpfast's that ends with digests. Values are checked before they are read."""
 
-    def __init__(self, path: Path, digests: Digests) -> None:
-        super().__init__(path)
+    def __init__(self, stamp: Stamp, digests: Digests) -> None:
+        super().__init__(stamp)
         self._digests = digests
 
     @contextmanager
     def _reading(self, name: str, selection: Selection) -> Iterator[h5py.Dataset]:
-        dataset, digests = self._dataset(name), self._digests
+        (dataset, _), digests = self._dataset(name), self._digests
         if (first := dataset.id.get_offset()) in digests.arrays:
             spans = _spans(dataset, selection, digests.chunk_bytes)
             digests.check(self._file.id.get_vfd_handle(), first, spans)
@@ -207,7 +172,7 @@ class Matlab73(Hdf5):
         for name, array in super().arrays().items():
             own, around = self._file[name].attrs, self._file[name].parent.attrs
             # Text, dates and sparse matrices are stored as arrays of integers too.
-            numeric = plain(own.get("MATLAB_class", "double")) in CLASSES
+            numeric = plain(own.get("MATLAB_class", "double")) in (*CLASSES, "logical")
             if numeric and not name.startswith("#") and "MATLAB_sparse" not in around:
                 # An empty array is stored as its size.
                 shape = np.ravel(self._file[name]) if own.get("MATLAB_empty") else array.shape[::-1]
@@ -221,17 +186,20 @@ class Matlab73(Hdf5):
         out[...] = self.read(name, selection)
 
 
-def _single(value: Any) -> Any:
-    """An attribute of one element as that element, which is how netCDF gives it."""
-    value = np.ravel(value)[0] if np.size(value) == 1 else value
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _open_dataset(file: h5py.File, name: str) -> h5py.Dataset:
+def _open_dataset(file: h5py.File, name: str) -> tuple[h5py.Dataset, set[Path]]:
     dataset = file[name]
     if dataset.is_virtual or any(code >= _FIRST_PLUGIN for code in _filters(dataset)):
         importlib.import_module("hdf5plugin")  # It registers zstd, Blosc, LZ4 and others.
-    return dataset
+    return dataset, _other_files(file, dataset)
+
+
+def _other_files(file: h5py.File, dataset: h5py.Dataset) -> set[Path]:
+    """Those that hold the values of a linked or virtual array."""
+    home = Path(dataset.file.filename)
+    names = {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else ()
+    beside = {name: home.parent / name for name in names if name != "."}
+    found = {path if path.exists() else Path(name).absolute() for name, path in beside.items()}
+    return {home, *found} - {Path(file.filename)}
 
 
 def _filters(dataset: h5py.Dataset) -> list[int]:
@@ -270,14 +238,14 @@ def _spans(dataset: h5py.Dataset, selection: Selection, chunk_bytes: int) -> lis
 
     Rows that lie within a chunk of one another are one span.
     """
-    box = [range(size)[each] for size, each in zip(dataset.shape, selection, strict=True)]
+    box = [range(size)[cut] for size, cut in zip(dataset.shape, selection, strict=True)]
     rows, rest = box[0], box[1:]
     size = dataset.dtype.itemsize
     row, *steps = (size * math.prod(dataset.shape[i + 1 :]) for i in range(dataset.ndim))
     if not all(box):
         return []
-    first = sum(each[0] * step for each, step in zip(rest, steps, strict=True))
-    stop = sum(each[-1] * step for each, step in zip(rest, steps, strict=True)) + size
+    first = sum(span[0] * step for span, step in zip(rest, steps, strict=True))
+    stop = sum(span[-1] * step for span, step in zip(rest, steps, strict=True)) + size
     if rows.step * row <= chunk_bytes:
         return [(rows[0] * row + first, rows[-1] * row + stop)]
     return [(i * row + first, i * row + stop) for i in rows]

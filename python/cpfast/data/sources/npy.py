@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from cpfast.arrays.stamps import Stamp
 from cpfast.data.errors import DataError
 from cpfast.data.limits import check_memory
 from cpfast.data.sources.base import Selection, Source, Variable, is_real
@@ -49,12 +50,12 @@ class _Header:
 class Npy(Source):
     format = "npy"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        with path.open("rb") as file:
+    def __init__(self, stamp: Stamp) -> None:
+        super().__init__(stamp)
+        with self.path.open("rb") as file:
             self._header = _Header.read(file)
         if is_real(self._header.dtype):
-            self._header.check(str(path), path.stat().st_size)
+            self._header.check(str(self.path), self.path.stat().st_size)
 
     def arrays(self) -> dict[str, Variable]:
         return {"array": Variable(self._header.shape, self._header.dtype)}
@@ -66,18 +67,18 @@ class Npy(Source):
 class Npz(Source):
     format = "npz"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, stamp: Stamp) -> None:
+        super().__init__(stamp)
         self._members: dict[str, tuple[zipfile.ZipInfo, _Header]] = {}
         self._unpacked: dict[str, NDArray[Any]] = {}
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(self.path) as archive:
             for member in archive.infolist():
                 if member.filename.endswith(".npy"):
                     with archive.open(member) as file:
                         self._members[member.filename[:-4]] = member, _Header.read(file)
 
     def arrays(self) -> dict[str, Variable]:
-        return {name: Variable(each.shape, each.dtype) for name, (_, each) in self._members.items()}
+        return {name: Variable(head.shape, head.dtype) for name, (_, head) in self._members.items()}
 
     def check(self, name: str) -> None:
         member, header = self._members[name]

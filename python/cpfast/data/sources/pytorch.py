@@ -4,7 +4,6 @@ import pickle
 import re
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cpfast.arrays.stamps import Stamp
 from cpfast.data.errors import DataError, damaged
 from cpfast.data.sources.base import Selection, Source, Variable
 
@@ -19,8 +19,8 @@ from cpfast.data.sources.base import Selection, Source, Variable
 class PyTorch(Source):
     format = "pytorch"
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, stamp: Stamp) -> None:
+        super().__init__(stamp)
         self._tensors = dict(_tensors(self._load(), ""))
 
     def _load(self) -> object:

@@ -1,19 +1,23 @@
 """zarr stores of format 2 or 3, in a folder or a zip file, with or without named dimensions."""
 
 import base64
-import json
+import itertools
 import struct
 import zipfile
 from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from cpfast.data.errors import DataError
-from cpfast.data.sources.labelled import UNNAMED, Group, NetCdf
+import numpy as np
+
+from cpfast.arrays.stamps import Stamp
+from cpfast.data.sources.labelled import Group, NetCdf, unnamed
 
 _METADATA = ("zarr.json", ".zgroup", ".zarray")
 
 
-def is_zarr(folder: Any) -> bool:
+def is_zarr(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _METADATA)
 
 
@@ -24,69 +28,68 @@ def root_in_zip(names: Sequence[str]) -> str | None:
 
 
 class Zarr(NetCdf):
-    format = package = "zarr"
+    """xarray's own reader refuses arrays without names, and takes zarr's default 0 for missing."""
+
+    format = "zarr"
+    description = "zarr data"
+    packages = ("zarr",)
     has_default_fills = False
 
     def _open(self) -> dict[str, Group]:
         import zarr.storage
 
-        if self.path.is_dir():
-            return dict(self._groups_in(str(self.path), self.path, "", ""))
-        # The arrays keep this store open for as long as `dataset` may be read.
-        store = zarr.storage.ZipStore(str(self.path), mode="r")
-        with zipfile.ZipFile(self.path) as archive:
-            root = f"{root_in_zip(archive.namelist())}/".lstrip("/")
-            return dict(self._groups_in(store, zipfile.Path(archive, root), root, ""))
+        store: Any = self.path
+        start = None
+        if not self.path.is_dir():
+            # The arrays keep this store open for as long as `dataset` may be read.
+            store = zarr.storage.ZipStore(self.path, mode="r")
+            with zipfile.ZipFile(self.path) as archive:
+                start = root_in_zip(archive.namelist())
+        # Consolidated metadata may be older than the arrays.
+        root = zarr.open(store, path=start, mode="r", use_consolidated=False)
+        if isinstance(root, zarr.Array):
+            return {"/": Group({"array": self._variable(root)}, {})}
+        return dict(self._groups_in(root, "/"))
 
-    def _groups_in(
-        self, store: Any, folder: Any, root: str, place: str
-    ) -> Iterator[tuple[str, Group]]:
-        metadata = _metadata(folder)
-        if "shape" in metadata:  # The store is one array.
-            yield "/", Group({"array": self._variable(store, root, metadata)}, {})
-            return
-        arrays = {}
-        for name in sorted({each.name for each in folder.iterdir() if is_zarr(each)}):
-            if "shape" in (own := _metadata(folder / name)):
-                arrays[name] = self._variable(store, f"{root}{place}{name}", own)
-            else:
-                yield from self._groups_in(store, folder / name, root, f"{place}{name}/")
-        yield f"/{place.rstrip('/')}", Group(arrays, metadata["attributes"])
+    def _groups_in(self, group: Any, place: str) -> Iterator[tuple[str, Group]]:
+        members = dict(sorted(group.members()))
+        arrays = {name: self._variable(x) for name, x in members.items() if hasattr(x, "shape")}
+        for name in sorted(members.keys() - arrays):
+            yield from self._groups_in(members[name], f"{place.rstrip('/')}/{name}")
+        yield place, Group(arrays, dict(group.attrs))
 
-    def _variable(self, store: Any, place: str, metadata: dict[str, Any]) -> Any:
-        import zarr
-
+    def _variable(self, array: Any) -> Any:
         from cpfast.data.sources.conventions import lazy_variable
 
-        version = metadata.get("zarr_format")
-        if version == 3 and zarr.__version__.startswith("2."):
-            raise DataError(
-                f"{self.path} has zarr format 3, which zarr {zarr.__version__} does not read. "
-                "Upgrade it with: pip install 'zarr>=3'"
-            )
-        array = zarr.open_array(store=store, path=place.rstrip("/"), mode="r")
-        attrs = dict(metadata["attributes"])
-        nczarr = metadata.get("_NCZARR_ARRAY", {}).get("dimrefs", ())
-        dims = attrs.pop("_ARRAY_DIMENSIONS", [name.rpartition("/")[2] for name in nczarr])
-        dims = metadata.get("dimension_names") or dims
+        attrs, version = dict(array.attrs), array.metadata.zarr_format
+        dims = attrs.pop("_ARRAY_DIMENSIONS", ())
+        dims = getattr(array.metadata, "dimension_names", None) or dims
         if len(dims) != array.ndim or not all(dims):
-            dims = [f"{UNNAMED}{axis}" for axis in range(array.ndim)]
+            dims = unnamed(array.ndim)
         if version == 3 and array.dtype.kind == "f" and isinstance(attrs.get("_FillValue"), str):
             attrs["_FillValue"] = _float_from_text(attrs["_FillValue"])
         if array.dtype.kind not in "iuf":
             attrs.pop("_FillValue", None)
         elif version == 2 and _marks_missing(array.fill_value, attrs):
             attrs["_FillValue"] = array.fill_value
-        return lazy_variable(dims, array, array.get_orthogonal_selection, attrs)
+        return lazy_variable(dims, array, partial(_read, self.stamp, array), attrs)
 
 
-def _metadata(folder: Any) -> dict[str, Any]:
-    """That of a group or an array, with its attributes as format 3 holds them."""
-    found: dict[str, Any] = {"attributes": {}}
-    if (attributes := folder / ".zattrs").is_file():
-        found["attributes"] = json.loads(attributes.read_bytes())
-    name = next(name for name in _METADATA if (folder / name).is_file())
-    return found | json.loads((folder / name).read_bytes())
+def _read(stamp: Stamp, array: Any, index: tuple[Any, ...]) -> Any:
+    files = _files(stamp.path / array.path, array, index) if stamp.path.is_dir() else ()
+    with stamp.unchanged(files):
+        return array.get_orthogonal_selection(index)
+
+
+def _files(folder: Path, array: Any, index: tuple[Any, ...]) -> Iterator[Path]:
+    """An array's folder, and the chunks in it that hold these values."""
+    yield folder
+    touched = []
+    for size, step, chosen in zip(array.shape, array.shards or array.chunks, index, strict=True):
+        positions = np.arange(*chosen.indices(size)) if isinstance(chosen, slice) else chosen
+        touched.append(np.unique(positions // step).tolist())
+    for chunk in itertools.product(*touched):
+        yield folder / array.metadata.encode_chunk_key(chunk)
 
 
 def _marks_missing(fill: Any, attrs: dict[str, Any]) -> bool:
