@@ -46,9 +46,9 @@ def labels_of_cell_order(order: Mapping[str, Any], field: Sequence[int]) -> Labe
     } | channels.coords
     if only_count(channels):
         del coords[CHANNEL]
-    if any(coordinate.values.shape != (sizes[dim],) for dim, coordinate in coords.items()):
+    if any(index.values.shape != (sizes[dim],) for dim, index in coords.items()):
         raise ValueError(f"the order of cells does not fit the field {tuple(field)}")
-    added = ("lead",) * (field[0] == 1) + channels.added
+    added = ("lead", *channels.added) if field[0] == 1 else channels.added
     return Labels(sizes, coords, {"lead": TIME} | channels.read_as, added)
 
 

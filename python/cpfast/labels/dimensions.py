@@ -201,10 +201,8 @@ def _extended(
     """Add the pairs whose key no other free dimension has."""
     more = {}
     for key in dict.fromkeys(ours.values()):
-        first = [dim for dim, meaning in ours.items() if meaning == key and dim not in found]
-        second = [
-            dim for dim, meaning in theirs.items() if meaning == key and dim not in found.values()
-        ]
+        first = [dim for dim, own in ours.items() if own == key and dim not in found]
+        second = [dim for dim, own in theirs.items() if own == key and dim not in found.values()]
         if len(first) == len(second) == 1:
             more[first[0]] = second[0]
     return found | more
