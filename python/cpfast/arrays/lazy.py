@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cpfast.arrays.convert import on_host
+from cpfast.arrays.stamps import Stamp
 from cpfast.labels.labels import Labels, is_data_array, is_hdf5, labels_of, taken
 from cpfast.labels.matching import Match
 
@@ -56,7 +58,8 @@ class LazyArray:
             return replace(array._as_lazy_array(), direct=True)
         if is_data_array(array):
             labels = labels_of(name, array)
-            return cls.from_reader(labels, array.dtype, partial(_read_variable, array.variable))
+            reader = _guarded(array, partial(_read_variable, array.variable))
+            return cls.from_reader(labels, array.dtype, reader)
         if not (hasattr(array, "shape") and hasattr(array, "__getitem__")):
             raise TypeError(
                 f"{name} is a {type(array).__name__}. It must be an array that has a "
@@ -68,7 +71,7 @@ class LazyArray:
         else:
             dtype = np.dtype(np.float32) if str(array.dtype) == "bfloat16" else array.dtype
         labels = Labels({f"axis {axis}": int(size) for axis, size in enumerate(array.shape)}, {})
-        reader = partial(read_in_slices, partial(_read_slices, array))
+        reader = _guarded(array, partial(read_in_slices, partial(_read_slices, array)))
         direct = is_hdf5(array)
         return replace(cls.from_reader(labels, dtype, reader), named=False, direct=direct)
 
@@ -194,6 +197,25 @@ def ascending(wanted: Sequence[Positions]) -> tuple[list[Positions], dict[int, N
             if not np.array_equal(distinct, along_axis):
                 moves[axis] = back
     return stored, moves
+
+
+def _guarded(array: Any, reader: Reader) -> Reader:
+    """Refuse a change to the file behind an array, unless this program has it open for writing."""
+    name = None
+    if is_data_array(array) and is_lazy(array):
+        name = array.encoding.get("source")
+    elif is_hdf5(array) and array.file.mode == "r":
+        name = array.file.filename
+    elif isinstance(array, np.memmap) and array.mode in ("r", "c"):
+        name = array.filename
+    if not name or not Path(name).is_file():
+        return reader
+    return partial(_read_unchanged, Stamp.of(Path(name).absolute()), reader)
+
+
+def _read_unchanged(stamp: Stamp, reader: Reader, *arguments: Any) -> NDArray[Any]:
+    with stamp.unchanged():
+        return reader(*arguments)
 
 
 def _pieces(positions: Positions) -> list[tuple[slice, slice, NDArray[np.intp] | None]]:
