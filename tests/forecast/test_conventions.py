@@ -272,7 +272,7 @@ def test_a_model_that_fails_on_its_input_is_shown_the_shape():
     ],
 )
 def test_bad_conventions(options, error, message):
-    with pytest.raises(error, match=f"wrap: .*{message}"):
+    with pytest.raises(error, match=f"^(wrap: |rollout: .*wrap).*{message}"):
         rollout(wrap(nn.Conv2d(T * C, C, 1), **options), frames(), 1)
 
 

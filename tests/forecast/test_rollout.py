@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import cpfast
 from cpfast.forecast import build_operator, ensemble, rollout
 
 
@@ -127,6 +129,32 @@ def test_batches_fill_the_memory_budget_without_passing_it():
     sizes.clear()
     rollout(model, history, 1, max_memory=1)
     assert set(sizes) == {1}
+
+
+FLIP = cpfast.Transform.reflection(0, ndim=1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        partial(rollout, steps=1),
+        lambda model, x, **options: cpfast.predict(model, x[:, 0], **options),
+        lambda model, x, **options: ensemble([model, model], x, 1, **options),
+        partial(cpfast.mc_dropout, steps=1, samples=2),
+        partial(cpfast.symmetry_average, steps=1, transforms=[FLIP, FLIP]),
+        partial(cpfast.equivariance_error, steps=1, transform=FLIP),
+    ],
+)
+def test_max_memory_takes_a_unit(call):
+    def largest_batch(memory):
+        model, sizes = nn.Dropout(), []
+        model.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+        call(model, torch.ones(100, 1, 1, 256), max_memory=memory)
+        return max(sizes)
+
+    assert 1 < largest_batch("64KiB") == largest_batch(2**16) < 100 <= largest_batch("2GB")
+    with pytest.raises(ValueError, match=r"^\w+: max_memory is '2 apples'.*'500MB'"):
+        largest_batch("2 apples")
 
 
 def test_a_compiled_model_runs():

@@ -4,7 +4,7 @@ import random
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import pytest
@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cpfast
 from cpfast import build_operator, ensemble, mc_dropout, record_paths, rollout, train_snapshots
-from cpfast.forecast.isolation.randomness import Draws, Stream
+from cpfast.forecast.randomness import Draws, Stream
 
 HISTORY = torch.linspace(-1, 1, 16).view(2, 1, 1, 8)
 TRAJECTORIES = torch.linspace(0, 9, 96).sin().view(4, 3, 1, 8)
@@ -37,7 +37,7 @@ class Own(nn.Module):
 
 
 class Closed(Own):
-    """Its closure leads to the model itself, whichever copy is called."""
+    """Its closure leads to the model itself, even from a copy."""
 
     def __init__(self):
         super().__init__()
@@ -97,32 +97,116 @@ def test_any_mix_of_calls_on_one_model_gives_the_serial_results(build):
 
 
 @pytest.mark.parametrize("index", [0, 2, 3, 4, 5])
-def test_another_thread_sees_nothing_change_during_a_call(index):
-    meeting = threading.Barrier(2, timeout=20)
-    waits = [2]
+def test_a_call_and_another_threads_generator_do_not_disturb_each_other(index):
+    meeting, waits = threading.Barrier(2, timeout=20), []
 
     def pause():
         for _ in range(waits.pop() if waits else 0):
             meeting.wait()
 
     model = Own(pause)
-    before, expected = state(model), torch.rand(3, generator=torch.Generator().manual_seed(5))
+    alone = CALLS[index](model)
+    before, expected = state(model), torch.rand(6, generator=torch.Generator().manual_seed(5))
+    waits.append(2)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(CALLS[index], model)
         meeting.wait()
-        during = state(model)
+        during = torch.get_rng_state().tolist()
         torch.manual_seed(5)
+        first = torch.rand(3)
         meeting.wait()
-        running.result()
-    assert during == before
-    assert torch.equal(torch.rand(3), expected)
+        assert torch.equal(running.result(), alone)
+    assert (during, state(model)[:-1]) == (before[-1], before[:-1])
+    assert torch.equal(torch.cat([first, torch.rand(3)]), expected)
 
 
-def test_a_model_that_is_reached_past_its_twin_still_runs_in_eval_mode():
+SHARED = {}
+
+
+def call_shared(x):
+    return SHARED["model"](x)
+
+
+class Holder:
+    def __init__(self, model):
+        self.model = model
+
+    def step(self, x):
+        return self.model(x)
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda model: lambda x: model(x),
+        lambda model: partial(nn.Module.__call__, model),
+        lambda model: Holder(model).step,
+        lambda model: cpfast.wrap(model.forward),
+        lambda _: call_shared,
+    ],
+)
+def test_a_function_waits_for_the_model_that_it_calls(through, monkeypatch):
+    waiting = []
+
+    def start_a_rollout():
+        if not waiting:
+            waiting.append(pool.submit(rollout, through(model), HISTORY, 1))
+            wait(waiting, timeout=0.05)  # Its chance to run while the dropout is on.
+
+    model = Own().eval()
+    monkeypatch.setitem(SHARED, "model", model)
+    expected, model.during = model(HISTORY[:, 0]), start_a_rollout
+    with ThreadPoolExecutor(1) as pool:
+        mc_dropout(model, HISTORY, 1, samples=2, rate=0.5, batch_size=4)
+    assert torch.equal(waiting[0].result()[:, 0], expected)
+
+
+def test_calls_on_different_models_do_not_wait():
+    meeting = threading.Barrier(2, timeout=20)
+    first, second = Own(meeting.wait), Own(meeting.wait)
+    with ThreadPoolExecutor(2) as pool:
+        preds = pool.map(lambda model: rollout(model, HISTORY, 1, batch_size=2), (first, second))
+        assert [pred.shape for pred in preds] == [HISTORY.shape] * 2
+
+
+def test_a_model_runs_in_eval_mode_and_gets_each_layers_mode_back():
     model = Closed()
+    model.drop.eval()
     pred = rollout(model, HISTORY, 1)
-    assert model.training
+    assert (model.training, model.norm.training, model.drop.training) == (True, True, False)
     assert torch.equal(pred[:, 0], model.eval()(HISTORY[:, 0]))
+
+
+def test_a_train_method_of_the_models_own_is_called_and_undone():
+    class Merging(nn.Module):
+        gain = 1
+
+        def train(self, mode=True):
+            self.gain = 1 if mode else 2
+            return super().train(mode)
+
+        def forward(self, x):
+            return self.gain * x
+
+    model = nn.Sequential(Merging())
+    assert torch.equal(rollout(model, HISTORY, 1), 2 * HISTORY)
+    assert model[0].gain == 1
+
+
+def fixed_noise(x):
+    torch.manual_seed(1)
+    return torch.randn(x.shape[1:])
+
+
+def test_a_model_that_seeds_itself_gets_its_own_numbers():
+    def adapt(model, x):
+        return 0 * model(x) + fixed_noise(x)
+
+    before = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="rollouts were equal"):
+        forecast = mc_dropout(nn.Dropout(), HISTORY, 1, samples=2, seed=0, adapt=adapt)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(forecast.mean[1, 0], fixed_noise(HISTORY[:, 0]))
 
 
 def test_a_model_keeps_what_it_assigns_to_itself():
@@ -156,10 +240,12 @@ def test_a_private_stream_has_the_bits_of_the_global_generator(draw):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_training_replays_the_masks_of_checkpointed_activations():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_training_replays_the_masks_of_checkpointed_activations(reentrant):
     class Replayed(Own):
         def forward(self, x):
-            return self.last(checkpoint(self.drop, self.norm(self.first(x)), use_reentrant=False))
+            hidden = self.norm(self.first(x))
+            return self.last(checkpoint(self.drop, hidden, use_reentrant=reentrant))
 
     plain, replayed = Own(), Replayed()
     replayed.load_state_dict(plain.state_dict())

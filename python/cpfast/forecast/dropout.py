@@ -1,6 +1,5 @@
 """Monte Carlo dropout."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -10,19 +9,27 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor, nn
 
+from cpfast import torch_private
 from cpfast.arguments import as_count
 from cpfast.errors import public, warn
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.arguments import as_number, as_size
-from cpfast.forecast.isolation.randomness import draws_of, seeded
-from cpfast.forecast.isolation.references import beside_layers, is_stock
 from cpfast.forecast.masks import DropoutCalls, Masks, member_keys
-from cpfast.forecast.model_state import attribute_set, is_compiled, modules_of
+from cpfast.forecast.model_state import attribute_set, is_compiled
+from cpfast.forecast.randomness import draws_of, seeded
 from cpfast.forecast.rollouts import Forecast
 from cpfast.forecast.runner import Inputs, Options, Runner, Steady
 from cpfast.forecast.stepping import Batch, Stepper
+from cpfast.forecast.user_code import is_stock, reached_from
+from cpfast.torch_private import modules_of
 
-_WEIGHT_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+_WEIGHT_LAYERS = (
+    nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d,
+    nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d,
+)  # fmt: skip
+_DROPOUT_LAYERS = (
+    nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout,
+)  # fmt: skip
 
 
 @public
@@ -49,7 +56,7 @@ def mc_dropout(
         samples: The number of members.
         rate: Replaces the model's dropout rates, or adds dropout to a model that has none.
         seed: Gives the same masks for any batch size. Without one, every call differs.
-        options: Those of `rollout`.
+        options: Those of `rollout`, such as `max_memory="2GB"`.
 
     Returns:
         The members' mean and std.
@@ -105,9 +112,9 @@ def mc_dropout(
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Each of torch's layers that can drop values, with the attribute that holds its rate."""
     return [
-        (module, "p" if isinstance(module, nn.modules.dropout._DropoutNd) else "dropout")
+        (module, "p" if isinstance(module, _DROPOUT_LAYERS) else "dropout")
         for module in modules_of(model)
-        if isinstance(module, nn.modules.dropout._DropoutNd | nn.MultiheadAttention)
+        if isinstance(module, (*_DROPOUT_LAYERS, nn.MultiheadAttention))
         or (isinstance(module, nn.RNNBase) and module.num_layers > 1)
     ]
 
@@ -147,9 +154,9 @@ def _switch_on(stepper: Stepper, rate: float | None, undo: Runner) -> Masks:
 
 def _has_own_code(stepper: Stepper) -> bool:
     """Whether a step runs code of the user's, which may call a dropout function."""
-    return any(
-        isinstance(each, type | FunctionType) and not is_stock(each)
-        for each in beside_layers(modules_of(stepper.model), stepper.adapt)
+    return not torch_private.reads_modules or any(
+        isinstance(code, type | FunctionType) and not is_stock(code)
+        for code in reached_from(stepper.model, stepper.adapt)
     )
 
 
@@ -186,6 +193,4 @@ def _add(model: nn.Module, rate: float, drop: Callable[..., Tensor], undo: ExitS
 
     # Hidden features are dropped; the history itself only where there is nothing else.
     for layer in layers[1:] or layers:
-        hooks = OrderedDict(layer._forward_pre_hooks)  # A twin shares them with its model.
-        undo.enter_context(attribute_set(layer, "_forward_pre_hooks", hooks))
         undo.enter_context(layer.register_forward_pre_hook(drop_input))

@@ -33,8 +33,8 @@ def symmetry_average(
         steps: How many frames to predict.
         transforms: One for each member, so list the identity if you want the plain rollout among
             them. A transform that is no symmetry of the dynamics biases the mean.
-        options: Those of `rollout`. Static fields reach the model as they are, so the transforms
-            must leave them unchanged.
+        options: Those of `rollout`, such as `max_memory="2GB"`. Static fields reach the model as
+            they are, so the transforms must leave them unchanged.
 
     Returns:
         The members' mean and std.

@@ -10,10 +10,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cpfast import torch_private
 from cpfast.forecast.fast.capture.mode import Deferred
 from cpfast.forecast.fast.phases import preparing
-from cpfast.forecast.model_state import attribute_set, is_compiled_function, modules_of
+from cpfast.forecast.model_state import attribute_set
 from cpfast.forecast.stepping import Batch, Stepper
+from cpfast.torch_private import (
+    modules_of,
+    uncompiled_attributes,
+    uncompiled_function,
+)
 
 # Operators hold workspaces that Python never sees.
 _WORKSPACE_FACTOR = 2
@@ -61,19 +67,10 @@ def _uncompiled(stepper: Stepper, undo: ExitStack) -> Stepper:
     torch's own switch for this, `set_stance`, acts on all threads.
     """
     for module in modules_of(stepper.model):
-        if module._compiled_call_impl is not None:
-            undo.enter_context(attribute_set(module, "_compiled_call_impl", None))
-        if "_orig_mod" in module._modules:
-            undo.enter_context(
-                attribute_set(module, "forward", module.get_submodule("_orig_mod").__call__)
-            )
-        elif is_compiled_function(forward := vars(module).get("forward")):
-            undo.enter_context(attribute_set(module, "forward", _source(forward)))
-    return replace(stepper, model=_source(stepper.model), adapt=_source(stepper.adapt))
-
-
-def _source(function: Any) -> Any:
-    return function._torchdynamo_orig_callable if is_compiled_function(function) else function
+        for name, value in uncompiled_attributes(module):
+            undo.enter_context(attribute_set(module, name, value))
+    model, adapt = map(uncompiled_function, (stepper.model, stepper.adapt))
+    return replace(stepper, model=model, adapt=adapt)
 
 
 class _Peak(TorchFunctionMode):
@@ -103,7 +100,7 @@ class _Peak(TorchFunctionMode):
 def _owners(value: object) -> Iterator[Tensor]:
     """The dense tensors that own the memory behind `value`; a view costs nothing."""
     if isinstance(value, Tensor) and type(value) is not Deferred and value.layout == torch.strided:
-        yield value if value._base is None else value._base
+        yield value if (base := torch_private.base_of(value)) is None else base
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _owners(item)

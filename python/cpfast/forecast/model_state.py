@@ -1,40 +1,22 @@
 """Reading a model, copying it, and changing it for the length of a block."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import chain
-from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cpfast.forecast import neuraloperator
+from cpfast.forecast.model_lock import holding
+from cpfast.torch_private import is_compiled_layer, modules_of, tensors_of
 
 
 def weights(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers by name. Unlike a `state_dict`, this holds only tensors."""
     return dict(chain(model.named_parameters(), model.named_buffers()))
-
-
-def modules_of(*models: object) -> list[nn.Module]:
-    """What `modules()` yields for those of `models` that are modules, each once, but quicker."""
-    found: dict[int, nn.Module] = {}
-    waiting = [model for model in reversed(models) if isinstance(model, nn.Module)]
-    while waiting:
-        module = waiting.pop()
-        if id(module) not in found:
-            found[id(module)] = module
-            if children := module._modules:
-                waiting += [each for each in children.values() if each is not None][::-1]
-    return list(found.values())
-
-
-def tensors_of(modules: Sequence[nn.Module]) -> Iterator[Tensor]:
-    """The parameters of `modules`, and then their buffers."""
-    tables: list[Mapping[str, Tensor | None]] = [each._parameters for each in modules]
-    tables += [each._buffers for each in modules]
-    return (tensor for table in tables for tensor in table.values() if tensor is not None)
 
 
 def device_of(model: object) -> torch.device | None:
@@ -55,37 +37,63 @@ def is_compiled(model: object) -> bool:
     return any(map(is_compiled_layer, modules_of(model)))
 
 
-def is_compiled_layer(module: nn.Module) -> bool:
-    """Whether `torch.compile` was applied to this very module."""
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
-
-
-def is_compiled_function(function: object) -> bool:
-    """Whether `function` came from `torch.compile`."""
-    own = vars(function) if isinstance(function, FunctionType) else {}
-    # `torch.compiler.disable`, which activation checkpointing uses, leaves the first mark too.
-    return "_torchdynamo_orig_callable" in own and not own.get("_torchdynamo_disable")
-
-
 def copy_to(model: nn.Module, device: torch.device) -> nn.Module:
     """A copy of `model` on `device`. Never a cast: that would drop imaginary parts."""
     duplicate = copy.deepcopy(model).to(device)
-    neuraloperator.renew_caches(modules_of(duplicate), device)
+    neuraloperator.forget_grids(modules_of(duplicate), device)
     neuraloperator.move_processors(modules_of(duplicate), device)
     return duplicate
 
 
 @contextmanager
+def borrowed(
+    models: Sequence[Callable[..., Any]], devices: Sequence[torch.device], adapt: object = None
+) -> Iterator[list[Callable[..., Any]]]:
+    """`models` in eval mode, for this thread alone. One that is not on its device is copied.
+
+    The others are the caller's own, so the block must undo every change that it makes to them.
+    """
+    with holding(*models, adapt), ExitStack() as undo:
+        placed = []
+        for model, device in zip(models, devices, strict=True):
+            if isinstance(model, nn.Module):
+                model = model if device_of(model) in (None, device) else copy_to(model, device)
+                undo.enter_context(evaluating(model))
+                neuraloperator.forget_grids(modules_of(model), device)
+            placed.append(model)
+        yield placed
+
+
+@contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode, then give each submodule the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
+    modules = modules_of(model)
+    modes = [module.training for module in modules]
+    # A `train` of a module's own may do more than set flags, as merging adapters does.
+    only_flags = all(map(_has_plain_modes, modules))
     try:
-        model.eval()
+        if only_flags:
+            _set_modes(modules, [False] * len(modules))
+        else:
+            model.eval()
         yield
     finally:
-        # A module may override `train` to undo what `eval` did, so flags alone are not enough.
-        model.train(modes[0][1])
-        for module, training in modes:
+        if not only_flags:
+            model.train(modes[0])
+        _set_modes(modules, modes)
+
+
+def _has_plain_modes(module: nn.Module) -> bool:
+    kind, own = type(module), vars(module)
+    inherited = kind.train is nn.Module.train and kind.eval is nn.Module.eval
+    return inherited and "train" not in own and "eval" not in own
+
+
+def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:
+    for module, training in zip(modules, modes, strict=True):
+        if "training" in vars(module):  # Many times quicker than a module's `__setattr__`.
+            vars(module)["training"] = training
+        else:
             module.training = training
 
 

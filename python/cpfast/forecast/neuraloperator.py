@@ -84,19 +84,12 @@ def dropout_slots(model: nn.Module, rate: float) -> list[tuple[nn.Module, str, n
     ]
 
 
-def renew_caches(modules: list[nn.Module], device: torch.device) -> None:
-    """Give copies of layers caches of their own.
-
-    A grid stays behind when its model moves, and another thread may have been halfway through
-    filling a cache when it was copied.
-    """
+def forget_grids(modules: list[nn.Module], device: torch.device) -> None:
+    """Drop cached coordinate grids that are not on `device`: they stay when their model moves."""
     embeddings = _kinds("embeddings", "GridEmbeddingND", "GridEmbedding2D")
     for embedding in _instances(modules, embeddings):
-        grid = embedding._grid or ()
-        if any(each.device != device or each.shape[2:] != embedding._res for each in grid):
+        if any(axis.device != device for axis in embedding._grid or ()):
             embedding._grid = None
-    for padding in _instances(modules, _kinds("padding", "DomainPadding")):
-        padding._padding, padding._unpad_indices = {}, {}
 
 
 def check_processor(processor: object) -> None:

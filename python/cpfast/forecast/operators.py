@@ -10,7 +10,7 @@ from cpfast.arguments import as_count
 from cpfast.errors import public
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.arguments import as_number, as_size, check_fits
-from cpfast.forecast.isolation.randomness import Draws, seeded
+from cpfast.forecast.randomness import Draws, seeded
 
 
 @public

@@ -52,8 +52,8 @@ def rollout(
 ) -> Array:
     """Run a model forward in time, feeding each frame that it predicts back in.
 
-    The model runs in eval mode, in its own float type and without gradients. Its own mode is kept,
-    and threads may share it.
+    The model runs in eval mode, in its own float type and without gradients. It gets its own mode
+    back, and threads may share it: their calls take turns.
 
     Args:
         model: A torch module or a function. It maps the last `time` frames, oldest first as
@@ -65,9 +65,10 @@ def rollout(
             n, or 1 for a field that all samples share.
         adapt: Called as `adapt(model, x, **static)` in place of `model(x, **static)`.
         batch_size: Rollouts in each call of the model. Give this or `max_memory`.
-        max_memory: Bytes for a batch's working memory, as estimated by one trial step. The
-            default is 2 GiB on a GPU. On the CPU it suits the cache: 12 MiB a thread for a planned
-            FNO, 192 MiB for a captured one, and otherwise 64 MiB.
+        max_memory: A batch's working memory, as estimated by one trial step: bytes, or a size with
+            a unit, such as `"2GB"` or `"512MiB"`. The default is 2 GiB on a GPU. On the CPU it
+            suits the cache: 12 MiB a thread for a planned FNO, 192 MiB for a captured one, and
+            otherwise 64 MiB.
         device: Where to run; by default the model's, or else the history's. A model that lies
             elsewhere is copied.
         progress: Whether to show a progress bar.
@@ -84,7 +85,6 @@ def rollout(
         tensor([2., 4., 8.])
     """
     with Runner(
-        "rollout",
         history,
         steps,
         static=static,
@@ -106,7 +106,7 @@ def predict(model: Model, x: Inputs, **options: Unpack[Options]) -> Array:
         model: A module or function from `[batch, *field]` to `[batch, *output]`, of any shapes.
         x: The inputs, `[n, *field]`. In a dict, as neuraloperator's batches are, they are under
             `"x"`, and the other entries that the model takes are passed as `static`.
-        options: Those of `rollout`.
+        options: Those of `rollout`, such as `max_memory="2GB"`.
 
     Returns:
         `[n, *output]`, of `x`'s kind and on its device.
@@ -131,7 +131,7 @@ def ensemble(
         models: At least two models, each as for `rollout`.
         history: `[n, time, channel, *space]`; without `steps`, the `x` of `predict`.
         steps: How many frames to predict. Leave it out for steady operators.
-        options: Those of `rollout`.
+        options: Those of `rollout`, such as `max_memory="2GB"`.
 
     Returns:
         The members' mean and std.

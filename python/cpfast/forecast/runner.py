@@ -34,10 +34,9 @@ from cpfast.forecast.conventions.wrapping import fields_for
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.paths import choose_path
 from cpfast.forecast.fast.timing import Schedule
-from cpfast.forecast.isolation.loans import lend
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import rows_within
-from cpfast.forecast.model_state import device_of, dtype_of
+from cpfast.forecast.model_state import borrowed, device_of, dtype_of
 from cpfast.forecast.stepping import Batch, Model, Stepper
 from cpfast.kernels import Moments
 from cpfast.kernels.layout import Workspace
@@ -135,7 +134,7 @@ class Runner(ExitStack):
             if shapes.stride(0) and not shapes.equal(shapes[:1].expand_as(shapes)):
                 self.one_at_a_time()
         steppers = []
-        lent = lend(list(models.values()), devices, self._adapt, self)
+        lent = self.enter_context(borrowed(list(models.values()), devices, self._adapt))
         for model, device in zip(lent, devices, strict=True):
             dtype = dtype_of(model) or torch.promote_types(self.history.dtype, torch.float32)
             by_name = keywords.call if keywords.leads_with(model, self._static) else None
@@ -215,7 +214,7 @@ class Runner(ExitStack):
                     results[index] = value.to(results[index]).contiguous()
                 else:
                     results[index][samples] = value
-        return [like(each[:, 0] if self._steady else each, self._original) for each in results]
+        return [like(part[:, 0] if self._steady else part, self._original) for part in results]
 
     def _check_alike(self, shapes: set[torch.Size]) -> None:
         if len(shapes) > 1:

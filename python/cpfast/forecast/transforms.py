@@ -168,7 +168,7 @@ class Transform:
     def __repr__(self) -> str:
         names = "xyz"[: self.ndim] if self.ndim <= 3 else [f"x{i}" for i in range(self.ndim)]
         images = [
-            f"{'-' * (sign < 0)}{names[axis]}"
+            f"{'-' if sign < 0 else ''}{names[axis]}"
             + (f" + {period}" if period else "")
             + (f" {'-' if count < 0 else '+'} {abs(count)}/N" if count else "")
             for axis, sign, period, count in zip(

@@ -253,7 +253,7 @@ def test_the_watch_lets_any_use_of_irfft_run(stand_in, model, fast):
 
 def test_the_watch_lets_a_whole_graph_be_compiled():
     x, model = torch.randn(2, 3, 8), torch.compile(smoothed, fullgraph=True, backend="eager")
-    assert torch.equal(InverseWatch("predict", None)(model, x), smoothed(x))
+    assert torch.equal(InverseWatch(None)(model, x), smoothed(x))
 
 
 def test_compiled_code_is_not_watched(stand_in):

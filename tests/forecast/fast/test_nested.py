@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from cpfast import build_operator, ensemble, mc_dropout, predict, record_paths, rollout, wrap
 from cpfast.forecast import memory
+from cpfast.forecast.fast import nested
 from cpfast.forecast.fast.plan import Plan
-from cpfast.kernels import backends
 
 pytestmark = pytest.mark.neuraloperator2
 
@@ -185,7 +185,7 @@ def test_only_the_calls_thread_and_stream_use_the_plans_memory(monkeypatch):
         return self.fno(x) + elsewhere + aside
 
     monkeypatch.setattr(Plan, "unroll", noted)
-    monkeypatch.setattr(backends, "current_stream", lambda _: stream[0])
+    monkeypatch.setattr(nested, "current_stream", lambda _: stream[0])
     _, fast, plain = both_ways(rollout, Outer(script), batch_size=3)
     assert users == {(threading.get_ident(), 0)}
     assert_close(fast, plain)
@@ -217,7 +217,6 @@ def test_a_uno_keeps_its_plan_too():
 
 def test_wrapped_models_that_share_an_fno_leave_it_as_it_was():
     inner, x = FNO((4, 6), 4, 2, 8, n_layers=2), torch.randn(3, 4, 9, 12)
-    # A closure that holds the model rules out a twin, so the plan is put into the FNO itself.
     models = [wrap(inner, decode=lambda y: y * inner.n_layers), wrap(inner, encode=torch.sin)]
     names = set(vars(inner))
     with record_paths() as paths:

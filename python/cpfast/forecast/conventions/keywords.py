@@ -6,13 +6,15 @@ from typing import Any
 
 from torch import nn
 
+from cpfast.torch_private import uncompiled_module
+
 _GEOMETRY = frozenset({"input_geom", "latent_queries", "output_queries"})
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def parameters(function: object) -> list[str]:
     """The parameters of a function or module, in order, without `*args` and `**kwargs`."""
-    return [each.name for each in _signature(function) if each.kind not in _VARIADIC]
+    return [entry.name for entry in _signature(function) if entry.kind not in _VARIADIC]
 
 
 def takes(function: object, name: str) -> bool:
@@ -21,7 +23,7 @@ def takes(function: object, name: str) -> bool:
         return True
     source = getattr(_forward(function), "__module__", None) or ""
     return not source.startswith(("neuralop.", "torch.")) and any(
-        each.kind is inspect.Parameter.VAR_KEYWORD for each in _signature(function)
+        entry.kind is inspect.Parameter.VAR_KEYWORD for entry in _signature(function)
     )
 
 
@@ -44,9 +46,7 @@ def geometry(fields: Mapping[str, object]) -> frozenset[str]:
 
 
 def _forward(function: Any) -> Any:
-    if isinstance(function, nn.Module):
-        return (function._modules.get("_orig_mod") or function).forward
-    return function
+    return uncompiled_module(function).forward if isinstance(function, nn.Module) else function
 
 
 def _signature(function: object) -> list[inspect.Parameter]:

@@ -32,8 +32,8 @@ class Pattern:
         """Check `wrap`'s argument `name`."""
         if not isinstance(text, str):
             raise TypeError(f"{name} is {text!r}. Pass a pattern, such as 'b x y (t c)'.")
-        names = tuple(each for each in re.findall(r"\.\.\.|\w+", text) if not each.isdigit())
-        pattern = cls(text, names, tuple(each for each in names if each not in _FRAME_AXES))
+        names = tuple(word for word in re.findall(r"\.\.\.|\w+", text) if not word.isdigit())
+        pattern = cls(text, names, tuple(word for word in names if word not in _FRAME_AXES))
         try:
             if "b" not in names or "->" in text:
                 raise EinopsError("it must be one layout, with the batch as b")
@@ -83,8 +83,10 @@ def suggest(shape: Sequence[int], frame: Sequence[int], space: Sequence[str] = (
     """A pattern that reads an output of `shape` as frames `[batch, channel, *space]`."""
     array = torch.empty(tuple(shape), device="meta")
     names = space if len(space) == len(frame) - 2 else space_names(len(frame) - 2)
-    fitting = (each for each in _usual(names) if each.to_next_frames(array, frame) is not None)
-    return next((each.text for each in fitting), None)
+    fitting = (
+        pattern for pattern in _usual(names) if pattern.to_next_frames(array, frame) is not None
+    )
+    return next((pattern.text for pattern in fitting), None)
 
 
 def _usual(space: Sequence[str]) -> Iterator[Pattern]:

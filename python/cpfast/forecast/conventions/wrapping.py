@@ -105,7 +105,7 @@ class Wrapped(nn.Module):
         self.input, self.output, self.residual = input, output, residual
         self.encode, self.decode = encode, decode
         self._for_encode, self._for_decode = (
-            keywords.parameters(each)[1:] for each in (encode, decode)
+            keywords.parameters(function)[1:] for function in (encode, decode)
         )
         self.register_state_dict_post_hook(neuraloperator.strip_metadata)
 
@@ -117,8 +117,8 @@ class Wrapped(nn.Module):
 
     def extra_repr(self) -> str:
         patterns = {"input": self.input, "output": self.output}
-        given = [f"{name}={each.text!r}" for name, each in patterns.items() if each]
-        return ", ".join(given + ["residual=True"] * self.residual)
+        given = [f"{name}={pattern.text!r}" for name, pattern in patterns.items() if pattern]
+        return ", ".join([*given, "residual=True"] if self.residual else given)
 
     def takes(self, name: str) -> bool:
         """Whether any part has a use for a static field of that name."""
@@ -142,7 +142,7 @@ class Wrapped(nn.Module):
             out = self.decode(out, **_among(static, self._for_decode))
         if not isinstance(out, Tensor):
             raise TypeError(
-                f"wrap: the model returned a {type(out).__name__}. Pick the tensor out with "
+                f"the wrapped model returned a {type(out).__name__}. Pick the tensor out with "
                 "decode=, as in decode=lambda out: out[0]."
             )
         if window is None and last is None:
@@ -158,7 +158,7 @@ class Wrapped(nn.Module):
         time = window[0] if window else 1 if "c" in self.input.names else x.shape[1]
         if window and x.shape[1] != time * window[1]:
             raise ValueError(
-                f"wrap: the input has {x.shape[1]} channels, but the history has {time} frames of "
+                f"wrap's input has {x.shape[1]} channels, but the history has {time} frames of "
                 f"{window[1]}. Append other fields with encode=, and not with adapt=."
             )
         frames = x.unflatten(1, (time, -1))
@@ -167,7 +167,7 @@ class Wrapped(nn.Module):
         except EinopsError:
             example = " ".join(["b", *space_names(x.ndim - 2), "(t c)"])
             raise ValueError(
-                f"wrap: input={self.input.text!r} does not fit [b, t, c, *space] = "
+                f"wrap's input={self.input.text!r} does not fit [b, t, c, *space] = "
                 f"{tuple(frames.shape)}. It must name each space axis, and t and c unless their "
                 f"length is 1, as {example!r} does."
             ) from None
@@ -189,7 +189,7 @@ class Wrapped(nn.Module):
             return out.to(x.device) if isinstance(out, Tensor) else out
         if unused := [name for name in static if not self.takes(name)]:
             raise TypeError(
-                f"wrap: neither the model, encode nor decode takes static[{unused[0]!r}]. To "
+                f"neither the wrapped model, encode nor decode takes static[{unused[0]!r}]. To "
                 f"append it to the channels, pass encode=lambda x, {unused[0]}: "
                 f"torch.cat([x, {unused[0]}], dim=1)."
             )
@@ -202,7 +202,7 @@ class Wrapped(nn.Module):
             return keywords.call(self.model, x, **fields)
         except RuntimeError as error:
             laid_out = self.input.text if self.input else "b (t c) ..."
-            error.add_note(f"wrap: with input={laid_out!r} the model got shape {tuple(x.shape)}.")
+            error.add_note(f"with wrap's input={laid_out!r} the model got shape {tuple(x.shape)}.")
             raise
 
     def _frames(self, out: Tensor, frame: tuple[int, ...]) -> Tensor:
@@ -212,7 +212,7 @@ class Wrapped(nn.Module):
                 return frames
         fitting = suggest(out.shape, frame, self.input.space if self.input else ())
         raise ValueError(
-            f"wrap: the model returned shape {tuple(out.shape)}, which "
+            f"the wrapped model returned shape {tuple(out.shape)}, which "
             + (f"output={self.output.text!r}" if self.output else "the default output")
             + f" does not read as frames of [b, c, *space] = {frame}. "
             + (f"Try output={fitting!r}." if fitting else "Reshape or crop it with decode=.")
@@ -226,7 +226,7 @@ class Wrapped(nn.Module):
             return pattern.to_frames(out, sizes, frame[2:]).flatten(1, 2)
         except EinopsError:
             raise ValueError(
-                f"wrap: the model returned shape {tuple(out.shape)}, which does not fit "
+                f"the wrapped model returned shape {tuple(out.shape)}, which does not fit "
                 f"{pattern.text!r}. Pass output= with a name for each of its {out.ndim} axes."
             ) from None
 

@@ -16,11 +16,12 @@ from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts
 from cpfast.forecast.fast.reading import is_fno, read_fno
 from cpfast.forecast.fast.spectra import InverseWatch
 from cpfast.forecast.fast.timing import MODEL, Task, Timer, Ways, outline
-from cpfast.forecast.fast.uno_twin import fuse_uno, is_uno, with_layers
-from cpfast.forecast.isolation.references import beside_layers, is_stock
-from cpfast.forecast.model_state import modules_of, tensors_of, weights
+from cpfast.forecast.fast.uno_twin import fuse_uno, is_uno
+from cpfast.forecast.model_state import weights
 from cpfast.forecast.normalised import Normalised
 from cpfast.forecast.stepping import Batch, Model, Stepper
+from cpfast.forecast.user_code import is_stock, reached_from
+from cpfast.torch_private import has_global_hooks, hooks_of, modules_of, tensors_of, with_layers
 
 
 def plan_known(stepper: Stepper, job: Job) -> Stepper | None:
@@ -56,17 +57,17 @@ def _unroll_fastest(
         probe = _probe(rows, shape, fast.device)
         return {n: partial(replace(s, adapt=None).unroll, probe, 1) for n, s in steppers.items()}
 
-    ways = {name: partial(each.unroll, batch, steps) for name, each in steppers.items()}
+    ways = {name: partial(way.unroll, batch, steps) for name, way in steppers.items()}
     return timer.run(Task("a step", rows, (shape, layers, fast.masks is None)), ways, trials)
 
 
 def allows_trials(model: Model) -> bool:
     """Whether a known model cannot notice a step more. A UNO's blocks may hold anyone's code."""
     return is_fno(model) or all(
-        is_stock(each)
-        for each in beside_layers(modules_of(model))
-        if isinstance(each, FunctionType)
-        or (isinstance(each, type) and issubclass(each, nn.Module))
+        is_stock(code)
+        for code in reached_from(model)
+        if isinstance(code, FunctionType)
+        or (isinstance(code, type) and issubclass(code, nn.Module))
     )
 
 
@@ -129,11 +130,11 @@ def _probe(rows: int, shape: torch.Size, device: torch.device) -> Batch:
 
 def _refuse_changes(modules: list[nn.Module], keyed: set[nn.Module]) -> None:
     """Refuse what a check on one input could miss: code that the plan would never call."""
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if has_global_hooks():
         raise UnplannedError("a global forward hook is registered")
     names: dict[type, set[str]] = {}
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks:
+        if hooks_of(module):
             raise UnplannedError(f"{_name(module, modules[0])} has a forward hook")
         if (kind := type(module)) not in names:
             if _is_patched(kind):
@@ -145,7 +146,7 @@ def _refuse_changes(modules: list[nn.Module], keyed: set[nn.Module]) -> None:
 
 
 def _name(module: nn.Module, model: nn.Module) -> str:
-    return next(name for name, each in model.named_modules() if each is module) or "the model"
+    return next(name for name, part in model.named_modules() if part is module) or "the model"
 
 
 def _is_patched(kind: type[nn.Module]) -> bool:
@@ -159,7 +160,7 @@ def _refuse_types(modules: list[nn.Module], device: torch.device) -> None:
     for value in tensors_of(modules):
         single = value.dtype in (torch.float32, torch.complex64)
         if not single or type(value) not in (Tensor, nn.Parameter) or value.device != device:
-            name = next(name for name, each in weights(modules[0]).items() if each is value)
+            name = next(name for name, part in weights(modules[0]).items() if part is value)
             raise UnplannedError(
                 f"{name} is not a plain tensor on {device}"
                 if single

@@ -23,37 +23,41 @@ from cpfast.forecast.fast.known import (
 )
 from cpfast.forecast.fast.phases import during, preparing
 from cpfast.forecast.fast.plan import Plan, UnplannedError
-from cpfast.forecast.fast.precision import is_plain_arithmetic
 from cpfast.forecast.fast.timing import MODEL, Task, Ways, outline
-from cpfast.forecast.fast.uno_twin import with_layers
-from cpfast.forecast.isolation.references import beside_layers, is_stock, names_in
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import rows_within
-from cpfast.forecast.model_state import is_compiled_function, modules_of, tensors_of
 from cpfast.forecast.stepping import Batch, Stepper
-from cpfast.kernels import backends
+from cpfast.forecast.user_code import is_stock, names_in, reached_from
+from cpfast.torch_private import (
+    REPLICATE,
+    current_stream,
+    hooks_of,
+    is_compiled_function,
+    is_plain_arithmetic,
+    modules_of,
+    tensors_of,
+    version_of,
+    with_layers,
+)
 
 # Writing through these leaves a tensor's version as it was. Capture sees such writes.
 _UNCOUNTED_WRITES = {"data", "numpy"}
-_REPLACED_METHODS = ("forward", "__getstate__", "_replicate_for_data_parallel")
+_REPLACED_METHODS = ("forward", "__getstate__", REPLICATE)
 # What a layer assigns to itself, and what `_forward_replaced` assigns.
 _PASSING_ATTRIBUTES = {"_grid", "_res", *_REPLACED_METHODS}
 
 
 def plan_nested(stepper: Stepper, job: Job) -> Stepper | None:
     """Any module with FNOs, TFNOs or UNOs among its layers, and any such model under `adapt`."""
-    modules = modules_of(stepper.model)
-    inner = [*filter(is_known, modules)]
+    inner = [*filter(is_known, modules_of(stepper.model))]
     # With no code around it, `plan_known` has refused it already.
     if not inner or (is_known(unwrapped(stepper.model)) and stepper.adapt is None):
         return None
-    if any(map(_may_hide_changes, beside_layers(modules, stepper.adapt))):
+    if any(map(_may_hide_changes, reached_from(stepper.model, stepper.adapt))):
         return None
-    if any(each.is_inference() for each in tensors_of(modules_of(*inner))):
+    if any(weight.is_inference() for weight in tensors_of(modules_of(*inner))):
         return None
-    layers = [
-        _Planned(replace(stepper, model=each, adapt=None, steady=True), job) for each in inner
-    ]
+    layers = [_Planned(replace(stepper, model=fno, adapt=None, steady=True), job) for fno in inner]
 
     def call(model: Callable[..., Tensor], /, *args: Any, **static: Any) -> Tensor:
         with ExitStack() as undo:
@@ -81,7 +85,7 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., Tensor]) -> Iter
         return {name: value for name, value in whole.items() if name not in _REPLACED_METHODS}
 
     def replica() -> nn.Module:
-        return with_layers(module)._replicate_for_data_parallel()
+        return getattr(with_layers(module), REPLICATE)()
 
     vars(module).update(zip(_REPLACED_METHODS, (forward, state, replica), strict=True))
     try:
@@ -120,7 +124,7 @@ class _Planned:
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         x: Any = args[0] if args else kwargs.get("x")
         others = [*args[1:], *(value for name, value in kwargs.items() if name != "x")]
-        if all(each is None for each in others) and self._fits(x):
+        if all(value is None for value in others) and self._fits(x):
             try:
                 return self._fastest(x)
             except UnplannedError as reason:
@@ -140,7 +144,7 @@ class _Planned:
 
     def _present_queue(self) -> tuple[int, int]:
         """Plans reuse their memory, so all their work must come from one thread and one stream."""
-        return threading.get_ident(), backends.current_stream(self._stepper.device)
+        return threading.get_ident(), current_stream(self._stepper.device)
 
     def _fits(self, x: Any) -> Any:
         return (
@@ -193,13 +197,13 @@ def _parts_of(model: nn.Module) -> list[object]:
     parts: list[object] = [*modules, *tensors_of(modules)]
     for module in modules:
         parts += [value for name, value in vars(module).items() if name not in _PASSING_ATTRIBUTES]
-        parts += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        parts += hooks_of(module)
     return parts
 
 
 def _stamps_of(parts: list[object]) -> list[object]:
     """They differ after any change to a model, so long as its earlier `parts` are kept."""
     return [
-        (id(each), each.data_ptr(), each._version) if type(each) is nn.Parameter else id(each)
-        for each in parts
+        (id(part), part.data_ptr(), version_of(part)) if type(part) is nn.Parameter else id(part)
+        for part in parts
     ]

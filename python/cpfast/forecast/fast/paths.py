@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from cpfast import torch_private
 from cpfast.forecast.fast.capture.family import plan_by_capture
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.known import plan_known
@@ -14,9 +15,10 @@ from cpfast.forecast.fast.nested import plan_nested
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.spectra import InverseWatch
 from cpfast.forecast.fast.timing import MODEL, Schedule, Task, Timer, Verdict
-from cpfast.forecast.isolation.references import beside_layers
-from cpfast.forecast.model_state import is_compiled, is_compiled_function, modules_of
+from cpfast.forecast.model_state import is_compiled
 from cpfast.forecast.stepping import Stepper
+from cpfast.forecast.user_code import reached_from
+from cpfast.torch_private import is_compiled_function
 
 FAMILIES: list[Callable[[Stepper, Job], Stepper | None]] = [
     plan_known,
@@ -105,7 +107,7 @@ class _Entry:
             for task, verdict in self._verdicts.items()
             if verdict.winner
         ]
-        winners = {each.winner for task, each in self._verdicts.items() if not task.is_layer}
+        winners = {found.winner for task, found in self._verdicts.items() if not task.is_layer}
         lost = winners == {MODEL}
         reasons = [*self._refusals, "the model is faster as it is" if lost else self._reason]
         old = self._path
@@ -126,15 +128,11 @@ def choose_path(stepper: Stepper, job: Job, fast: bool, schedule: Schedule | Non
         if schedule is not None and stepper.device.type == "cuda":
             job = replace(job, timer=Timer(schedule, stepper.device, stepper.masks, entry.note))
         stepper = _by_family(stepper, replace(job, report=entry.report), entry)
-    # Compiled code would be compiled again under the watch.
-    if stepper.device.type != "cuda" or stepper.plan or compiled or _calls_compiled_code(given):
+    if stepper.device.type != "cuda" or stepper.plan or torch_private.missing_for_fast_paths:
         return stepper
+    if compiled or any(map(is_compiled_function, reached_from(given.model, given.adapt))):
+        return stepper  # It would be compiled again under the watch.
     return replace(stepper, adapt=InverseWatch(stepper.adapt))
-
-
-def _calls_compiled_code(stepper: Stepper) -> bool:
-    reached = beside_layers(modules_of(stepper.model), stepper.model, stepper.adapt)
-    return any(map(is_compiled_function, reached))
 
 
 def _by_family(stepper: Stepper, job: Job, entry: _Entry) -> Stepper:
@@ -151,6 +149,8 @@ def _obstacle(device: torch.device, fast: bool, compiled: bool) -> str | None:
     """Why no family can take the call, if none can."""
     if not fast:
         return "fast=False was passed"
+    if torch_private.missing_for_fast_paths:
+        return f"torch {torch.__version__} lacks {', '.join(torch_private.missing_for_fast_paths)}"
     if compiled:
         return "the model is compiled"
     if device.type == "meta":

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from cpfast.forecast.fast.capture.graph import mapped
 
 TOLERANCE = 1e-5
 """The relative error up to which the kernels agree with torch."""
@@ -20,20 +21,10 @@ _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
 
 
-def is_plain_arithmetic() -> bool:
-    """Whether torch would now only compute values, with no gradients, autocast or transform."""
-    return not (
-        torch.is_grad_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
 def difference(compute: Callable[[], Tensor], expected: Tensor) -> float:
     """The relative error of a result, leaving out failed samples; inf if it cannot be computed."""
     try:
-        found, expected = (each.nan_to_num(0, 0, 0) for each in (compute(), expected))
+        found, expected = (values.nan_to_num(0, 0, 0) for values in (compute(), expected))
         return float((found.sub_(expected).norm() / expected.norm()).nan_to_num(1, 1))
     except RuntimeError:  # cuFFT, cuBLAS and cuDNN each have their own words for a lack of memory.
         return math.inf
@@ -58,8 +49,10 @@ class ExactProducts(TorchFunctionMode):
     ) -> Any:
         if func not in _PRODUCTS:
             return func(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(
-            Tensor, lambda each: each.to(_WIDER.get(each.dtype, each.dtype)), (args, kwargs or {})
-        )
+        args, kwargs = mapped(_widened, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return result.to(_NARROWER.get(result.dtype, result.dtype))
+
+
+def _widened(value: object) -> object:
+    return value.to(_WIDER.get(value.dtype, value.dtype)) if isinstance(value, Tensor) else value

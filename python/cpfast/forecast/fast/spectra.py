@@ -12,6 +12,7 @@ from cpfast.errors import warn
 from cpfast.forecast.fast.capture.fourier import INVERSE
 from cpfast.forecast.fast.phases import during, watching
 from cpfast.kernels.fourier import real_inverse
+from cpfast.torch_private import is_under_transform
 
 _TOLERANCE = 1e-3
 
@@ -67,8 +68,8 @@ def _has_values(result: Tensor) -> bool:
         type(result) is Tensor
         and result.is_cuda
         and result.dtype in (torch.float32, torch.float64)
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
+        and not is_under_transform()
+        and not torch.jit.is_tracing()
         and not torch.cuda.is_current_stream_capturing()
     )
 
@@ -79,5 +80,5 @@ def _error(
     if dim is None:
         dim = range(-(result.ndim if s is None else len(s)), 0)
     dims = list(dim) if isinstance(dim, Iterable) else [dim]
-    expected = real_inverse(input, [result.shape[each] for each in dims], dims, norm)
+    expected = real_inverse(input, [result.shape[axis] for axis in dims], dims, norm)
     return ((result - expected).norm() / expected.norm()).nan_to_num()

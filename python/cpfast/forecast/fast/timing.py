@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from cpfast.forecast.fast.phases import during, preparing, watching
 from cpfast.forecast.fast.precision import TOLERANCE, difference, rounding_flags
 from cpfast.forecast.masks import Masks
-from cpfast.forecast.model_state import modules_of, tensors_of
 from cpfast.forks import locked
 from cpfast.kernels.layout import Workspace
 from cpfast.kernels.operations.pointwise import Stage, is_fused, pointwise, pointwise_by_torch
 from cpfast.kernels.operations.spectral import Modes, Spectral, spectral, spectral_ways
+from cpfast.torch_private import modules_of, tensors_of
 
 LEAST_STEPS = 128
 """Of one batch size. Timing does the work of about a tenth as many."""
@@ -278,8 +278,8 @@ def outline(*parts: object) -> Hashable:
     modules = modules_of(*parts)
     code: list[Any] = [
         *map(type, modules),
-        *(each for each in parts if isinstance(each, FunctionType)),
+        *(part for part in parts if isinstance(part, FunctionType)),
     ]
-    names = [(each.__module__, each.__qualname__) for each in code]
-    shapes = [each.shape for each in tensors_of(modules) if not nn.parameter.is_lazy(each)]
+    names = [(part.__module__, part.__qualname__) for part in code]
+    shapes = [weight.shape for weight in tensors_of(modules) if not nn.parameter.is_lazy(weight)]
     return frozenset(Counter([*names, *shapes]).items())

@@ -1,9 +1,8 @@
 """A twin of a UNO that shares its layers, but for those that dominate its time."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +13,12 @@ from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels import backends
 from cpfast.kernels.layout import laid_out, new_field
 from cpfast.kernels.operations.pointwise import Stage
-
-M = TypeVar("M", bound=nn.Module)
+from cpfast.torch_private import with_layers
 
 
 def is_uno(model: object) -> bool:
     """Whether `model` is a UNO, and no subclass."""
     return is_layer(model, "models.uno", "UNO")
-
-
-def with_layers(model: M, /, **layers: nn.Module) -> M:
-    """A shallow copy of `model` in which the named submodules are replaced."""
-    twin = copy.copy(model)
-    twin._modules = {**model._modules, **layers}
-    return twin
 
 
 def fuse_uno(

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from cpfast.forecast.dropout import dropout_rates
-from cpfast.forecast.isolation.randomness import Draws, ReplayWatch, Stream, draws_of, seeded
 from cpfast.forecast.model_state import copy_to, dtype_of, evaluating
 from cpfast.forecast.normalised import Normalised, channel_statistics
+from cpfast.forecast.randomness import Draws, Stream, draws_of, seeded
 from cpfast.forecast.stepping import Batch, Stepper
 
 _MAX_GRADIENT_NORM = 1.0
@@ -98,11 +98,14 @@ class Trainer:
         if draws is Draws.PRIVATE:
             # The trial runs on a copy, because a step in training mode moves running statistics.
             trial = replace(self._stepper, model=copy_to(self.model, self._stepper.device))
-            watch, rows = ReplayWatch(0), self._settings.batch_size
+            watch, rows = Stream(0), self._settings.batch_size
             frames = self._trajectories[:, : self._settings.history]
             with watch.drawing(draws), torch.enable_grad():
-                trial.unroll(Batch(frames[[0, -1][:rows]]), 1)
-            if watch.replayed:
+                pred = trial.unroll(Batch(frames[[0, -1][:rows]]), 1)
+                forward_draws = watch.served
+                pred.sum().backward()
+            # Activation checkpointing draws again in the backward pass, from the global generators.
+            if watch.served > forward_draws:
                 return Draws.GLOBAL
         return draws
 

@@ -20,13 +20,14 @@ from cpfast.forecast.arguments import (
     check_fits,
     check_same_order,
 )
-from cpfast.forecast.isolation.turns import Turn
-from cpfast.forecast.model_state import copy_to, device_of, modules_of, weights
+from cpfast.forecast.model_lock import holding
+from cpfast.forecast.model_state import copy_to, device_of, weights
 from cpfast.forecast.normalised import chunks
 from cpfast.forecast.training.checkpoint import Checkpoint, describe_model, digest
 from cpfast.forecast.training.epochs import Settings, Trainer
 from cpfast.progress import progress_bar
 from cpfast.storage.files import PathLike
+from cpfast.torch_private import modules_of, tensors_of
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def train_snapshots(
         >>> len(training.snapshots), len(training.epochs)
         (2, 6)
     """
-    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+    if not any(weight.requires_grad for weight in tensors_of(modules_of(model))):
         raise TypeError(
             f"model is a {type(model).__name__} with no parameters to train. "
             "Pass a torch module, such as one from build_operator."
@@ -173,8 +174,8 @@ def train_snapshots(
     target = as_device(device or device_of(model) or "cpu")
     # An epoch's order takes four int64 numbers for each window.
     check_fits("an epoch's windows", 32 * len(data) * settings.windows, "Lower windows.")
-    with Turn(modules_of(model)):
-        size = settings.cycles * sum(each.nbytes for each in weights(model).values())
+    with holding(model):
+        size = settings.cycles * sum(weight.nbytes for weight in weights(model).values())
         check_fits(f"{settings.cycles:,} snapshots", size, "Lower cycles.", target)
         model = copy_to(model, target)
     store = None

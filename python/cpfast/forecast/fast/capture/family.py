@@ -15,10 +15,10 @@ from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.reading import has_fno, is_fno
 from cpfast.forecast.fast.timing import MODEL, Task, outline
-from cpfast.forecast.isolation.references import beside_layers
-from cpfast.forecast.model_state import is_compiled_function, modules_of
 from cpfast.forecast.stepping import Model, Stepper
+from cpfast.forecast.user_code import reached_from
 from cpfast.kernels import backends
+from cpfast.torch_private import is_compiled_function, modules_of
 
 # With fewer grid points, summed over the rollouts, deferring a step's calls takes longer than the
 # kernels save. The checks and the weights' layout are repaid by about eight such steps.
@@ -37,7 +37,7 @@ def plan_by_capture(stepper: Stepper, job: Job) -> Stepper:
         raise UnplannedError(f"cpfast has no kernels for this {stepper.device.type} device")
     if stepper.adapt is None and modules and all(map(_is_torchs_own, modules)):
         raise UnplannedError("the model is made of torch's layers, which make no Fourier transform")
-    reached = [*beside_layers(modules, stepper.model, stepper.adapt)]
+    reached = reached_from(stepper.model, stepper.adapt)
     known = has_fno(reached)
     # On a CPU, neuraloperator's FNO keeps its fast path under any code, however short the job.
     alone = is_fno(stepper.model) and stepper.adapt is None and not job.has_static

@@ -40,7 +40,7 @@ def as_field(x: Any, channel: int) -> Node:
 
 def _step(kind: Kind, x: Node, meaning: Any = (), weights: Sequence[Any] = ()) -> Node:
     require(type(x) is Node and x.channel is not None)
-    require(all(is_plain(each, x.device) and each.dtype is torch.float32 for each in weights))
+    require(all(is_plain(weight, x.device) and weight.dtype is torch.float32 for weight in weights))
     return Node(kind, [x], x.shape, meaning, weights, channel=x.channel)
 
 
@@ -125,11 +125,13 @@ def _relu(input: Node, inplace: bool = False) -> Node:
 def _by_torch(input: Node, *args: Any, **kwargs: Any) -> Node:
     """torch makes these calls, but on the kernels' layout, which spares two transposes."""
     given = (*args, *kwargs.values())
-    require("out" not in kwargs and not any(isinstance(each, Node) for each in given))
+    require("out" not in kwargs and not any(isinstance(source, Node) for source in given))
     # Statistics of the batch would tie its rows together, and running ones are written to.
     running = isinstance(kwargs.get("running_mean"), Tensor) and kwargs.get("use_input_stats")
     require(not kwargs.get("training") and not running)
-    return _step(Kind.BY_TORCH, input, weights=[each for each in given if isinstance(each, Tensor)])
+    return _step(
+        Kind.BY_TORCH, input, weights=[source for source in given if isinstance(source, Tensor)]
+    )
 
 
 @rule(keyed_dropout)

@@ -34,7 +34,7 @@ def _transformed(
     sizes = None if sizes is None else [sizes] if type(sizes) is int else list(sizes)
     dims = default if dim is ... else dim
     dims = range(-len(sizes or ()), 0) if dims is None else [dims] if type(dims) is int else dims
-    axes = [axis_of(each, ndim) for each in dims]
+    axes = [axis_of(number, ndim) for number in dims]
     require(norm in NORMS and 1 <= len(set(axes)) == len(axes) == ndim - 2 <= 3)
     return axes, sizes, NORMS[norm]
 
@@ -76,13 +76,13 @@ def _product(
     operands: Sequence[Any], labels: Sequence[Sequence[Hashable]], result: Sequence[Hashable]
 ) -> Node:
     """The einsum of one spectrum with weights."""
-    (at,) = [index for index, each in enumerate(operands) if type(each) is Node]
+    (at,) = [index for index, operand in enumerate(operands) if type(operand) is Node]
     x, weights = as_spectrum(operands[at]), [*operands[:at], *operands[at + 1 :]]
     dtype, shapes = x.dtype, [x.shape]
-    for each in weights:
-        require(is_plain(each, x.device) and each.dtype in (torch.float32, torch.complex64))
-        dtype = each.dtype if each.dtype.is_complex else dtype
-        shapes.append(each.shape)
+    for weight in weights:
+        require(is_plain(weight, x.device) and weight.dtype in (torch.float32, torch.complex64))
+        dtype = weight.dtype if weight.dtype.is_complex else dtype
+        shapes.append(weight.shape)
     ordered = tuple(map(tuple, (labels[at], *labels[:at], *labels[at + 1 :])))
     shape, roles, contraction = _contraction(x.roles, tuple(shapes), ordered, tuple(result))
     known: dict[str, Any] = {"roles": roles, "source": x.source, "dtype": dtype}
@@ -97,7 +97,7 @@ def _contraction(
     result: tuple[Hashable, ...],
 ) -> tuple[list[int], tuple[int, ...], Contraction]:
     """The result's shape and roles. The spectrum is the first operand, and never broadcasts."""
-    require(HALVES not in roles and all(len(set(each)) == len(each) for each in (*labels, result)))
+    require(HALVES not in roles and all(len(set(axes)) == len(axes) for axes in (*labels, result)))
     number = dict(zip(labels[0], roles, strict=True))
     sizes = dict(zip(labels[0], shapes[0], strict=True))
     for own, shape in zip(labels[1:], shapes[1:], strict=True):
@@ -121,8 +121,8 @@ def _contraction(
 @rule(torch.einsum)
 def _einsum(equation: str, *operands: Any) -> Node:
     operands = operands[0] if len(operands) == 1 else operands
-    require(len({each.dtype for each in operands}) == 1)
-    *labels, result = labels_of(equation, *[len(each.shape) for each in operands])
+    require(len({operand.dtype for operand in operands}) == 1)
+    *labels, result = labels_of(equation, *[len(operand.shape) for operand in operands])
     return _product(operands, labels, result)
 
 
@@ -133,14 +133,14 @@ def _tensordot(a: Any, b: Any, dims: Any = 2, out: None = None) -> Node:
     for one, other in zip(*dims, strict=True):
         require(a.shape[one] == b.shape[other])
         right[other] = left[one]
-    result = [each for each in left + right if (each in left) != (each in right)]
+    result = [label for label in left + right if (label in left) != (label in right)]
     return _product([a, b], [left, right], result)
 
 
 @rule(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 def _matmul(a: Any, b: Any) -> Node:
     require(a.dtype == b.dtype and len(b.shape) > 1 and a.shape[-1] == b.shape[-2])
-    left, right = (list[Hashable](range(2 - len(each.shape), 0)) for each in (a, b))
+    left, right = (list[Hashable](range(2 - len(operand.shape), 0)) for operand in (a, b))
     labels = [[*left, "row", "inner"], [*right, "inner", "column"]]
     return _product([a, b], labels, [*max(left, right, key=len), "row", "column"])
 
@@ -149,5 +149,5 @@ def _matmul(a: Any, b: Any) -> Node:
 def _multiply(input: Any, other: Any) -> Node:
     x, weight = (input, other) if type(input) is Node else (other, input)
     require(isinstance(weight, Tensor) and weight.ndim <= len(as_spectrum(x).shape))
-    labels = [range(-len(each.shape), 0) for each in (x, weight)]
+    labels = [range(-len(operand.shape), 0) for operand in (x, weight)]
     return _product([x, weight], labels, labels[0])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from cpfast.torch_private import base_of
+
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 _CONTAINERS = {tuple, list, dict}
@@ -114,7 +116,7 @@ class Node:
     def by_torch(self, value_of: Callable[["Node"], Tensor]) -> Tensor:
         """Make the call, with each input replaced by its value."""
         assert self.call is not None
-        given = {id(each.tensor): each for each in self.inputs if each.kind is Kind.INPUT}
+        given = {id(source.tensor): source for source in self.inputs if source.kind is Kind.INPUT}
 
         def value(argument: Any) -> Any:
             argument = given.get(id(argument), argument)
@@ -143,11 +145,11 @@ def mapped(function: Callable[[Any], Any], arguments: Any) -> Any:
     kind = type(arguments)
     if kind is tuple or kind is list:
         return kind([
-            mapped(function, each) if type(each) in _CONTAINERS else function(each)
-            for each in arguments
+            mapped(function, argument) if type(argument) in _CONTAINERS else function(argument)
+            for argument in arguments
         ])  # fmt: skip
     if kind is dict:
-        return {name: mapped(function, each) for name, each in arguments.items()}
+        return {name: mapped(function, argument) for name, argument in arguments.items()}
     return function(arguments)
 
 
@@ -159,7 +161,7 @@ def is_plain(value: object, device: torch.device) -> bool:
         return False
     # Memory that NumPy shares cannot be resized.
     return value.device == device and (
-        value.untyped_storage().resizable() or type(value._base) is nn.Parameter
+        value.untyped_storage().resizable() or type(base_of(value)) is nn.Parameter
     )
 
 

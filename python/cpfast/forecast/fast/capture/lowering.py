@@ -19,6 +19,7 @@ from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts, difference
 from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels.layout import Workspace, laid_out, new_field, padded_width, resized
 from cpfast.kernels.operations.pointwise import Stage
+from cpfast.torch_private import version_of
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,8 @@ class Lowering:
     def _lower(self, node: Node) -> bool:
         if not self.enabled or not (piece := _piece(node)):
             return False
-        for each in piece.inputs:
-            self.settle(each)
+        for source in piece.inputs:
+            self.settle(source)
         description, weights = _describe(piece)
         key = self._numbers.setdefault(description, len(self._numbers))
         if (
@@ -100,10 +101,10 @@ class Lowering:
                 self._orders[key] = self._check(piece, kernel)
         if (order := self._orders[key]) is None:
             return False
-        for each in piece.inputs:
-            if each.field is None:
-                each.field = _as_field(self.tensor(each), each)
-        node.field = self._run(piece, kernel, [each.field for each in piece.inputs])
+        for source in piece.inputs:
+            if source.field is None:
+                source.field = _as_field(self.tensor(source), source)
+        node.field = self._run(piece, kernel, [source.field for source in piece.inputs])
         node.order = order
         if self.differences is not None:
             found = _on_grid(node.field, node)
@@ -125,11 +126,13 @@ class Lowering:
     def _check(self, piece: _Piece, kernel: Any) -> tuple[int, ...] | None:
         """Run one row of noise both ways. If they agree, return the order of torch's result."""
         generator, values = torch.Generator().manual_seed(0), {}
-        for each in piece.inputs:
-            shape = (1, *each.shape[1:])
+        for source in piece.inputs:
+            shape = (1, *source.shape[1:])
             noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            values[each] = _in_order(noise.to(each.device), each.order)
-        found = self._run(piece, kernel, [_as_field(values[each], each) for each in piece.inputs])
+            values[source] = _in_order(noise.to(source.device), source.order)
+        found = self._run(
+            piece, kernel, [_as_field(values[source], source) for source in piece.inputs]
+        )
         with ExactProducts() if found.is_cuda else nullcontext():
             expected = _replayed(values, piece.node)
         size = expected.norm().clamp(min=torch.finfo(expected.dtype).tiny)  # A ReLU may give all 0.
@@ -182,7 +185,9 @@ def _build(piece: _Piece, timer: Timer) -> Any:
 def _describe(piece: _Piece) -> tuple[Hashable, list[Tensor]]:
     """All that a piece computes but for its rows and its weights' values, and those weights."""
     numbers = {node: index for index, node in enumerate(piece.inputs)}
-    lines: list[Hashable] = [(each.shape[1:], each.channel, each.order) for each in piece.inputs]
+    lines: list[Hashable] = [
+        (source.shape[1:], source.channel, source.order) for source in piece.inputs
+    ]
     weights: list[Tensor] = []
     _number(piece.node, numbers, lines, weights)
     return (piece.node.device, *lines), weights
@@ -193,8 +198,8 @@ def _number(
 ) -> int:
     if node not in numbers:
         assert node.call is not None
-        inputs = tuple([_number(each, numbers, lines, weights) for each in node.inputs])
-        shapes = [(each.shape, each.stride(), each.dtype) for each in node.weights]
+        inputs = tuple([_number(source, numbers, lines, weights) for source in node.inputs])
+        shapes = [(weight.shape, weight.stride(), weight.dtype) for weight in node.weights]
         own = (node.call.function, node.kind, node.meaning, node.shape[1:], node.channel)
         numbers[node] = len(lines)
         lines.append((*own, inputs, *shapes))
@@ -204,8 +209,10 @@ def _number(
 
 def _by_torch(piece: _Piece) -> Tensor:
     """What torch makes of the whole batch, from the fields that the kernel was given."""
-    fields: dict[Node, Any] = {each: each.field for each in piece.inputs}
-    values = {each: _in_order(_on_grid(fields[each], each), each.order) for each in fields}
+    fields: dict[Node, Any] = {source: source.field for source in piece.inputs}
+    values = {
+        source: _in_order(_on_grid(fields[source], source), source.order) for source in fields
+    }
     return _replayed(values, piece.node)
 
 
@@ -221,7 +228,7 @@ def _replayed(values: dict[Node, Tensor], node: Node) -> Tensor:
 
 def _stamp(weight: Tensor) -> Hashable:
     """Differs for any other values, so long as `weight` is kept and torch does the writing."""
-    version = 0 if weight.is_inference() else weight._version
+    version = 0 if weight.is_inference() else version_of(weight)
     return weight.data_ptr(), version, weight.is_conj(), weight.is_neg()
 
 

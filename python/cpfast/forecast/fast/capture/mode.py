@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from cpfast import torch_private
 from cpfast.forecast.fast.capture import blocks, views  # noqa: F401 (They add their rules.)
 from cpfast.forecast.fast.capture.fourier import FORWARD, INVERSE
 from cpfast.forecast.fast.capture.graph import (
@@ -25,9 +26,9 @@ from cpfast.forecast.fast.capture.graph import (
 )
 from cpfast.forecast.fast.capture.halfway import same_view
 from cpfast.forecast.fast.capture.lowering import Lowering
-from cpfast.forecast.fast.precision import is_plain_arithmetic
 from cpfast.forecast.model_state import attribute_set
 from cpfast.forks import lock_of, locked
+from cpfast.torch_private import Overload, OverloadPacket, is_plain_arithmetic, memory_of
 
 # Computing a node recurses through those before it.
 _DEEPEST, _DEEPEST_SPECTRUM = 100, 40
@@ -52,7 +53,7 @@ class Deferred(Tensor):
     """Stands for the value of `node` in the model's code. It has a shape, and no memory."""
 
     __module__ = "torch"  # Libraries such as opt_einsum choose their back end by this.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function
     node: Node
     capture: "Capture"
 
@@ -61,8 +62,9 @@ class Deferred(Tensor):
         """Serves the code that no mode sees, such as TorchScript."""
         given: list[Any] = []
         mapped(given.append, (args, kwargs))
-        capture = next(each.capture for each in given if type(each) is Deferred)
-        with torch._C.DisableTorchFunction():  # Or the mode would defer the kernels' own calls.
+        capture = next(value.capture for value in given if type(value) is Deferred)
+        # Otherwise the mode would defer the kernels' own calls.
+        with torch_private.without_torch_function():
             return capture.run_now(func, args, kwargs or {})
 
 
@@ -154,9 +156,9 @@ class Capture(TorchFunctionMode):
         args, kwargs = mapped(self._value, (args, kwargs))
         if _writes(func, kwargs):
             targets: list[Any] = []
-            opaque = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+            opaque = isinstance(func, (Overload, OverloadPacket))
             mapped(targets.append, (args, kwargs) if opaque else _target(args, kwargs))
-            self._before_writing({_memory(each) for each in targets if isinstance(each, Tensor)})
+            self._before_writing({memory_of(t) for t in targets if isinstance(t, Tensor)})
         return func(*args, **kwargs)
 
     def _node(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Node | None:
@@ -175,10 +177,10 @@ class Capture(TorchFunctionMode):
         if args and type(args[0]) is Deferred and args[0].node is node:
             return args[0]
         self._link(node)
-        handle = Tensor._make_wrapper_subclass(
+        handle = torch_private.make_placeholder(
             Deferred, node.shape, dtype=node.dtype, device=node.device
         )
-        torch._C._set_throw_on_mutable_data_ptr(handle)
+        torch_private.forbid_data_pointer(handle)
         handle.node, handle.capture = node, self
         self._handles.append(weakref.ref(handle))
         return handle
@@ -186,12 +188,12 @@ class Capture(TorchFunctionMode):
     def _link(self, node: Node) -> None:
         """Count the uses of the node's inputs, with one input node for each of torch's tensors."""
         given, node.inputs = node.inputs, []
-        for each in given:
-            if each.tensor is not None:
-                each = self._inputs.setdefault((id(each.tensor), each.channel), each)
-            node.inputs.append(each)
-            node.depth = max(node.depth, each.depth + 1)
-            each.origin.uses += node.kind is not Kind.VIEW
+        for source in given:
+            if source.tensor is not None:
+                source = self._inputs.setdefault((id(source.tensor), source.channel), source)
+            node.inputs.append(source)
+            node.depth = max(node.depth, source.depth + 1)
+            source.origin.uses += node.kind is not Kind.VIEW
         if node.kind is Kind.TRANSFORM:
             node.source = node.inputs[0]
         # Only torch can compute a spectrum, so it may wait a little for its inverse transform.
@@ -205,7 +207,7 @@ class Capture(TorchFunctionMode):
         if type(target) is not Deferred or (old := target.node).tensor is not None:
             return False
         base = old.base or old
-        aliases = [each for each in self._alive() if (each.node.base or each.node) is base]
+        aliases = [alias for alias in self._alive() if (alias.node.base or alias.node) is base]
         if node.kind is Kind.HALFWAY:
             return self._rebase(aliases, node)
         if len(aliases) > 1 or base.tensor is not None or node.dtype != old.dtype:
@@ -220,7 +222,7 @@ class Capture(TorchFunctionMode):
     def _rebase(self, aliases: list[Deferred], base: Node) -> bool:
         """Let a tensor and its views stand for `base` and the same views of that."""
         try:
-            views = [same_view(each.node, base) for each in aliases]
+            views = [same_view(alias.node, base) for alias in aliases]
         except UnknownCallError:
             return False
         self._link(base)
@@ -231,7 +233,7 @@ class Capture(TorchFunctionMode):
     @locked
     def _before_writing(self, memories: set[int]) -> None:
         def is_written(tensor: Tensor | None) -> bool:
-            return tensor is not None and _memory(tensor) in memories
+            return tensor is not None and memory_of(tensor) in memories
 
         for handle in self._alive():
             read = (t for node in handle.node.ancestors() for t in (node.tensor, *node.weights))
@@ -250,8 +252,8 @@ class Capture(TorchFunctionMode):
             with (
                 lock_of(argument.capture),
                 torch.no_grad(),
-                torch._C._DisableAutocast(),
-                torch._C._DisableFuncTorch(),
+                torch_private.without_autocast(),
+                torch_private.without_transforms(),
             ):
                 return argument.capture.lowering.tensor(argument.node)
         return argument.node.tensor
@@ -281,7 +283,7 @@ def _is_idle_cast(func: Function, node: Node, args: Any, kwargs: dict[str, Any])
     """Whether torch would return the very tensor that the call is made on."""
     if func is Tensor.to:
         given = (*args, *kwargs.values())
-        return all(each is node.dtype or _is_device(each, node.device) for each in given)
+        return all(value is node.dtype or _is_device(value, node.device) for value in given)
     return func is Tensor.float and node.dtype is torch.float32 and not kwargs
 
 
@@ -296,19 +298,15 @@ def _writes(func: Function, kwargs: dict[str, Any]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _always_writes(func: Function) -> bool:
-    if isinstance(func, torch._ops.OpOverload):
-        return func._schema.is_mutable
+    if isinstance(func, Overload):
+        return torch_private.schema_of(func).is_mutable
     name = getattr(func, "__name__", "")
     in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or name in _WRITERS or isinstance(func, torch._ops.OpOverloadPacket)
+    return in_place or name in _WRITERS or isinstance(func, OverloadPacket)
 
 
 def _target(args: Any, kwargs: dict[str, Any]) -> Any:
     return kwargs["out"] if kwargs.get("out") is not None else args[:1] or kwargs
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
 @lru_cache(maxsize=32)

@@ -1,26 +1,26 @@
 """Seeded random numbers for one thread, with the bits that torch's global generators would give."""
 
 import os
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import cache
-from types import BuiltinFunctionType, FrameType, FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from cpfast.forecast.isolation.references import UNKNOWN, beside_layers, is_stock, names_in
-from cpfast.forecast.model_state import (
-    device_of,
+from cpfast import torch_private
+from cpfast.forecast.model_state import device_of
+from cpfast.forecast.user_code import is_stock, names_in, reached_from
+from cpfast.torch_private import (
+    ThreadMode,
     is_compiled_function,
     is_compiled_layer,
-    modules_of,
+    schema_of,
 )
 
 _CPU = torch.device("cpu")
@@ -40,23 +40,22 @@ class Draws(Enum):
 
 def draws_of(model: object, adapt: object = None, *, dropout: bool) -> Draws:
     """How to seed `model`. `dropout` says whether any of its layers draws masks from torch."""
-    modules = modules_of(model)
-    code = list(beside_layers(modules, adapt))
-    if any(map(_layer_needs_global_generator, modules)) or any(map(_needs_global_generator, code)):
+    if not torch_private.has_thread_modes:
+        return Draws.GLOBAL
+    code = reached_from(model, adapt)
+    if any(map(_needs_global_generator, code)):
         return Draws.GLOBAL
     return Draws.PRIVATE if dropout or any(map(_may_draw, code)) else Draws.NONE
 
 
-def _layer_needs_global_generator(layer: nn.Module) -> bool:
-    # cuDNN has its own state for an RNN's masks, and renews it only when the global one is set.
-    drops = isinstance(layer, nn.RNNBase) and layer.dropout > 0
-    return is_compiled_layer(layer) or (drops and device_of(layer) != _CPU)
-
-
-def _needs_global_generator(value: object) -> bool:
-    if isinstance(value, FunctionType) and not is_stock(value):
+def _needs_global_generator(value: Any) -> bool:
+    if issubclass(type(value), nn.Module):
+        # cuDNN has its own state for an RNN's masks, and renews it only when the global one is set.
+        drops = isinstance(value, nn.RNNBase) and value.dropout > 0
+        return is_compiled_layer(value) or (drops and device_of(value) != _CPU)
+    if type(value) is FunctionType and not is_stock(value):
         return is_compiled_function(value) or bool(_GENERATOR_CALLS & names_in(value.__code__))
-    return value is UNKNOWN
+    return False
 
 
 def _may_draw(value: object) -> bool:
@@ -67,7 +66,7 @@ def _may_draw(value: object) -> bool:
     return isinstance(value, FunctionType) and (not is_stock(value) or "drop" in value.__name__)
 
 
-class Stream(TorchDispatchMode):
+class Stream(ThreadMode):
     """Generators that start from `seed` and `stream`; `None` takes fresh entropy.
 
     Within `drawing`, this thread's operators use them. Other threads are not affected, since a
@@ -79,6 +78,8 @@ class Stream(TorchDispatchMode):
         sequence = np.random.SeedSequence(seed, spawn_key=stream)
         self._seed = int(sequence.generate_state(1, np.uint64)[0])
         self._generators: dict[torch.device, torch.Generator] = {}
+        self.served = 0
+        """How many operators have drawn from the private generators."""
 
     def generator(self, device: torch.device = _CPU) -> torch.Generator:
         """The generator for `device`."""
@@ -92,28 +93,23 @@ class Stream(TorchDispatchMode):
         if draws is Draws.NONE:
             yield
         else:
-            with self._as_global(device) if draws is Draws.GLOBAL else self._as_mode():
+            private = draws is Draws.PRIVATE and torch_private.has_thread_modes
+            with self.pushed() if private else self._as_global(device):
                 yield
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Compiled code never runs under this mode, and importing dynamo is slow.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _is_random(func):
             return func(*args, **kwargs)
         given = dict(zip(_arguments(func), args, strict=False)) | kwargs
-        tensors = (each.device for each in args if isinstance(each, Tensor))
+        tensors = (value.device for value in args if isinstance(value, Tensor))
         device = torch.empty(0, device=given.get("device") or next(tensors, _CPU)).device
         if given.get("generator") is not None or device.type == "meta" or _is_off(func, given):
             return func(*args, **kwargs)
-        return self._draw(func, args, kwargs, device)
-
-    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
+        self.served += 1
         if (overload := _with_generator(func)) is not None:
             return overload(*args, **kwargs | {"generator": self.generator(device)})
-        with self._as_mode():
+        with self.pushed():
             result = func.decompose(*args, **kwargs)
         if result is not NotImplemented:
             return result
@@ -121,37 +117,16 @@ class Stream(TorchDispatchMode):
             return func(*args, **kwargs)
 
     @contextmanager
-    def _as_mode(self) -> Iterator[None]:
-        _push_mode(self)  # `with self` would also set flags that all threads share.
-        try:
-            yield
-        finally:
-            _pop_mode()
-
-    @contextmanager
     def _as_global(self, device: torch.device) -> Iterator[None]:
         devices = [] if device.type == "cpu" else [device]
         with _global_turn, torch.random.fork_rng(devices, device_type=device.type):
             torch.set_rng_state(self.generator().get_state())
-            for each in devices:
-                torch.get_device_module(each).set_rng_state(self.generator(each).get_state(), each)
+            for gpu in devices:
+                torch.get_device_module(gpu).set_rng_state(self.generator(gpu).get_state(), gpu)
             yield
             self.generator().set_state(torch.get_rng_state())
-            for each in devices:
-                self.generator(each).set_state(torch.get_device_module(each).get_rng_state(each))
-
-
-class ReplayWatch(Stream):
-    """Notes draws under activation checkpointing, which replays them from the global generators."""
-
-    replayed = False
-
-    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            self.replayed |= "checkpoint" in frame.f_globals.get("__name__", "").rpartition(".")[2]
-            frame = frame.f_back
-        return super()._draw(func, args, kwargs, device)
+            for gpu in devices:
+                self.generator(gpu).set_state(torch.get_device_module(gpu).get_rng_state(gpu))
 
 
 def seeded(
@@ -173,7 +148,7 @@ def _is_off(func: Any, given: Mapping[str, Any]) -> bool:
 
 
 def _arguments(func: Any) -> list[str]:
-    return [argument.name for argument in func._schema.arguments]
+    return [argument.name for argument in schema_of(func).arguments]
 
 
 @cache
@@ -181,7 +156,8 @@ def _with_generator(func: Any) -> Any:
     """The overload that takes the arguments of `func` and a generator, if there is one."""
 
     def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
+        arguments = schema_of(overload).arguments
+        return [(a.name, str(a.type)) for a in arguments if a.name != "generator"]
 
     packet = func.overloadpacket
     overloads = (func, *(getattr(packet, name) for name in packet.overloads()))

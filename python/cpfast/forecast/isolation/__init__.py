@@ -1,1 +1,0 @@
-"""Running a model without changing anything that another thread can see."""
