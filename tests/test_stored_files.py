@@ -327,6 +327,63 @@ def test_version_2_opens(tmp_path, stored):
     np.testing.assert_equal(stored.read(old), stored.read(new))
 
 
+class Stated:
+    """Two fields that hold together, with strata and with units."""
+
+    name = "calibrator-fields.h5"
+
+    def arrays(units):
+        xr = pytest.importorskip("xarray")
+        dims, attrs = ("sample", "lead", "channel", "x"), {"units": units}
+        return [
+            xr.Dataset({"u": (dims, x, attrs), "v": (dims, x**2, attrs)}) for x in (PRED, TRUTH)
+        ]
+
+    def write(path):
+        calibrator = cpfast.Calibrator(0.3, max_samples=99, guarantee="joint", together=True)
+        calibrator.update(*Stated.arrays("m"), strata=[0, 1] * 30).save(path)
+
+    def read(path):
+        is_band = path.name.startswith("band")
+        bands = cpfast.Band.load(path) if is_band else cpfast.Calibrator.load(path).band()
+        with pytest.raises(ValueError, match="'mm'"):
+            bands.interval(Stated.arrays("mm")[0], strata=0)
+        return repr(bands), bands.interval(Stated.arrays("m")[0], strata=1)[1].v.values
+
+
+class StatedBands(band_of(Stated)):
+    read = Stated.read
+
+
+class OnlineStrata:
+    name, read = "online-strata.h5", lambda path: cpfast.OnlineBand.load(path).band.radius
+
+    def write(path):
+        online = cpfast.OnlineBand(cpfast.calibrate(PRED, TRUTH, 0.1, strata=[0, 1] * 30))
+        online.issue(PRED[0], strata=1)
+        online.observe(9 * TRUTH[0])
+        online.save(path)
+
+
+class StatedMonitor:
+    name = "monitor-v2.h5"
+
+    def write(path):
+        cpfast.Monitor(Stated.arrays("m")[1].u).save(path)
+
+    def read(path):
+        monitor = cpfast.Monitor.load(path)
+        with pytest.raises(ValueError, match="'mm'"):
+            monitor.p_value(Stated.arrays("mm")[1].u)
+        return monitor.p_value(Stated.arrays("m")[1].u).values
+
+
+@pytest.mark.parametrize("stored", [Stated, StatedBands, OnlineStrata, StatedMonitor])
+def test_the_versions_with_units_open(tmp_path, stored):
+    stored.write(new := tmp_path / stored.name)
+    np.testing.assert_equal(stored.read(FIXTURES / "v3" / stored.name), stored.read(new))
+
+
 def test_a_stored_correction_still_gives_the_scores_that_set_its_radii():
     """It was fitted on the first half of these samples, and calibrated on the second."""
     band = cpfast.Band.load(FIXTURES / "v2" / "band-corrected.h5")

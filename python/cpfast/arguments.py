@@ -42,7 +42,7 @@ def as_bytes(value: object, name: str) -> int:
     if isinstance(value, float) and value.is_integer():  # As in 2e9.
         value = int(value)
     if isinstance(value, str) and (size := bytes_in(value)) is not None:
-        return size
+        return as_count(size, name)
     if isinstance(value, str):
         raise ValueError(
             f"{name} is {value!r}. Give bytes, or a size with a unit, such as '500MB'."

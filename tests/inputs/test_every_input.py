@@ -210,6 +210,10 @@ REASONS = {
         "Pass a file's name|batch has shape|batch is a",
         "It reads batches. Give it a `DataLoader` of these.",
     ),
+    "dates": (
+        "It must be|Pass|Give",
+        "It needs dimensions that hold dates. Give it `DataArray`s, or the paths of files.",
+    ),
     "axes": ("has shape", "A table has two axes, and this needs more."),
 }
 CALLS = {}
@@ -414,6 +418,18 @@ def _plot_rollout(kind):
 def _model(kind):
     data = [torch.tensor(FRAMES)] if kind.__class__ is Arrays else kind.pred(FRAMES)
     return [cpfast.calibrate_model(lambda x: x, data, 0.2, history=1, max_samples=SAMPLES).radius]
+
+
+@call("pair", Tensors="dates", Tables="dates", Members="dates", Meshes="dates", Files="dates")
+def _pair(kind):
+    record = PRED[:, 0]
+    if type(kind) is Arrays:
+        return [[np.r_[record, [np.nan] * LEADS][start:][:LEADS] for start in range(SAMPLES)]]
+    forecast, record = kind.pred(PRED, shuffled=True), kind.array(record, shuffled=True)
+    if type(kind) not in (DataArrays, Datasets, Lazy):
+        return cpfast.pair(forecast, record)
+    truth = cpfast.pair(forecast.rename(sample="init"), record.rename(sample="time"))[1]
+    return [truth.rename(init="sample")]
 
 
 FOR_MODELS = {"Datasets": "model", "Members": "model", "Meshes": "model", "Tables": "axes"}

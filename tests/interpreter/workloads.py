@@ -11,10 +11,11 @@ from torch import Tensor
 
 from cpfast import kernels
 from cpfast.kernels import Intervals, Meshes, Rank, Reduction, ScoreKind, Source
+from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace
 from cpfast.kernels.operations.dropout import Activation
 from cpfast.kernels.operations.pointwise import Stage, pointwise
-from cpfast.kernels.operations.spectral import Modes, spectral
+from cpfast.kernels.operations.spectral import spectral
 
 SIDE = 64
 """Of a field's grid."""

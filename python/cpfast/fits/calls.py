@@ -127,7 +127,7 @@ def fit_on_a_third(
     space = _space_for(batch.rows(first), samples.form, method, None, False, False)
     if (frames := frames_of(batch, space)) is not None:
         first, rest = contents.order(batch.strata, frames).tensor_split([count // 3])
-    options = TrainingOptions.check(guarantee=guarantee)
+    options = TrainingOptions.check(guarantee="joint" if guarantee == "joint" else None)
     return _fit(batch.rows(first), method, space, mask, scorer, options), batch.rows(rest)
 
 

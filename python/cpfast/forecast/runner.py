@@ -165,7 +165,9 @@ class Runner(ExitStack):
         """Each batch with its samples, leaving room for `together` of each one's `members`."""
         n, rows = len(self.history), max(1, self.rows() // together)
         if self._progress:
-            self._bar = self.enter_context(progress_bar(total=members * n, unit="rollout"))
+            self._bar = self.enter_context(
+                progress_bar(total=members * n, desc="forecast", unit="rollout")
+            )
         for start in range(0, n, rows):
             samples = slice(start, min(n, start + rows))
             if self._schedule is not None:

@@ -15,6 +15,7 @@ import torch  # First, so that _cpu shares torch's OpenMP runtime.
 import cpfast.kernels._cpu as _cpu
 from cpfast.errors import warn
 from cpfast.kernels.load_errors import explain, foreseen_error
+from cpfast.torch_private import current_stream, enter_device, restore_device
 
 
 def _default_isa() -> str:
@@ -124,19 +125,13 @@ def launch(device: torch.device, operation: str, *arguments: object) -> None:
     elif module is chosen.emulator:
         ran = kernel(_cuda_context(device, chosen), *arguments)
     else:
-        # torch.cuda.device would take longer than a small kernel.
-        before = torch.cuda._exchange_device(device.index)
+        before = enter_device(device.index)
         try:
             ran = kernel(_cuda_context(device, chosen), *arguments)
         finally:
-            torch.cuda._maybe_exchange_device(before)
+            restore_device(before)
     if chosen.ran is not None:
         chosen.ran.append(ran)
-
-
-def current_stream(device: torch.device) -> int:
-    """Its handle, or 0 off CUDA. `torch.cuda.current_stream` takes many times as long."""
-    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
 def _cuda_context(device: torch.device, chosen: Choices) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cpfast.kernels.backends import current_stream
+from cpfast.torch_private import current_stream
 
 Value = TypeVar("Value")
 

@@ -19,8 +19,7 @@ from cpfast.data.trajectories import Trajectories
 from cpfast.errors import public
 from cpfast.forecast import predict, rollout, wrap
 from cpfast.forecast.arguments import as_frames, as_inputs, without_names
-from cpfast.forecast.isolation.loans import lend
-from cpfast.forecast.model_state import device_of
+from cpfast.forecast.model_state import borrowed, device_of
 from cpfast.forecast.neuraloperator import check_processor
 from cpfast.forecast.runner import Options
 from cpfast.forecast.stepping import Model
@@ -237,9 +236,8 @@ def _steady(
     with ExitStack() as undo, torch.no_grad():
         sample = dict(batch)
         if processor is not None:
-            (processor,) = lend(
-                [processor], [device_of(processor) or torch.device("cpu")], None, undo
-            )
+            place = device_of(processor) or torch.device("cpu")
+            (processor,) = undo.enter_context(borrowed([processor], [place]))
             sample = processor.preprocess(sample)
         if not {"x", "y"} <= sample.keys():
             raise ValueError(

@@ -96,7 +96,10 @@ def _open_hdf5(stamp: Stamp) -> Source:
     kind: type[Source]
     if stamp.path.suffix.lower() == ".mat" and source.has_user_block():
         kind = Matlab73
-    elif source.attributes().get("format") == "cpfast.intervals":
+    elif (
+        source.attributes().get("format") == "cpfast.intervals"
+        and "_NCProperties" not in attributes
+    ):
         return source  # It is netCDF too, but must be refused if it has lost its digests.
     elif attributes & _NETCDF_MARKS:
         kind = NetCdf4

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from cpfast.arguments import as_count
-from cpfast.conformal.guarantees import guarantee_named
 from cpfast.fits.space import Space
 from cpfast.scoring import Scorer
 
@@ -12,6 +11,8 @@ Symmetry = Callable[[Any], Any]
 """A map of tensors [..., channel, *space], such as a `Transform`."""
 
 _MOST_SPACE_AXES = 3
+
+_GUARANTEES = ("cell", "joint", "fraction", "average", "l2")
 
 
 class TrainingOptions(NamedTuple):
@@ -33,7 +34,9 @@ class TrainingOptions(NamedTuple):
                 f"symmetries is a {type(symmetries).__name__}. It must be a list of one "
                 "or more Transforms, such as navier_stokes_symmetries()."
             )
-        joint = guarantee is not None and guarantee_named(guarantee).name == "joint"
+        if guarantee not in (None, *_GUARANTEES):
+            raise ValueError(f"guarantee is {guarantee!r}. It must be one of {_GUARANTEES}.")
+        joint = guarantee == "joint"
         count = None if iterations is None else as_count(iterations, "iterations")
         return cls(maps, joint, count)
 

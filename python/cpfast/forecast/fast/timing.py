@@ -20,7 +20,7 @@ from cpfast.forks import locked
 from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace
 from cpfast.kernels.operations.pointwise import Stage, is_fused, pointwise, pointwise_by_torch
-from cpfast.kernels.operations.spectral import Modes, Spectral, spectral, spectral_ways
+from cpfast.kernels.operations.spectral import Spectral, spectral, spectral_ways
 from cpfast.torch_private import modules_of, tensors_of
 
 LEAST_STEPS = 128
