@@ -211,8 +211,12 @@ REASONS = {
         "It reads batches. Give it a `DataLoader` of these.",
     ),
     "dates": (
-        "It must be|Pass|Give",
-        "It needs dimensions that hold dates. Give it `DataArray`s, or the paths of files.",
+        "Its times are needed",
+        "It needs dimensions that hold dates.",
+    ),
+    "paths": (
+        "Its times are needed",
+        "It gives `DataArray`s, so it opens files itself. Give it their paths.",
     ),
     "axes": ("has shape", "A table has two axes, and this needs more."),
 }
@@ -420,14 +424,15 @@ def _model(kind):
     return [cpfast.calibrate_model(lambda x: x, data, 0.2, history=1, max_samples=SAMPLES).radius]
 
 
-@call("pair", Tensors="dates", Tables="dates", Members="dates", Meshes="dates", Files="dates")
+@call("pair", Tensors="dates", Tables="dates", Members="dates", Meshes="dates", Files="paths")
 def _pair(kind):
     record = PRED[:, 0]
     if type(kind) is Arrays:
         return [[np.r_[record, [np.nan] * LEADS][start:][:LEADS] for start in range(SAMPLES)]]
-    forecast, record = kind.pred(PRED, shuffled=True), kind.array(record, shuffled=True)
+    forecast = kind.pred(PRED, shuffled=True)
     if type(kind) not in (DataArrays, Datasets, Lazy):
-        return cpfast.pair(forecast, record)
+        return cpfast.pair(forecast, DataArrays().array(record).rename(sample="time"))
+    record = kind.array(record, shuffled=True)
     truth = cpfast.pair(forecast.rename(sample="init"), record.rename(sample="time"))[1]
     return [truth.rename(init="sample")]
 
@@ -435,33 +440,34 @@ def _pair(kind):
 FOR_MODELS = {"Datasets": "model", "Members": "model", "Meshes": "model", "Tables": "axes"}
 
 
-def with_dropout(x):
-    return torch.nn.functional.dropout(x[:, -1:], 0.5)
+def summing(x):
+    return x[:, -1:].cumsum(-1)
 
 
-@call(
-    "rollout",
-    "predict",
-    "ensemble",
-    "mc_dropout",
-    "symmetry_average",
-    "equivariance_error",
-    "train_snapshots",
-    **FOR_MODELS,
-)
-def _forecasts(kind):
-    flip, model = cpfast.Transform.reflection(0, ndim=1), lambda x: x[:, -1:].cumsum(-1)
-    drops = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Conv2d(LEADS, 1, 1))
-    drops[1].weight.data[:], drops[1].bias.data[:] = 1, 0
-    results = [
-        lambda x: cpfast.rollout(model, x, 2),
-        lambda x: cpfast.predict(model, x),
-        lambda x: cpfast.ensemble([model, lambda x: x[:, :1]], x, 2).std,
-        lambda x: cpfast.mc_dropout(drops, x, 1, samples=2, seed=0).std,
-        lambda x: cpfast.symmetry_average(model, x, 1, [flip]).mean,
-        lambda x: cpfast.equivariance_error(model, x, 1, flip),
-    ]
-    return [np.asarray(run(kind.pred(FRAMES))).ravel() for run in results]
+def layers(frames):
+    model = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Conv2d(frames, 1, 1))
+    model[1].weight.data[:], model[1].bias.data[:] = 1, 0
+    return cpfast.wrap(model, input="b t c x", output="b t c x")
+
+
+def trained(trajectories):
+    run = cpfast.train_snapshots(layers(1), trajectories, history=1, cycles=1, epochs_per_cycle=1)
+    return run.epochs[0].loss
+
+
+FLIP = cpfast.Transform.reflection(0, ndim=1)
+FORECASTS = {
+    "rollout": lambda x: cpfast.rollout(summing, x, 2),
+    "predict": lambda x: cpfast.predict(torch.sin, x),
+    "ensemble": lambda x: cpfast.ensemble([summing, lambda x: x[:, :1]], x, 2).std,
+    "mc_dropout": lambda x: cpfast.mc_dropout(layers(LEADS), x, 1, samples=2, seed=0).std,
+    "symmetry_average": lambda x: cpfast.symmetry_average(summing, x, 1, transforms=[FLIP]).mean,
+    "equivariance_error": lambda x: cpfast.equivariance_error(summing, x, 1, transform=FLIP),
+    "train_snapshots": trained,
+}
+for name, run in FORECASTS.items():
+    refused = FOR_MODELS | ({"Tables": None} if name == "predict" else {})
+    call(name, **refused)(lambda kind, run=run: [np.asarray(run(kind.pred(FRAMES))).ravel()])
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=lambda kind: type(kind).__name__)
@@ -516,18 +522,21 @@ def test_every_public_call_that_takes_arrays_is_listed():
 
 
 def table():
-    keys = [*REASONS]
-    lines = [f"| call | {' | '.join(KINDS)} | options |", "|---" * (len(KINDS) + 2) + "|"]
+    """Calls that take the same inputs and options share a row."""
+    keys, rows = [*REASONS], {}
     for names, entry in CALLS.items():
         reasons = [entry.refused.get(type(kind).__name__) for kind in KINDS.values()]
         cells = [f"no ({keys.index(reason) + 1})" if reason else "yes" for reason in reasons]
-        taken = {key for name in names for key in inspect.signature(resolved(name)).parameters}
-        options = [f"`{x}`" for x in ("strata", "confidence", "max_memory") if x in taken]
-        shown = ", ".join(f"`{name.removesuffix('.__call__')}`" for name in names)
-        lines.append(f"| {shown} | {' | '.join(cells)} | {', '.join(options)} |")
-    return "\n".join(
-        [*lines, "", *(f"{i}. {text}" for i, (_, text) in enumerate(REASONS.values(), 1))]
-    )
+        for name in names:
+            taken = inspect.signature(resolved(name)).parameters
+            options = [f"`{x}`" for x in ("strata", "confidence", "max_memory") if x in taken]
+            options = [] if name in FORECASTS else options  # Their max_memory is the model's.
+            shown = f"`{name.removesuffix('.__call__')}`"
+            rows.setdefault(" | ".join([*cells, ", ".join(options)]), []).append(shown)
+    lines = [f"| call | {' | '.join(KINDS)} | options |", "|---" * (len(KINDS) + 2) + "|"]
+    lines += [f"| {', '.join(names)} | {cells} |" for cells, names in rows.items()]
+    notes = [f"{i}. {text}" for i, (_, text) in enumerate(REASONS.values(), 1)]
+    return "\n".join([*lines, "", *notes])
 
 
 def test_the_manual_has_this_table():

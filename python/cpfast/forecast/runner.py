@@ -40,6 +40,7 @@ from cpfast.forecast.model_state import borrowed, device_of, dtype_of
 from cpfast.forecast.stepping import Batch, Model, Stepper
 from cpfast.kernels import Moments
 from cpfast.kernels.layout import Workspace
+from cpfast.labels.labels import has_names
 from cpfast.progress import progress_bar
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ class Runner(ExitStack):
             raise TypeError(f"there is no option {unknown[0]!r}. Rollouts take {known}.")
         self._steady = steps is Steady.PASS
         self._sample: Mapping[str, Data] = {}
-        if self._steady and isinstance(history, Mapping):
+        if self._steady and isinstance(history, Mapping) and not has_names(history):
             if "x" not in history:
                 raise ValueError(
                     f"the dict has the keys {list(history)}. The input must be under 'x'."
