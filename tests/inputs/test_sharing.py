@@ -154,3 +154,10 @@ def test_a_shifted_band_with_a_confidence_holds_for_that_share_of_calibration_se
         0 * x, x[order], 0.2, ratio=x[order], confidence=0.9, max_memory="4kB"
     )
     assert again.at(0.5).radius == band.at(0.5).radius < band.at(1).radius == np.inf
+
+
+def test_a_shifted_confidence_keeps_the_sample_of_the_largest_ratio():
+    """It may be the only one of a hard regime, which more than α of the new inputs are in."""
+    errors, ratio = np.r_[np.linspace(0, 1, 90), 10], np.r_[np.full(90, 0.3), 1]
+    band = cpfast.calibrate_shifted(0 * errors, errors, 0.1, ratio=ratio, confidence=0.85).at(1)
+    assert (band.radius, band.confidence) == (10, 0.85)

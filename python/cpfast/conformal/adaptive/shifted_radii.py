@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -82,9 +83,12 @@ class WeightedRadii:
 class ThinnedRadii:
     """For a confidence, by rejection sampling (Park et al. 2022).
 
-    Given the largest ratio, the other samples are drawn from the inputs whose ratio is at most
-    that. Keeping each with a chance of its ratio over the largest leaves samples of the new
-    distribution on those inputs, which are calibrated on as usual. Other inputs get no bounds.
+    Keeping each sample with a chance of its ratio over the largest leaves samples of the new
+    distribution on the inputs whose ratio is at most that. Other inputs get no bounds.
+
+    The largest ratio is known to occur, which adds at most one sample to independent ones. That
+    sample may stand for many inputs of the same ratio, so it must stay. The risk is lowered by
+    the factor 1 − α instead, which is what one more covered sample can gain.
     """
 
     def __init__(self, given: CalibrationSet, alpha: Fraction) -> None:
@@ -96,15 +100,12 @@ class ThinnedRadii:
         generator, chances = torch.Generator().manual_seed(seed), ratios[order] / self._largest
         draws = torch.rand(len(order), generator=generator, dtype=torch.float64, device="cpu")
         kept = draws < chances
+        spec, asked = given.spec, cast(Fraction, given.spec.guarantee.confidence)
         if float(chances.amin()) < 1:
-            kept[chances.argmax()] = False
-        if not bool(kept.any()):
-            raise ValueError(
-                "a confidence keeps each sample with a chance of its ratio over the largest, and "
-                "that left none. Add samples, or leave confidence out."
-            )
-        thinned = replace(given, samples=given.samples.rows(order[kept].sort().values))
-        (self.lightest,) = thinned.cores([alpha])
+            spec = spec.changed(confidence=1 - (1 - asked) * (1 - alpha))
+        thinned = replace(given, spec=spec, samples=given.samples.rows(order[kept].sort().values))
+        (core,) = thinned.cores([alpha])
+        self.lightest = replace(core, spec=core.spec.changed(confidence=asked))
 
     def at(self, ratio: float) -> BandCore:
         if ratio <= self._largest:
