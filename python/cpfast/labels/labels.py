@@ -288,12 +288,18 @@ def stated_by(
     stated = {}
     for key in ("units", "standard_name", "variable"):
         given = [name if key == "variable" else attrs.get(key) for name, attrs in variables]
-        texts = [x.strip() if isinstance(x, str) else "" for x in given]
+        texts = [*map(_stated_text, given)]
         if len({*texts}) > 1:
             stated[key] = Coordinate((dim,), np.array(texts), {})
         elif texts[0]:
             stated[key] = Coordinate((), np.array(texts[0]), {})
     return stated
+
+
+def _stated_text(value: object) -> str:
+    """cfgrib writes "unknown" where a message states nothing."""
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+    return text.strip() if isinstance(text, str) and text.strip() != "unknown" else ""
 
 
 def units_stated(labels: Labels) -> str | None:

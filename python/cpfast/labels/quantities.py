@@ -42,17 +42,27 @@ def check_scale_units(name: str, other: str, labels: Labels) -> None:
 
 
 def check_same_scalars(
-    name: str, own: Labels, other: str, target: Labels, *, only: Collection[str] | None = None
+    name: str,
+    own: Labels,
+    other: str,
+    target: Labels,
+    *,
+    only: Collection[str] | None = None,
+    any_lead: bool = False,
 ) -> None:
     """Compare the coordinates that have one value for a whole array, such as a level.
 
     `only` limits that to some usual names, of which "lead" and "level" stand for all their kind.
     """
     ours, theirs = _scalars(own), _scalars(target)
-    for meaning in ours.keys() & theirs.keys():
-        (key, first), (wanted, second) = ours[meaning], theirs[meaning]
-        # Two dimensions of length 1 have been matched as dimensions.
-        if (first.dims and second.dims) or (only is not None and meaning not in only):
+    meanings = ours.keys() & theirs.keys() & {*(ours if only is None else only)}
+    for key, wanted in (
+        pair
+        for meaning in sorted(meanings - {"lead"} if any_lead else meanings)
+        for pair in _counterparts(ours[meaning], theirs[meaning])
+    ):
+        first, second = own.coords[key], target.coords[wanted]
+        if first.dims and second.dims:  # Those of length 1 have been matched as dimensions.
             continue
         first, second = (Coordinate((), x.values.reshape(()), x.attrs) for x in (first, second))
         if shown := first_difference(key, first, wanted, second):
@@ -66,9 +76,10 @@ def check_truth_scalars(name: str, truth: Labels, first: str, pred: Labels, foun
     """As `check_same_scalars`. A record has no lead, so forecasts must say when they are valid."""
     dated = [(a, b) for a, b in found.names.items() if _are_dates(pred.index(b))]
     if any(_is_valid_time(dim, pred.coords[dim]) for _, dim in dated):
-        check_same_scalars(name, truth, first, pred, only=_scalars(pred).keys() - {"lead"})
+        check_same_scalars(name, truth, first, pred, any_lead=True)
         return
-    key, lead = _scalars(pred).get("lead", ("", None))
+    key = _scalars(pred).get("lead", [""])[0]
+    lead = pred.coords.get(key)
     if lead is not None and lead.values.astype(bool).all() and "lead" not in _scalars(truth):
         for own, dim in dated:
             if usual_names(truth)[own] in ("time", "valid_time"):
@@ -94,14 +105,20 @@ def _advice(key: str) -> str:
     return f"If they are the same quantity all the same, say so with {cure}."
 
 
-def _scalars(labels: Labels) -> dict[str, tuple[str, Coordinate]]:
-    """By meaning, each with its own name. Those that only say which sample this is are left out."""
-    found = {}
+def _counterparts(ours: list[str], theirs: list[str]) -> list[tuple[str, str]]:
+    """Among names of one meaning: those that both have, or else the only one of each."""
+    same = [(key, key) for key in ours if key in theirs]
+    return same or ([(ours[0], theirs[0])] if len(ours) == len(theirs) == 1 else [])
+
+
+def _scalars(labels: Labels) -> dict[str, list[str]]:
+    """Their names, by meaning. Those that only say which sample this is are left out."""
+    found: dict[str, list[str]] = {}
     for key, coordinate in labels.coords.items():
         if coordinate.values.size == 1 and not coordinate.levels and key != CLIMATOLOGY:
             meaning = _meaning(usual_name(key, coordinate.attrs))
             if meaning not in SAMPLE_NAMES and not _are_dates(coordinate):
-                found[meaning] = key, coordinate
+                found.setdefault(meaning, []).append(key)
     return found
 
 

@@ -1,6 +1,7 @@
 """pandas tables as labelled arrays: an index names the samples, and columns name the cells."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,10 @@ def labels_of_table(table: Any, *, one_row: bool = False) -> Labels:
 def values_of_table(table: Any) -> NDArray[Any]:
     """pandas' own missing value becomes NaN."""
     values = table.to_numpy()
-    return table.to_numpy(float, na_value=np.nan) if values.dtype == object else values
+    if values.dtype == object:
+        with suppress(ValueError, TypeError):  # The caller refuses what holds no numbers.
+            return table.to_numpy(float, na_value=np.nan)
+    return values
 
 
 def as_table(values: NDArray[Any], labels: Labels, table: Any, dims: Sequence[str]) -> Any:
