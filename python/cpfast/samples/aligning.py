@@ -65,8 +65,27 @@ def aligned(
 ) -> LazyArray:
     """With the dimensions and the order of pred's labels, which only number its axes if `plain`."""
     found = _match(name, array, "pred", target, plain, broadcast)
-    check_same_scalars(name, array.labels, "pred", target)
+    # These come from an analysis as a rule, and GRIB gives that a lead of 0.
+    any_lead = name in ("mask", "weights", "history")
+    check_same_scalars(name, array.labels, "pred", target, any_lead=any_lead)
     return array.placed(found, target)
+
+
+def with_truth_labels(arrays: dict[str, LazyArray]) -> dict[str, LazyArray]:
+    """Plain predictions go by position with a file's or a table's truths, so they share its labels.
+
+    A band and the further arguments are then matched with those.
+    """
+    if (truth := arrays.get("truth")) is None or not truth.labels.of_file:
+        return arrays
+    stated = {key: x for key, x in truth.labels.stated.items() if key in QUANTITY}
+    labels = replace(truth.labels, stated=stated)
+    return {
+        key: replace(array, labels=labels)
+        if array.is_plain and array.shape == truth.shape
+        else array
+        for key, array in arrays.items()
+    }
 
 
 def align_whole(
@@ -151,8 +170,8 @@ def place_samples(
     field = expect.labels
     if field is None or _only_shapes_tell(given, field):
         return _by_shape(name, given, expect)
-    part = part_of_field(given, field, field_dims(given, field, by_position=given.of_file))
-    if part and parts:
+    dims_in_field = field_dims(given, field, by_position=given.of_file)
+    if part := part_of_field(given, field, dims_in_field) if parts else {}:
         field = field.part(part)
     dim, found = match_field(name, given, field, single=single, by_position=given.of_file)
     other = "the field that is expected"

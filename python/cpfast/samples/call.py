@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cpfast.arrays.convert import as_tensor, is_list_of_arrays
 from cpfast.arrays.devices import ValueChecks
-from cpfast.arrays.lazy import LazyArray, is_file, is_lazy
+from cpfast.arrays.lazy import LazyArray, is_file, is_lazy, is_on_disk
 from cpfast.labels.labels import Part, has_names
 from cpfast.labels.matching import Match
 from cpfast.labels.tables import is_table
@@ -21,6 +21,7 @@ from cpfast.samples.aligning import (
     as_lazy,
     place_samples,
     stack_last,
+    with_truth_labels,
 )
 from cpfast.samples.batch import Batch
 from cpfast.samples.forms import Form, LabelledForm
@@ -64,6 +65,13 @@ class Call:
         if expect.meshes or are_meshes(self.arrays) or "weights" in self.arrays:
             return True
         return is_list_of_arrays(first) and first[0].shape[0] != expect.field[0]
+
+    def goes_by_labels(self) -> bool:
+        first, truth = self.first, self.arrays.get("truth")
+        if self.ensemble is not None:
+            return is_labelled(first) or is_on_disk(first)
+        on_host = isinstance(first, np.ndarray) or (isinstance(first, Tensor) and first.is_cpu)
+        return is_labelled(first) or (on_host and (is_table(truth) or is_file(truth)))
 
     def as_meshes(self, stored: bool) -> _Gathered:
         first, arrays, expect = self.first, dict(self.arrays), self.expect
@@ -159,6 +167,8 @@ class Call:
                 whole["pred"], spread = lazy_centre_and_scale(members, dim)
             example = first.isel({dim: 0}, drop=True) if has_names(first) else first
             example = None if is_table(first) else example
+        else:
+            whole = with_truth_labels(whole)
         plain = whole[leader].is_plain
         if plain:
             self._refuse_sample_dim()
@@ -225,6 +235,12 @@ def _history(form: LabelledForm, history: LazyArray) -> LazyArray:
             )
         if history.shape[:1] != (count := next(iter(form.target.sizes.values())),):
             raise ValueError(f"history has shape {history.shape}, and there are {count} samples.")
+        order = [form.found.names[dim] for dim in form.given.dims if dim in form.found.names]
+        if form.found.moves or order != [dim for dim in form.target.dims if dim in order]:
+            raise ValueError(
+                "pred has its cells in another order than the band or the fit, and history has no "
+                "labels to follow it by. Give history as a file or a DataArray too."
+            )
         return history
     leads = (old for old, new in form.found.names.items() if new in form.target.dims[1:2])
     if (frames := align_history(history, form.given, next(leads, None))) is not None:

@@ -96,7 +96,7 @@ class LabelledForm(Form):
 
     @property
     def labels(self) -> Labels | None:
-        unnamed = self.plain or (is_table(self.example) and len(self.target.dims) == 1)
+        unnamed = self.plain or (self.given.of_file and len(self.target.dims) == 1)
         return None if unnamed else self.target.only(self.target.dims[1:])
 
     @property

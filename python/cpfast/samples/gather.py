@@ -9,12 +9,11 @@ from torch import Tensor
 
 from cpfast.arrays.convert import is_list_of_arrays, refuse_fields
 from cpfast.arrays.devices import ValueChecks
-from cpfast.arrays.lazy import is_on_disk
 from cpfast.kernels.operations.select import are_plain
 from cpfast.labels.labels import Part, check_climatology
 from cpfast.samples.batch import Batch, Rows
 from cpfast.samples.by_sample import BY_SAMPLE
-from cpfast.samples.call import Call, is_labelled
+from cpfast.samples.call import Call
 from cpfast.samples.forms import Form, LabelledForm
 from cpfast.samples.grids import broadcast
 from cpfast.samples.predictions import Members, Quantiles
@@ -147,7 +146,7 @@ def gather(
     call = Call(arrays, names, ensemble, keep_members, expect, sample_dim, single, parts, waiting)
     if meshes or call.are_meshes():
         form, source, shared, part = call.as_meshes(stored)
-    elif stored or is_labelled(first) or (ensemble is not None and is_on_disk(first)):
+    elif stored or call.goes_by_labels():
         form, source, shared, part = call.as_stored()
     else:
         form, source, shared, part = call.as_grids()
