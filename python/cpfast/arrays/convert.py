@@ -39,6 +39,10 @@ def as_tensor(array: object, name: str) -> Tensor:
     Masked entries become NaN, and integers become a float type that holds them exactly.
     `name` is the argument's, for error messages.
     """
+    if type(array) is Tensor and array.dtype in KERNEL_DTYPES and array.layout == torch.strided:
+        return array.detach().resolve_neg()
+    if type(array) is np.ndarray and array.dtype.char in "efd":
+        return _from_numpy(array)
     array = with_own_mask(array)
     raw = as_raw_tensor(array, name)
     tensor = raw
@@ -56,7 +60,7 @@ def as_tensor(array: object, name: str) -> Tensor:
 
 def is_list_of_arrays(value: object) -> TypeGuard[list[Any]]:
     """Whether it is a list, tuple or object array of one or more arrays that each have an axis."""
-    if not isinstance(value, list | tuple) and not _is_row_of_objects(value):
+    if not isinstance(value, (list, tuple)) and not _is_row_of_objects(value):
         return False
     return len(value) > 0 and all(map(getattr, value, repeat("ndim"), repeat(0)))
 

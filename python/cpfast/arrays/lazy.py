@@ -138,7 +138,7 @@ class LazyArray:
 
 def is_file(array: object) -> bool:
     """Whether it is `Trajectories`, which have labels but give plain arrays."""
-    return hasattr(array, "_as_lazy_array")
+    return hasattr(type(array), "_as_lazy_array")
 
 
 def is_lazy(array: object) -> bool:

@@ -77,6 +77,8 @@ def check_counts(
     Those of `radii`, each side's [alphas, groups], that are infinite although they had enough
     samples get a warning too. `why_infinite` says what a score does to cause that.
     """
+    if radii and counts.is_cpu and all(math.isfinite(side.amax().item()) for side in radii):
+        return  # On a GPU this would be one more wait.
     needed = least_samples(alpha, tails, confidence)
     enough = min(needed, 2**62)
     figures = [counts.where(counts.bool(), enough).amin(), counts.amax()]

@@ -241,7 +241,7 @@ def has_names(array: object) -> bool:
 
 def is_hdf5(array: object) -> bool:
     """Whether it is an h5py dataset, whose `dims` are no names."""
-    return hasattr(array, "read_direct")
+    return hasattr(type(array), "read_direct")  # A DataArray is slow to find that it lacks a name.
 
 
 def check_climatology(field: Labels | None, given: Labels | None) -> None:

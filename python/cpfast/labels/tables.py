@@ -15,7 +15,7 @@ INDEX = "index"
 
 def is_table(array: object) -> bool:
     """Whether it is a DataFrame or a Series."""
-    return hasattr(array, "iloc")
+    return hasattr(type(array), "iloc")
 
 
 def labels_of_table(table: Any, *, one_row: bool = False) -> Labels:

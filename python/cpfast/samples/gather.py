@@ -108,12 +108,12 @@ def gather(
         keep_members: Whether an ensemble is wanted itself, in place of its mean and its spread.
         checks: With these, values on a GPU are not waited for. The caller must read them.
     """
-    arrays = {"pred": pred, "upper": others.pop("upper", ABSENT), "truth": truth}
-    arrays = {key: array for key, array in arrays.items() if array is not ABSENT}
+    whole = (("pred", pred), ("upper", others.pop("upper", ABSENT)), ("truth", truth))
+    arrays = {key: array for key, array in whole if array is not ABSENT}
     arrays |= {key: array for key, array in others.items() if array is not None}
     ensemble = pred if isinstance(pred, Members) else None
     for key, array in arrays.items():
-        if isinstance(array, Members | Quantiles) and (
+        if isinstance(array, (Members, Quantiles)) and (
             key != "pred" or (key in names and not keep_members)
         ):
             raise TypeError(
@@ -132,13 +132,15 @@ def gather(
         arrays["pred"] = ensemble.array
     kinds = _kinds(arrays, ensemble, expect)
     first = next(iter(arrays.values()))
-    pair = len(arrays) == 2 and not (stored or sample_dim) and are_plain(pred, truth)
-    if pair and (expect is None or (expect.field == first.shape[1:] and not expect.meshes)):
-        # The commonest call, which would otherwise spend longer here than in its kernel.
+    bare = len(arrays) == 1 + (truth is not ABSENT) and not (stored or sample_dim)
+    fits = bare and are_plain(pred, pred if truth is ABSENT else truth)
+    if fits and (expect is None or (expect.field == first.shape[1:] and not expect.meshes)):
+        # The commonest calls, which would otherwise spend longer here than in their kernels.
         _check_climatology(arrays, expect, None)
         schema = Schema(tuple(first.shape[1:]), tensors=True, own_weights=False, **kinds)
+        observed = None if truth is ABSENT else truth.detach()
         return Samples(
-            schema, Form(first), Batch(first.shape, first.device, truth.detach(), first.detach())
+            schema, Form(first), Batch(first.shape, first.device, observed, first.detach())
         )
     refuse_fields(names.get("pred", "pred"), first)
     by_sample = {key: arrays.pop(key) for key in BY_SAMPLE if key in arrays}

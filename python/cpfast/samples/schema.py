@@ -12,9 +12,9 @@ _EXTRAS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Schema:
-    """Where it stands for what is expected, None allows anything."""
+    """It is never changed. Where it stands for what is expected, None allows anything."""
 
     field: tuple[int, ...]
     """The shape of one sample. For meshes, a first axis of length 1 stands for the points."""

@@ -52,8 +52,9 @@ class RadiusState:
 
     @property
     def spec(self) -> BandSpec:
-        labels = in_order(self.strata) if self.strata.is_split else None
-        return replace(self._spec, strata=labels)
+        if not self._spec.schema.strata:
+            return self._spec
+        return replace(self._spec, strata=in_order(self.strata))
 
     @property
     def nbytes(self) -> int:
