@@ -21,6 +21,7 @@ from support import baselines
 from support.measuring import Job, extra_bytes, machine, median_seconds, save, seconds
 
 SMALL, DEEP, WIDE = (60, 10, 64, 64), (1000, 10, 64, 64), (200, 10, 256, 256)
+TALL = (10_000, 64, 64)
 FRACTION = 0.9
 
 
@@ -29,16 +30,18 @@ class Case:
     job: str
     shape: tuple[int, ...]
     data: str = "normal"
+    alpha: Fraction = Fraction(1, 20)
 
     def __str__(self) -> str:
-        return f"{self.job} {list(self.shape)}{'' if self.data == 'normal' else ' ' + self.data}"
+        name = f"{self.job} {list(self.shape)}{'' if self.data == 'normal' else ' ' + self.data}"
+        return name if self.alpha == Case.alpha else f"{name} at {float(self.alpha)}"
 
 
 def cases(device: torch.device) -> list[Case]:
     large = (DEEP, WIDE) if device.type == "cpu" else (DEEP, WIDE, (1000, 10, 256, 256))
     others = [
         (100, 10, 64, 64),
-        (10_000, 64, 64),
+        TALL,
         (1000, 64, 64),
         (100, 1000),
         (20, 5000),
@@ -47,7 +50,9 @@ def cases(device: torch.device) -> list[Case]:
     others += [(100_000, 1), (10_000_000, 1), (1_000_000, 4), (20_000, 64)]
     return [
         *(Case("cell", shape) for shape in (SMALL, *large)),
-        *(Case(job, shape) for job in ("evaluate", "median") for shape in large),
+        *(Case("evaluate", shape) for shape in large),
+        Case("cell", DEEP, alpha=Fraction(1, 5)),
+        *(Case("cell", shape, alpha=Fraction(1, 2)) for shape in (*large, TALL)),
         *(Case("cell", shape, "missing") for shape in (DEEP, WIDE)),
         *(Case("cell", DEEP, data) for data in ("sorted", "tied", "float64", "bfloat16")),
         *(
@@ -76,15 +81,14 @@ def make_data(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def contest(case: Case, pred: Tensor, truth: Tensor) -> tuple[Job, baselines.Forms]:
     """cpfast's call, and the forms that give the same result."""
-    n, flat = len(pred), (pred.flatten(1), truth.flatten(1))
-    alpha = Fraction(1, 2) if case.job == "median" else Fraction(1, 20)
+    n, alpha, flat = len(pred), case.alpha, (pred.flatten(1), truth.flatten(1))
     k = cpfast.conformal_rank(n, alpha)
     if case.job == "evaluate":
         band = cpfast.calibrate(pred, truth * 0.9)
         return lambda: band.evaluate(pred, truth).coverage, baselines.coverage(
             *flat, band.radius.flatten()
         )
-    options: dict[str, Any] = {"guarantee": "cell" if case.job == "median" else case.job}
+    options: dict[str, Any] = {"guarantee": case.job}
     if case.job == "fraction":
         options["fraction"] = FRACTION
     if case.job == "average":

@@ -19,8 +19,9 @@ from cpfast.kernels import Intervals, Rank, Reduction, ScoreKind, Source, _cpu, 
 from support.measuring import machine, median_seconds, save
 
 # Rows, columns, and the rank's distance from the top.
-COLUMNS = [(1000, 40960, depth) for depth in (8, 32, 64, 65, 500)]
+COLUMNS = [(1000, 40960, depth) for depth in (8, 16, 17, 64, 65, 500)]
 COLUMNS += [(2048, 16384, 100), (2049, 16384, 100), (10_000, 4096, 500)]
+COLUMNS += [(63, 40960, 30), (64, 40960, 30)]
 COLUMNS += [(60, 40960, 3), (200, 655360, 10), (1000, 1024, 50), (500, 4, 25), (2000, 4, 100)]
 COLUMNS += [(1_000_000, cols, 50_000) for cols in (1, 8, 16, 32)] + [(20_000, 64, 20)]
 POOL_SIZES = (512, 2048, 4096, 40960, 2**22)

@@ -78,36 +78,6 @@ struct PlainBatch {
   }
 };
 
-// Fetches the next batch of a segment into the second-level cache. That suits a tile too narrow for
-// the processor's own prefetcher.
-class NextBatch {
- public:
-  NextBatch(const Source& source, const Segment& first)
-      : operands_{Rows(source.truth, first),
-                  Rows(source.pred.data ? source.pred : source.truth, first),
-                  Rows(source.scale.data ? source.scale : source.truth, first)} {}
-
-  template <class Tag>
-  CPFAST_INLINE void prefetch(int64_t i) const {
-#pragma GCC unroll 12
-    for (int k = 0; k < kBatchRows * (Tag::score == Score::value ? 1 : 2 + Tag::scaled); ++k) {
-      const Rows& rows = operands_[k / kBatchRows];
-      __builtin_prefetch(rows.first + k % kBatchRows * rows.down + i * rows.right, 0, 2);
-    }
-  }
-
- private:
-  struct Rows {
-    Rows(const Matrix& matrix, const Segment& segment)
-        : first(address_of(matrix, segment.row + kBatchRows, segment.col)),
-          down(matrix.row_stride * element_size(matrix.dtype)),
-          right(matrix.col_stride * element_size(matrix.dtype)) {}
-    const char* first;
-    int64_t down, right;
-  };
-  Rows operands_[3];
-};
-
 template <class C>
 class BatchReader {
  public:

@@ -17,6 +17,9 @@ enum class Algorithm : int {
   radix,    // select, select_pooled: histograms of the keys' digits
 };
 
+// The most scores of a cell that `network` keeps.
+constexpr int kNetworkDepth = 16;
+
 struct Kernels {
   const char* name;
   void (*scores)(const ScoresArgs&, int threads);

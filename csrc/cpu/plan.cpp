@@ -9,14 +9,12 @@ namespace {
 // Below this many cells most SIMD lanes would idle, so long columns are taken one at a time.
 constexpr int64_t kFewCells = 12;
 constexpr int64_t kLongColumn = 1024;
-// Bisection passes over a block of cells many times, which is slow once it leaves the L2 cache.
-// Taking them one at a time is then faster, up to this many cells.
+// A strip of bytes is at least this wide, and one that is part empty costs as much as a full one.
+// Once it leaves the L2 cache, taking its cells one at a time is faster.
 constexpr int64_t kSeveralCells = 32;
 constexpr int64_t kUncachedColumn = 16384;
-// A network's cost grows with the depth, less so where most scores fall short of the kept ones.
-constexpr int64_t kShallow = 64;
-constexpr int64_t kRowsPerKept = 7;
-constexpr int64_t kDeepest = 8192;
+// Finding each cell's window of bytes pays from this many rows on.
+constexpr int64_t kShortColumn = 64;
 // Up to this size a pool's keys stay in the L1 cache, and sampling would not pay.
 constexpr int64_t kSmallPool = 2048;
 
@@ -36,14 +34,10 @@ Algorithm plan(const SelectArgs& args, Algorithm wanted) {
   if (wanted == Algorithm::automatic && args.source.cols < kFewCells && rows >= kLongColumn) {
     return Algorithm::bracket;
   }
-  const int64_t depth = depth_needed(args);
-  if (wanted == Algorithm::bytes || (wanted == Algorithm::automatic && depth > 16 && rows >= 128))
-    return Algorithm::bytes;
-  const bool pays = depth <= greater(kShallow, rows / kRowsPerKept);
-  const bool network = wanted == Algorithm::network || (wanted == Algorithm::automatic && pays);
-  if (network && depth <= kDeepest) return Algorithm::network;
-  const bool uncached = args.source.cols < kSeveralCells && rows >= kUncachedColumn;
-  return wanted == Algorithm::automatic && uncached ? Algorithm::bracket : Algorithm::bisect;
+  if (wanted == Algorithm::bytes || wanted == Algorithm::bisect) return wanted;
+  if (depth_needed(args) <= kNetworkDepth) return Algorithm::network;
+  if (args.source.cols < kSeveralCells && rows >= kUncachedColumn) return Algorithm::bracket;
+  return rows < kShortColumn ? Algorithm::bisect : Algorithm::bytes;
 }
 
 Algorithm plan(const SelectPooledArgs& args, Algorithm wanted) {

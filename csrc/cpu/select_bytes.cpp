@@ -7,14 +7,6 @@
 #include "cpu/operations.h"
 #include "cpu/ranking.h"
 
-#ifndef CPFAST_KNOB
-#define CPFAST_KNOB(name, value) int64_t{value}
-#define TICK(i)
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-
 namespace cpfast {
 inline namespace CPFAST_TARGET {
 namespace {
@@ -42,7 +34,7 @@ class Lookahead {
   Lookahead(const Source& source, const Segment& batch)
       : operands_{{source.truth, batch}, {source.pred, batch}, {source.scale, batch}},
         size_(batch.size),
-        distance_(lesser(size_, CPFAST_KNOB(DIST, 512))) {}
+        distance_(lesser(size_, kDistance)) {}
 
   template <int operands, int bytes>
   CPFAST_INLINE void prefetch_strip(int64_t cell) const {
@@ -56,7 +48,7 @@ class Lookahead {
       for (int r = 0; r < kBatchRows; ++r) {
 #pragma GCC unroll 8
         for (int line = 0; line < kStripCells * bytes; line += 64) {
-          if (HINT >= 0) __builtin_prefetch(first + r * rows.down + line, 0, HINT < 0 ? 0 : HINT);
+          __builtin_prefetch(first + r * rows.down + line);
         }
       }
     }
@@ -71,6 +63,7 @@ class Lookahead {
     const char* first;
     int64_t down, right;
   };
+  static constexpr int64_t kDistance = 64;  // in cells
   Rows operands_[3];
   int64_t size_, distance_;
 };
@@ -120,7 +113,8 @@ void write_batch(const Batch<C> batch, int64_t size, const TileView<C> tile) {
   Key<L> observed{};
   const auto score = [&](int r, int64_t first, int offset) {
     constexpr int operands = Tag::score == Score::value ? 1 : 2 + Tag::scaled;
-    if (r + offset == 0) tile.lookahead.template prefetch_strip<operands, sizeof(C)>(tile.first + first);
+    if (r + offset == 0)
+      tile.lookahead.template prefetch_strip<operands, sizeof(C)>(tile.first + first);
     const Key<L> key = batch.template key<Tag>(r, first + offset, observed);
     // An absolute error's key has the error's own bits, and a missing one has those of -0.
     return Tag::score == Score::absolute ? bit_cast<Real<L>>(key) : from_key<L>(key);
@@ -140,9 +134,6 @@ bool write_plain(const Source& source, const Segment& segment, const TileView<C>
   Key<L> largest{};
   const auto score = [&](int r, int64_t first, int offset) {
     if (r + offset == 0) tile.lookahead.template prefetch_strip<2, sizeof(T)>(tile.first + first);
-#ifdef NEAR
-    if (offset * sizeof(T) % 64 == 0) __builtin_prefetch((const char*)(batch.truth + r * batch.truth_stride + first + offset) + NEAR), __builtin_prefetch((const char*)(batch.pred + r * batch.pred_stride + first + offset) + NEAR);
-#endif
     const Key<L> key = batch.key(r, first + offset);
     largest = greater(largest, key);
     return bit_cast<Real<L>>(key);
@@ -223,23 +214,18 @@ class ByteSelector {
         keys_(capacity_ + L::width) {}
 
   void run(const Segment& cells) {
-    TICK(6);
     cells_ = cells;
     strips_ = ceil_div(cells.size, kStripCells);
     for (int64_t i = 0; i < cells.size; i += kSegment) {
       finder_.find({0, cells.col + i, lesser(kSegment, cells.size - i)}, windows_ + i / L::width);
     }
-    TICK(0);
     write_tile();
-    TICK(1);
     for (int64_t i = 0; i < cells.size; ++i) args_.counts[cells.col + i] = lane(observed_, i);
     for (int r = 0; r < args_.rank_count; ++r) {
       values_ = static_cast<C*>(args_.values) + r * source_.cols + cells.col;
       for (int64_t strip = 0; strip < strips_; ++strip) {
         find_answers_bins(strip, args_.ranks[r]);
-        TICK(2);
         rank_candidates(strip);
-        TICK(5);
       }
       for_open_runs([&](int64_t first, int64_t size) { settle_ties(first, size); });
       for_open_runs([&](int64_t first, int64_t size) {
@@ -257,7 +243,8 @@ class ByteSelector {
 
   static K& lane(Key<L>* vectors, int64_t cell) { return reinterpret_cast<K*>(vectors)[cell]; }
 
-  // Calls visit(first cell, cells) for each run of strips that still lack an answer, a segment at most.
+  // Calls visit(first cell, cells) for each run of strips that still lack an answer, a segment at
+  // most.
   template <class Visit>
   void for_open_runs(const Visit& visit) {
     for (int64_t begin = 0, end = 0; begin < strips_; begin = end = greater(end, begin + 1)) {
@@ -276,8 +263,12 @@ class ByteSelector {
       const Lookahead lookahead(source_, {row, cells_.col, cells_.size});
       for (int64_t i = 0; i < cells_.size; i += kSegment) {
         const Segment segment{row, cells_.col + i, lesser(kSegment, cells_.size - i)};
-        const TileView<C> tile{lookahead, i, windows_ + i / L::width, &lane(observed_, i),
-                               bytes_ + i / kStripCells * pitch_ + row, pitch_};
+        const TileView<C> tile{lookahead,
+                               i,
+                               windows_ + i / L::width,
+                               &lane(observed_, i),
+                               bytes_ + i / kStripCells * pitch_ + row,
+                               pitch_};
         if (plain && write_plain<C, C>(source_, segment, tile)) continue;
         if constexpr (sizeof(C) == sizeof(float)) {
           if (plain && write_plain<C, uint16_t>(source_, segment, tile)) continue;
@@ -333,9 +324,7 @@ class ByteSelector {
       hit->bytes &= hit->bytes - 1;
       hit += hit->bytes == 0;
     }
-    TICK(3);
     read_keys_at<C>(source_, entries_, total, keys_);
-    TICK(4);
     // From the last cell, because ranking may overwrite what follows its keys.
     for (int cell = kStripCells - 1; cell >= 0; --cell) {
       if (const int64_t size = ends[cell] - starts[cell]) {
@@ -405,9 +394,9 @@ class ByteSelector {
 
 void select_by_bytes(const SelectArgs& args, int threads) {
   // A tile's bytes should stay in cache, yet each row of it be long enough to stream from memory.
-  const int64_t kTileBytes = CPFAST_KNOB(TILE, 4 << 20);
+  constexpr int64_t kTileBytes = 10 << 20, kTileCells = 2048;
   const int64_t fitting = round_up(kTileBytes / args.source.rows + 1, kStripCells);
-  const Tiling tiling(args.source.cols, lesser(fitting, CPFAST_KNOB(WIDTH, 1024)), kStripCells, threads);
+  const Tiling tiling(args.source.cols, lesser(fitting, kTileCells), kStripCells, threads);
   visit_compute(args.source.compute, [&](auto zero) {
     parallel_for(tiling.count, threads, [&](int64_t begin, int64_t end, int) {
       ByteSelector<decltype(zero)> selector(args, tiling.width);

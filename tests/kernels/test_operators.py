@@ -173,7 +173,8 @@ def test_the_native_kernels_are_the_default():
     ran = []
     with backends.forced(ran=ran):
         median_of(torch.randn(20, 20))
+        median_of(torch.randn(50, 20))
         median_of(torch.randn(200, 20))
         median_of(torch.randn(20000, 1))
         median_of(torch.randn(20000, 16))
-    assert ran == ["network", "bisect", "bracket", "bracket"]
+    assert ran == ["network", "bisect", "bytes", "bracket", "bracket"]
