@@ -23,7 +23,7 @@ def _one_line_failures() -> Iterator[None]:
         click.echo("\nInterrupted. What was already saved is whole.", err=True)
         raise click.exceptions.Exit(INTERRUPTED) from None
     except click.ClickException as error:
-        error.message = as_text(error.message)
+        error.message = as_text(error.message)  # type: ignore[misc]
         raise
     except BrokenPipeError:
         raise  # click ends quietly when the reader of a pipe has gone.

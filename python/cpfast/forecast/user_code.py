@@ -68,7 +68,7 @@ def _held_by(value: Any) -> list[object]:
         return [member for name, member in members if name != "__init__"]
     if issubclass(kind, ModuleType | Tensor | np.generic):
         return []
-    held = _globals_of(value) if kind is FunctionType else [kind]
+    held: list[object] = _globals_of(value) if kind is FunctionType else [kind]
     with suppress(AttributeError, ValueError):  # There may be no `__dict__`, or an empty cell.
         held += [getattr(value, name) for name in _FIELDS.get(kind, ())]
         held += object.__getattribute__(value, "__dict__").values()

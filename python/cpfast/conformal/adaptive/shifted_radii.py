@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.samples.batch import Rows
 from cpfast.samples.strata import Strata
+
+_Ratios = TypeVar("_Ratios", float, Tensor)
 
 
 class WeightedRadii:
@@ -31,7 +33,7 @@ class WeightedRadii:
             )
         ratios, strata = samples.by_sample("ratio"), samples.by_sample("strata")
         self._exponent = TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
-        weights = self._as_integers(ratios)
+        weights = self._scaled(ratios).round().long()
         rows = {None: slice(None)} if strata is None else dict(strata.split(weights.device))
         # The new sample is counted by its own weight.
         rule = rank_rule(alpha / len(spec.kinds))._replace(extra=0)
@@ -49,35 +51,31 @@ class WeightedRadii:
         # Light new samples can have finite radii even from few samples, so only none is refused.
         why = spec.why_infinite
         check = partial(check_counts, alpha=Fraction(1, 2), why_infinite=why, checks=given.checks)
-        (self.lightest,) = cores_of(spec, [alpha], self._radii(0), given.checks, check)
+        radii = self._radii(0)
+        for side in radii.sides:
+            side.masked_fill_(radii.samples == 0, torch.nan)
+        (self.lightest,) = cores_of(spec, [alpha], radii, given.checks, check)
+        self._observed = self.lightest.samples > 0
 
     def at(self, ratio: float) -> BandCore:
-        weight = int(self._as_integers(torch.tensor(ratio, dtype=torch.float64, device="cpu")))
+        weight = round(min(self._scaled(ratio), TOO_HEAVY))
         # Where nothing was observed, the lightest band says whether that is NaN or +inf.
-        lightest, sides = self.lightest, self._radii(weight).sides
-        pairs = zip(sides, lightest.radii, strict=True)
-        return replace(
-            lightest, radii=[x.view(y.shape).where(lightest.samples > 0, y) for x, y in pairs]
-        )
+        pairs = zip(self._radii(weight).sides, self.lightest.radii, strict=True)
+        radii = [x.view(y.shape).where(self._observed, y) for x, y in pairs]
+        return replace(self.lightest, radii=radii)
 
     def _radii(self, weight: int) -> Radii:
         def of_stratum(sides: list[WeightedScores]) -> Radii:
-            radii = [x.radius(weight).masked_fill_(x.samples == 0, torch.nan)[None] for x in sides]
-            return Radii(radii, sides[0].samples)
+            return Radii([x.radius(weight)[None] for x in sides], sides[0].samples)
 
         strata = self._spec.strata
         tiles = [(tile, side_by_side(strata, own.map(of_stratum))) for tile, own in self._tiles]
         return tiles[0][1] if len(tiles) == 1 else join_tiles(self._spec, tiles)
 
-    def _as_integers(self, ratios: Tensor) -> Tensor:
+    def _scaled(self, ratios: _Ratios) -> _Ratios:
         """Scaling by a power of two rounds nothing. In two steps, it also overflows nothing."""
         half = self._exponent // 2
-        return (
-            (ratios * 2.0**half * 2.0 ** (self._exponent - half))
-            .round()
-            .clamp(max=TOO_HEAVY)
-            .long()
-        )
+        return ratios * 2.0**half * 2.0 ** (self._exponent - half)
 
 
 class ThinnedRadii:

@@ -63,15 +63,15 @@ def decode(
     formula_fields = {name for name in terms if variables[name].ndim > 1}
     dims = {str(dim) for variable in variables.values() for dim in variable.dims}
     coordinates = dims.union(*named.values()) - formula_fields
-    decoded = {}
+    prepared = {}
     for name, variable in variables.items():
         marked = _with_one_mark(f"{where}{name!r}", variable, name not in coordinates, netcdf)
-        decoded[name] = marked = marked.copy(deep=False)
+        prepared[name] = marked = marked.copy(deep=False)
         marked.attrs = {key: value for key, value in marked.attrs.items() if key not in named}
     decoded, _, _ = xarray.conventions.decode_cf_variables(
-        decoded, {}, decode_coords=False, decode_times=False, decode_timedelta=False
+        prepared, {}, decode_coords=False, decode_times=False, decode_timedelta=False
     )
-    return decoded, coordinates, formula_fields
+    return dict(decoded), coordinates, formula_fields
 
 
 def _names_in(attrs: Mapping[str, Any], key: str) -> list[str]:

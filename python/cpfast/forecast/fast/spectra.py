@@ -69,7 +69,7 @@ def _has_values(result: Tensor) -> bool:
         and result.is_cuda
         and result.dtype in (torch.float32, torch.float64)
         and not is_under_transform()
-        and not torch.jit.is_tracing()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined]
         and not torch.cuda.is_current_stream_capturing()
     )
 
