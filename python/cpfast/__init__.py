@@ -41,7 +41,7 @@ from cpfast.forecast import (
     train_snapshots,
     wrap,
 )
-from cpfast.kernels import info
+from cpfast.kernels.info import info
 from cpfast.metrics import (
     EnsembleMetrics,
     GaussianMetrics,

@@ -85,7 +85,7 @@ def test_a_band_from_python_with_a_fitted_scale_and_no_channel_axis(run, arrays)
         np.testing.assert_array_equal(upper[:, :, 0], band.interval(pred)[1])
     facts = run("evaluate band.h5 new.npz:pred new.npz:truth --axes sample,time,x,y")
     assert facts["coverage"] == band.evaluate(pred, truth).coverage
-    assert "band's field" in run(f"evaluate band.h5 {FILES}", code=1)
+    assert "calibrated with the field (3, 10, 7)" in run(f"evaluate band.h5 {FILES}", code=1)
 
 
 def test_too_few_samples_warn_once_and_the_json_stays_valid(run, arrays):

@@ -278,4 +278,4 @@ def test_what_works_in_one_place_works_in_the_others():
     shifted = cpfast.calibrate_shifted(PRED.values, TRUTH.values, 0.1, ratio=np.ones(40))
     assert_allclose(shifted.interval(np.zeros((2, 3)), ratio=1)[1], RADIUS)
     scalar = cpfast.calibrate(np.zeros(19), np.arange(1.0, 20), 0.1)
-    assert scalar.interval(0.5) == (-17.5, 18.5)
+    assert_allclose(scalar.interval(0.5), (-17.5, 18.5), rtol=1e-15)

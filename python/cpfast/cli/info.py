@@ -6,7 +6,7 @@ from typing import Any
 import click
 import torch
 
-from cpfast import kernels
+from cpfast.kernels.info import info as installation
 from cpfast.kernels.selfcheck import check_kernels
 
 
@@ -15,7 +15,7 @@ from cpfast.kernels.selfcheck import check_kernels
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def info(check: bool, as_json: bool) -> None:
     """Show what was built and what will run."""
-    facts = kernels.info()
+    facts = installation()
     if not as_json:
         click.echo("\n".join(_describe(facts)))
     mismatches = 0

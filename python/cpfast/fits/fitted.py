@@ -145,7 +145,7 @@ class FittedScale:
 def schema_of(fitted: FittedScale) -> Schema:
     """What the samples that it is used on must be like."""
     space, inputs = fitted._space, {"scaled": fitted._takes_scale, "history": bool(fitted._history)}
-    return Schema(space.field, space.labels, origin="the scale was fitted", **inputs)
+    return Schema(space.field, space.labels, origin="the fit was made", **inputs)
 
 
 def apply_fit(fitted: FittedScale, batch: Batch) -> Batch:

@@ -1,6 +1,5 @@
 """Arrays in, validated once, and sent to the CPU kernels, the CUDA kernels or plain PyTorch."""
 
-from cpfast.kernels.info import info
 from cpfast.kernels.inputs import Intervals, Rank, Reduction, ScoreKind, Source
 from cpfast.kernels.mesh_table import Meshes
 from cpfast.kernels.moments import Moments
@@ -27,7 +26,6 @@ __all__ = [
     "coverage",
     "ensemble_sums",
     "gaussian_sums",
-    "info",
     "keep_largest",
     "reduce_groups",
     "reduce_meshes",

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpfast import kernels, plots
+from cpfast import plots
 from cpfast.data import Trajectories
+from cpfast.kernels.info import info
 from cpfast.reports.page import Finding, Gallery, Picture, to_png
 from cpfast.storage.files import atomic_write
 from cpfast.study import report, scoring
@@ -82,7 +83,7 @@ def _describe(inputs: Inputs, device: torch.device, *, generated: bool) -> dict[
         "settings": {k: v for k, v in asdict(settings).items() if k not in unused},
         "seeds": settings.seeds,
         "versions": {"python": platform.python_version()} | {p: version(p) for p in PACKAGES},
-        "machine": {"device": str(device), **kernels.info()},
+        "machine": {"device": str(device), **info()},
         "data": {
             "source": inputs.source,
             "frame_shape": splits.frame_shape,

@@ -169,9 +169,9 @@ def test_a_band_and_a_calibrator_remember_their_members(tmp_path):
     with pytest.raises(ValueError, match=r"ensemble of 5.*ensemble of 4"):
         band.interval(Members(members[:, :4]))
     for use in (band.interval, lambda pred, **scale: band.std(pred=pred, **scale)):
-        with pytest.raises(TypeError, match=r"calibrated on Members.*it is a single array"):
+        with pytest.raises(TypeError, match=r"calibrated with Members.*pred is a single array"):
             use(mean, scale=std)
-    with pytest.raises(TypeError, match=r"calibrated on a single array.*it is Members"):
+    with pytest.raises(TypeError, match=r"calibrated with a single array.*pred is Members"):
         cpfast.calibrate(mean, truth, 0.2, scale=std).interval(Members(members))
     with edited(path) as file:
         file.attrs["members"] = 1

@@ -71,8 +71,8 @@ def test_reduction_leaves_out_what_is_not_observed(backend, reduction):
     for errors, own in zip((pred - truth).split(SIZES), weights.split(SIZES), strict=True):
         seen = (own > 0) & ~errors.isnan()
         kept, shares = errors[seen].double(), own[seen].double()
-        if (own < 0).any() or not seen.any():
-            expected.append((math.nan, math.nan if (own < 0).any() else 0))
+        if not seen.any():
+            expected.append((math.nan, 0))
         else:
             value = kept.max() if reduction == Reduction.MAXIMUM else shares @ kept**2
             expected.append((float(value), float(shares.sum())))

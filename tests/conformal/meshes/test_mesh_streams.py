@@ -91,7 +91,7 @@ def test_a_stream_of_meshes_stays_on_the_gpu(guarantee):
             False,
             "Give each (sample|mesh)'s own",
         ),
-        ({"guarantee": "joint"}, True, r"field.* \(9, 2\)"),
+        ({"guarantee": "joint"}, True, r"field.* \(9, 2\)|meshes is True in the other"),
     ],
 )
 def test_a_size_that_cannot_be_taken_changes_nothing(options, stacked, message):

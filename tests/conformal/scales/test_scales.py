@@ -276,10 +276,10 @@ def test_plain_samples_may_recur():
         (lambda p, t: cpfast.fit_scale(p, t, periodic=1), "periodic names axes"),
         (lambda p, t: cpfast.calibrate(p, t, fit_scale=p), "an array goes in scale="),
         (lambda p, t: cpfast.calibrate(p[:2], t[:2], fit_scale="lead"), "at least 3"),
-        (lambda p, t: cpfast.calibrate(p, t, fit_scale=fit("std")), "needs one as scale="),
+        (lambda p, t: cpfast.calibrate(p, t, fit_scale=fit("std")), "needs scale= too"),
         (lambda p, t: cpfast.calibrate(p, t, fit_scale="lead").std(), "needs pred="),
-        (lambda p, t: fit("lead")(p, scale=p * p), "without a std"),
-        (lambda p, t: fit("lead")(p[:, :2]), "fitted to the field"),
+        (lambda p, t: fit("lead")(p, scale=p * p), "made without a scale"),
+        (lambda p, t: fit("lead")(p[:, :2]), "made with the field"),
     ],
 )
 def test_bad_input(call, message):

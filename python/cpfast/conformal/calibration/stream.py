@@ -209,16 +209,13 @@ def _settings_of(state: RadiusState, *, with_field: bool = True) -> dict[str, An
     settings = {"precision": _name_of(state.like.dtype), **_flags(schema)}
     if not with_field:
         return settings
-    return (
-        {"field": [*schema.field]}
-        | settings
-        | {
-            "the labelling": labels_fingerprint(schema.labels),
-            "over": [*guarantee.over],
-            "weights": fingerprint(guarantee.weights),
-            _MASK: fingerprint(guarantee.mask),
-        }
-    )
+    return settings | {
+        "field": [*schema.field],
+        "the labelling": labels_fingerprint(schema.labels),
+        "over": [*guarantee.over],
+        "weights": fingerprint(guarantee.weights),
+        _MASK: fingerprint(guarantee.mask),
+    }
 
 
 def _flags(schema: Schema) -> dict[str, Any]:
