@@ -47,7 +47,7 @@ benchmark: $(PACKAGE) $(VENV)/.dependencies
 # $(1) is the build folder, and $(2) has CMake's options.
 define build_native_check
 	cmake -S . -B $(1) -G Ninja -DCPFAST_NATIVE_CHECK=ON -DCPFAST_WERROR=ON --log-level=WARNING $(2)
-	cmake --build $(1) -- --quiet
+	MAKEFLAGS= cmake --build $(1) -- --quiet
 endef
 
 check-sanitizers: $(VENV)/.dependencies

@@ -91,8 +91,8 @@ int64_t add_plain(const C* truth, const C* pred, int64_t size, Partial<C>& parti
   Key<L> largest{};
   Sum squares = partial.squares;
   for (int64_t start = 0; start < whole; start += kLine) {
-    prefetch_along(truth + start);
-    prefetch_along(pred + start);
+    __builtin_prefetch(truth + start + 8 * kLine);
+    __builtin_prefetch(pred + start + 8 * kLine);
 #pragma GCC unroll 4
     for (int offset = 0; offset < kLine; offset += L::width) {
       const Real<L> error = load(pred + start + offset) - load(truth + start + offset);

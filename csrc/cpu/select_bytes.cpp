@@ -164,7 +164,7 @@ Bins<C> find_bins(const Bytes* bytes, int64_t rows, const Key<Simd<C>>* ranks) {
   fill(through, kParts, Key<L>{} + static_cast<KeyOf<C>>(rows));
   Words found{};
   for (int bit = 7; bit >= 0; --bit) {
-    const Bytes trial = bit_cast<Bytes>(bit_cast<Counts>(found) | uint8_t(1 << bit)) ^ INT8_MIN;
+    const Bytes trial = bit_cast<Bytes>(bit_cast<Counts>(found) | (Counts{} + 1) << bit) ^ INT8_MIN;
     Words sums[kParts] = {};
     for (int64_t first = 0; first < rows; first += kCountedAtOnce) {
       Counts counts[kBatchRows] = {};
