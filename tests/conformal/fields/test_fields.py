@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -308,3 +309,14 @@ def test_a_variable_without_samples_is_not_calibrated_on_its_cells(samples):
     truth["height"] = truth.u.T
     bands = cpfast.calibrate(0 * truth, truth, 0.1, sample_dim=samples)
     assert bands["height"].radius.values.tolist() == [18] * 30
+
+
+def test_stored_fields_share_only_the_attributes_that_are_equal(tmp_path):
+    errors = np.arange(1.0, 20)[:, None]
+    truth = {"u": errors * [1, 2], "p": errors * [1, 2, 3], "v": errors * [3, 4]}
+    bands = cpfast.calibrate({key: 0 * x for key, x in truth.items()}, truth, 0.1)
+    bands.save(tmp_path / "bands.h5")
+    radii = {key: x.tolist() for key, x in cpfast.Band.load(tmp_path / "bands.h5").radius.items()}
+    assert radii == {"u": [18, 36], "p": [18, 36, 54], "v": [54, 72]}
+    with h5py.File(tmp_path / "bands.h5") as file:
+        assert [bool(file[f"field_{place}"].attrs.keys()) for place in range(3)] == [1, 1, 0]

@@ -47,7 +47,9 @@ def write_bands(
     with create_file(path, "band", overwrite=overwrite) as file:
         if cores.is_split:
             file.attrs["together"] = together
-        cores.map(write_band, create_groups(file, cores))
+        first = _attributes(next(iter(cores.values())))
+        for place, (key, group) in enumerate(create_groups(file, cores).items()):
+            write_band(cores[key], group, first if place else None)
 
 
 def read_bands(
@@ -57,7 +59,8 @@ def read_bands(
     device = check_load(device, score)
     with open_file(path, "band", verify=verify) as file:
         groups = read_groups(file)
-        cores = groups.map(lambda group, own: read_band(group, device, own), by_key(groups, score))
+        first, scores = dict(next(iter(groups.values())).attrs), by_key(groups, score)
+        cores = groups.map(lambda group, own: read_band(group, device, own, first), scores)
         if together := cores.is_split and read_flag(file, "together"):
             check_same_groups({key: core.guarantee for key, core in cores.items()})
         return cores, together
@@ -94,14 +97,14 @@ def by_key(groups: Mapping[Any, h5py.Group], score: Any) -> Mapping[Any, Any]:
     )
 
 
-def write_band(core: BandCore, file: h5py.Group) -> None:
+def _attributes(core: BandCore) -> dict[str, Any]:
     spec, guarantee, schema = core.spec, core.guarantee, core.spec.schema
     attributes = {
         "alpha": str(core.alpha),
         "guarantee": guarantee.name,
         "tails": guarantee.tails,
-        "field_shape": np.array(guarantee.field, dtype=np.int64),
-        "over": np.array(guarantee.over, dtype=np.int64),
+        "field_shape": (*guarantee.field,),
+        "over": (*guarantee.over,),
         "fraction": guarantee.fraction and str(guarantee.fraction),
         "confidence": guarantee.confidence and str(guarantee.confidence),
         "members": schema.members or None,
@@ -110,7 +113,15 @@ def write_band(core: BandCore, file: h5py.Group) -> None:
         **{name: getattr(schema, name) for name in _FLAGS},
         **({"meshes": True, "own_weights": schema.own_weights} if schema.meshes else {}),
     }
-    file.attrs.update({name: value for name, value in attributes.items() if value is not None})
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
+def write_band(core: BandCore, file: h5py.Group, first: dict[str, Any] | None = None) -> None:
+    """Attributes take HDF5 longer than small arrays do, so the first field's are not repeated."""
+    spec, guarantee = core.spec, core.guarantee
+    if (attributes := _attributes(core)) != first:
+        for name, value in attributes.items():
+            file.attrs[name] = np.array(value, np.int64) if isinstance(value, tuple) else value
     arrays = {"samples": core.samples, "mask": guarantee.mask, "weights": guarantee.weights}
     for name, tensor in arrays.items():
         if tensor is not None:
@@ -120,12 +131,14 @@ def write_band(core: BandCore, file: h5py.Group) -> None:
         write_tensor(file, "score_probe", probe)
     if spec.strata is not None:
         file["strata"] = json.dumps(spec.strata)
-    write_labels(file, schema.labels)
+    write_labels(file, spec.schema.labels)
     write_fitted_scale(file, spec.fitted)
 
 
-def read_band(file: h5py.Group, device: torch.device | str, score: ScoreOption) -> BandCore:
-    attrs = dict(file.attrs)
+def read_band(
+    file: h5py.Group, device: torch.device | str, score: ScoreOption, first: Mapping[str, Any] = {}
+) -> BandCore:
+    attrs = dict(file.attrs if len(file.attrs) else first)
     spec = _read_spec(file, attrs, score)
     radii = read_tensor(file, "radius", (len(spec.kinds), *spec.radius_shape), "f").to(device)
     samples = read_tensor(file, "samples", (1, *spec.radius_shape), "i")[0].to(device)
