@@ -142,8 +142,9 @@ def gather(
         return Samples(
             schema, Form(first), Batch(first.shape, first.device, observed, first.detach())
         )
-    refuse_fields(names.get("pred", "pred"), first)
     by_sample = {key: arrays.pop(key) for key in BY_SAMPLE if key in arrays}
+    for key, array in arrays.items():
+        refuse_fields(names.get(key, key), array)
     waiting = checks or ValueChecks()
     call = Call(arrays, names, ensemble, keep_members, expect, sample_dim, single, parts, waiting)
     if meshes or call.are_meshes():

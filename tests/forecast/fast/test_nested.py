@@ -95,6 +95,13 @@ def adds_a_hook(self, x):
     return y
 
 
+def trains_itself(self, x):
+    with torch.enable_grad():
+        self.fno(x).square().sum().backward()
+    torch.optim.Adam(self.fno.lifting.parameters(), 0.1, fused=True).step()
+    return self.fno(x)
+
+
 def writes_through_data(self, x):
     self.fno.lifting.fcs[0].weight.data.mul_(1.5)
     return self.fno(x)
@@ -112,6 +119,7 @@ def writes_through_data(self, x):
             (each, "changed")
             for each in (scales_a_weight, replaces_a_weight, drops_modes, adds_a_hook)
         ),
+        (trains_itself, "took gradients"),
         (writes_through_data, "captured 2 of 2"),
     ],
 )

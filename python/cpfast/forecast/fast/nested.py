@@ -124,6 +124,8 @@ class _Planned:
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         x: Any = args[0] if args else kwargs.get("x")
         others = [*args[1:], *(value for name, value in kwargs.items() if name != "x")]
+        if torch.is_grad_enabled():  # A fused optimiser's step leaves the versions as they were.
+            self._stamps = []
         if all(value is None for value in others) and self._fits(x):
             try:
                 return self._fastest(x)
@@ -160,7 +162,7 @@ class _Planned:
 
     def _plan_for(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         if _stamps_of(_parts_of(self._model)) != self._stamps:
-            raise UnplannedError("the model changed its operator during the call")
+            raise UnplannedError("the model changed its operator during the call, or took gradients")
         if x.shape[1:] not in self._plans:
             masks, row = self._stepper.masks or Masks(), x[:1, None]
             stock = replace(self._stepper, model=with_layers(self._model))
