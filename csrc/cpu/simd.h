@@ -177,7 +177,7 @@ CPFAST_INLINE Vector<double> fused(Vector<double> a, Vector<double> b, Vector<do
 // NaN becomes `low`. Given constant limits, GCC would compare and blend.
 template <class V>
 CPFAST_INLINE V clamped(V x, V low, V high) {
-#if defined(__x86_64__)
+#if defined(__AVX2__) || (defined(__x86_64__) && CPFAST_VECTOR_BYTES == 16)
   asm("" : "+v"(low), "+v"(high));
 #endif
   return lesser(greater(x, low), high);

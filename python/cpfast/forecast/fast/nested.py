@@ -162,7 +162,9 @@ class _Planned:
 
     def _plan_for(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         if _stamps_of(_parts_of(self._model)) != self._stamps:
-            raise UnplannedError("the model changed its operator during the call, or took gradients")
+            raise UnplannedError(
+                "the model changed its operator during the call, or took gradients"
+            )
         if x.shape[1:] not in self._plans:
             masks, row = self._stepper.masks or Masks(), x[:1, None]
             stock = replace(self._stepper, model=with_layers(self._model))
