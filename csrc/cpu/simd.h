@@ -147,7 +147,9 @@ CPFAST_INLINE uint64_t equal_bits(Vector<int8_t> a, Vector<int8_t> b) {
   // Each byte keeps a bit of its own, and the product adds all eight up in the top byte.
   const auto words = bit_cast<Vector<uint64_t>>(a == b) & 0x8040201008040201;
   constexpr uint64_t kOnes = 0x0101010101010101;
-  return words[0] * kOnes >> 56 | words[1] * kOnes >> 56 << 8;
+  uint64_t bits = 0;
+  for (int i = 0; i < kVectorBytes / 8; ++i) bits |= words[i] * kOnes >> 56 << 8 * i;
+  return bits;
 #endif
 }
 
