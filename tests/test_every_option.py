@@ -289,7 +289,9 @@ def saved_state(case):
 
 def command(line, case, names):
     """Run a command with these of the case's keywords. A failure is a `ValueError`."""
-    arguments = [*line.split(), "--axes", "sample,time,channel,x,y"]
+    arguments = line.split()
+    if "--axes" not in case.option.flags:
+        arguments += ["--axes", "sample,time,channel,x,y"]
     for name in names:
         value = case.keywords[name]
         if isinstance(value, partial):

@@ -24,12 +24,12 @@ def test_memory_is_shared():
 
 def test_negative_strides():
     values = np.arange(6.0)[::-1]
-    assert as_tensor(Foreign(values), "pred", "test").tolist() == [5, 4, 3, 2, 1, 0]
+    assert as_tensor(Foreign(values), "pred").tolist() == [5, 4, 3, 2, 1, 0]
 
 
 def test_bfloat16_which_numpy_lacks():
     values = torch.tensor([1.5, -2], dtype=torch.bfloat16)
-    assert as_tensor(Foreign(values), "pred", "test").equal(values)
+    assert as_tensor(Foreign(values), "pred").equal(values)
     assert cpfast.Transform.identity(ndim=1)(Foreign(values[None])).tolist() == [[1.5, -2]]
 
 

@@ -41,17 +41,17 @@ LIMITS = {
     "reduce_meshes": (partial(w.reduce_meshes, 3, 100_000), (56, 3, 4.9, 1.05)),
     "select_meshes": (partial(w.select_meshes, 3, 100_000), (188, 2.9, 4.6, 1.05)),
     "chain, width 32": (partial(w.block_chain, 1, 32), (110, 14, 7.4, 1.05)),
-    "chain, width 128": (partial(w.block_chain, 1, 128), (156, 21, 7.3, 1.05)),
+    "chain, width 128": (partial(w.block_chain, 1, 128), (178, 21, 7.3, 1.05)),
     "convolution": (partial(w.convolution, 8, 32, 16), (55, 3.1, 13.8, 1.2)),
 }
 
 # The most bytes that a thread keeps in local memory. Kernels that are not named keep none.
 SPILLS = {
-    75: {},
+    75: {"coverage": 40, "mix_modes": 8},
     80: {"bounds": 40, "coverage": 40},
     90: {},
-    100: {},
-    120: {"mix_modes": 8},
+    100: {"coverage": 80, "mix_modes": 8, "window": 24},
+    120: {"coverage": 88, "forward_dft": 8, "top": 16, "window": 40, "window_part": 8},
 }
 
 

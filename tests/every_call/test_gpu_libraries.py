@@ -59,14 +59,14 @@ def test_the_stand_in_sees_a_kernel_that_is_not_waited_for(stand_in):
 
 
 def test_the_wait_comes_when_the_last_view_goes(stand_in):
-    view = as_tensor(CupyArray(PRED), "pred", "test")[1:]
+    view = as_tensor(CupyArray(PRED), "pred")[1:]
     assert (view.data_ptr(), stand_in.syncs) == (PRED[1:].ctypes.data, [])
     del view
     assert stand_in.syncs == ["synchronize"]
 
 
 def test_managed_memory_is_read_in_place_once_it_is_written(stand_in):
-    tensor = as_tensor(FORMS["managed"](PRED), "pred", "test")
+    tensor = as_tensor(FORMS["managed"](PRED), "pred")
     assert (tensor.data_ptr(), stand_in.syncs) == (PRED.ctypes.data, ["synchronize"])
 
 
@@ -110,4 +110,4 @@ def test_a_memory_limit(kind):
 def test_lists_that_form_no_array_are_refused():
     one, two = torch.ones(1), torch.ones(2)
     with pytest.raises(TypeError, match=r"pred has entries of shapes \(1, 1\) and \(1, 2\)"):
-        as_tensor([[one], [two]], "pred", "test")
+        as_tensor([[one], [two]], "pred")

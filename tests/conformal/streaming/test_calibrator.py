@@ -130,8 +130,8 @@ def test_a_refused_batch_or_merge_loses_nothing():
         "20 samples and 11 more": lambda: calibrator.update(pred[19:], truth[19:]),
         r"field.* \(3, 4\).*\(4, 3\)": lambda: calibrator.update(*errors(2, 3, 4)),
         "precision is float64": lambda: calibrator.update(rest[0].astype(float), rest[1]),
-        "scaled is True": lambda: calibrator.update(*rest, scale=2.0),
-        "quantiles is True": lambda: calibrator.update(Quantiles(rest[0], rest[0]), rest[1]),
+        "came without a scale": lambda: calibrator.update(*rest, scale=2.0),
+        "pred is Quantiles": lambda: calibrator.update(Quantiles(rest[0], rest[0]), rest[1]),
         "mask without a sample axis": lambda: calibrator.update(*rest, mask=np.eye(4, 3)),
         "alpha is 1/5": lambda: calibrator.merge(other(0.2)),
         "max_samples is 40": lambda: calibrator.merge(other(max_samples=40)),
@@ -141,7 +141,7 @@ def test_a_refused_batch_or_merge_loses_nothing():
         "count twice": lambda: calibrator.merge(calibrator),
     }
     for message, refused in refusals.items():
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             refused()
     assert_same(calibrator.update(*rest).band(), calibrate(pred, truth, 0.1))
     assert_same(early, calibrate(pred[:20], truth[:20], 0.1))
