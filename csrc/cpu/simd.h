@@ -214,16 +214,12 @@ CPFAST_INLINE Vector<float> load_bfloat16(const uint16_t* from) {
   const auto halves = load<kVectorBytes / 2>(from);
 #if defined(__AVX512F__) && CPFAST_VECTOR_BYTES == 64
   const auto words = _mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(halves));
-  return bit_cast<Vector<float>>(bit_cast<Vector<uint32_t>>(words) << 16);
 #elif defined(__AVX2__) && CPFAST_VECTOR_BYTES == 32
-  // The load makes the broadcast, so this is one operation in place of two. A place of -1 gives 0.
-  constexpr Vector<uint32_t> kPlaces =
-      0x0100ffff + 0x02020000 * Vector<uint32_t>{0, 1, 2, 3, 4, 5, 6, 7};
-  const __m256i twice = _mm256_broadcastsi128_si256(bit_cast<__m128i>(halves));
-  return bit_cast<Vector<float>>(_mm256_shuffle_epi8(twice, bit_cast<__m256i>(kPlaces)));
+  const auto words = _mm256_cvtepu16_epi32(bit_cast<__m128i>(halves));
 #else
-  return bit_cast<Vector<float>>(__builtin_convertvector(halves, Vector<uint32_t>) << 16);
+  const auto words = __builtin_convertvector(halves, Vector<uint32_t>);
 #endif
+  return bit_cast<Vector<float>>(bit_cast<Vector<uint32_t>>(words) << 16);
 }
 
 // Calls visit(float{}) or visit(double{}).
