@@ -1,5 +1,6 @@
 """Dates and durations that are stored as numbers with units."""
 
+import datetime
 import warnings
 from typing import Any
 
@@ -72,6 +73,34 @@ def with_dates(coordinate: Coordinate) -> Coordinate:
     values: NDArray[Any] = np.full(present.shape, None, dates.dtype)
     values[present] = dates
     return Coordinate(coordinate.dims, values, dict(decoded.attrs))
+
+
+def in_years(coordinate: Coordinate) -> NDArray[np.float64] | None:
+    """Dates as mean years of their calendar since 1970, or None if they are not dates."""
+    try:
+        values = np.asarray(with_dates(coordinate).values)
+    except ImportError:
+        return None
+    first = values.flat[0]
+    if calendar := getattr(first, "calendar", None):
+        start, end = (type(first)(year, 1, 1, calendar=calendar) for year in (1970, 2370))
+        return np.array(
+            [400 * ((day - start) / (end - start)) if day else np.nan for day in values]
+        )
+    if isinstance(first, datetime.date):  # Such as pandas' times with a zone.
+        values = np.array([_in_utc(day) for day in values], "M8[us]")
+    elif hasattr(first, "start_time"):  # pandas' periods.
+        values = np.array([period.start_time for period in values], "M8[us]")
+    if values.dtype.kind != "M":
+        return None
+    return (values.astype("M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "Y").astype(
+        "m8[s]"
+    )
+
+
+def _in_utc(day: Any) -> Any:
+    zoned = getattr(day, "tzinfo", None) is not None
+    return day.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else day
 
 
 def with_durations(coordinate: Coordinate) -> Coordinate:

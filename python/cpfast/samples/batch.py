@@ -42,6 +42,14 @@ class Batch:
     """[n, *field, m], for those who need more than their mean and their spread."""
     history: Tensor | None = None
     strata: Strata | None = None
+    clusters: Tensor | None = None
+    """int64 [n] on the CPU: a key for each label of `clusters=`, the same in every batch."""
+    names: Tensor | None = None
+    """Such keys for the samples' own labels. Those that recur are clusters too."""
+    dates: Tensor | None = None
+    """float64 [n] on the CPU: when each sample is, in years or in a simulation's own unit."""
+    season: Tensor | None = None
+    """The time of year, from 0 to 1, if the dates have a calendar."""
     ratio: Tensor | None = None
     features: Tensor | None = None
     meshes: bool = False

@@ -3,17 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import as_tensor
 from cpfast.samples.forms import Form
+from cpfast.samples.identities import keys
 from cpfast.samples.strata import Strata, labels_named
 
 
-def _strata(given: Any, count: int, form: Form) -> Strata:
+def _labels(given: Any, count: int, form: Form, name: str = "strata") -> Strata:
     if isinstance(given, str) and form.samples is not None:
         given = labels_named(given, form.samples) or given
-    return Strata.check(given, count)
+    return Strata.check(given, count, name)
+
+
+def _clusters(given: Any, count: int, form: Form) -> Tensor:
+    found = _labels(given, count, form, "clusters")
+    if isinstance(given, str) and found.labels == (given,) and count > 1:
+        raise ValueError(
+            f"clusters is {given!r}, which is no coordinate of the samples. Give a label for each "
+            f"sample, as in [{given!r}] * len(pred) if they are all of one cluster."
+        )
+    return torch.from_numpy(keys(found.labels)[found.codes])
 
 
 def as_ratios(given: Any, count: int, form: Form) -> Tensor:
@@ -46,7 +58,8 @@ def _features(given: Any, count: int, form: Form) -> Tensor:
 
 
 BY_SAMPLE: dict[str, Callable[[Any, int, Form], Any]] = {
-    "strata": _strata,
+    "strata": _labels,
+    "clusters": _clusters,
     "ratio": as_ratios,
     "features": _features,
 }

@@ -16,6 +16,7 @@ from cpfast.samples.by_sample import BY_SAMPLE
 from cpfast.samples.call import Call
 from cpfast.samples.forms import Form, LabelledForm
 from cpfast.samples.grids import broadcast
+from cpfast.samples.identities import identities
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Piece, Stored, Tile
@@ -164,7 +165,7 @@ def gather(
         expect.check_field(names.get("pred", "pred"), schema)
     _check_climatology(arrays, expect, form)
     rows = {k: BY_SAMPLE[k](form.in_sample_order(k, x), count, form) for k, x in by_sample.items()}
-    if rows:
+    if rows := rows | identities(form.samples):
         source = replace(source, **({"by_sample": rows} if isinstance(source, Stored) else rows))
     if checks is None:
         waiting.read()

@@ -37,19 +37,19 @@ class Strata:
     """For each sample, the position of its label."""
 
     @classmethod
-    def check(cls, given: Any, count: int) -> "Strata":
-        """For `count` samples, in their order."""
+    def check(cls, given: Any, count: int, name: str = "strata") -> "Strata":
+        """For `count` samples, in their order. `name` is the argument's."""
         if isinstance(given, Strata):
             return given
         values = _as_array(given)
         if not values.ndim and values.dtype.kind == "O" and _is_no_label(values[()]):
             raise TypeError(
-                f"strata is a {type(given).__name__}. It must be a list or an array, with "
+                f"{name} is a {type(given).__name__}. It must be a list or an array, with "
                 "a label for each sample in their order."
             )
         if values.shape not in ((), (count,)):
             raise ValueError(
-                f"strata has shape {values.shape}, and there are {count} samples. Give a "
+                f"{name} has shape {values.shape}, and there are {count} samples. Give a "
                 "label for each sample, or one label for them all."
             )
         values = values.reshape(-1)
@@ -57,7 +57,7 @@ class Strata:
             distinct, places = values, np.arange(len(values))
         else:
             distinct, places = np.unique(values, return_inverse=True)
-        named = [as_label(label) for label in distinct]
+        named = [as_label(label, name) for label in distinct]
         labels = in_order(named)
         code = {label: i for i, label in enumerate(labels)}
         codes = np.array([code[label] for label in named], np.intp)[places]
@@ -84,18 +84,23 @@ class Strata:
                 yield self.labels[self.codes[first]], to_device(torch.from_numpy(rows), device)
 
 
-def labels_named(name: str, samples: Labels) -> list[Any] | None:
-    """The values of the samples' coordinate of this name, or their "season" or "month", if any.
+def along_samples(samples: Labels) -> dict[str, Coordinate]:
+    """The coordinates with a value for each sample.
 
     The `samples` of a single field have no dimension, and their coordinates are scalars.
     """
-    coords = {
+    return {
         key: coordinate
         if coordinate.dims
         else coordinate._replace(dims=(key,), values=np.reshape(coordinate.values, 1))
         for key, coordinate in samples.coords.items()
         if coordinate.dims == samples.dims
     }
+
+
+def labels_named(name: str, samples: Labels) -> list[Any] | None:
+    """The values of the samples' coordinate of this name, or their "season" or "month", if any."""
+    coords = along_samples(samples)
     if name in coords:
         return [*with_dates(coords[name]).plain()]
     owner, _, part = name.rpartition(".")
@@ -104,7 +109,7 @@ def labels_named(name: str, samples: Labels) -> list[Any] | None:
         months = _months(name, coords.get(owner or next(iter(starts), "")))
         return months if part == "month" else [_SEASONS[month % 12 // 3] for month in months]
     if owner in coords and part in _OTHER_PARTS_OF_DATES:
-        raise ValueError(f"strata is {name!r}. Pass the labels, as pred[{name!r}].")
+        raise ValueError(f"{name!r} is no coordinate. Pass the labels, as pred[{name!r}].")
     return None
 
 
@@ -131,7 +136,7 @@ def check_batch_label(name: str, strata: Strata, samples: Labels | None) -> None
         )
 
 
-def as_label(value: object) -> Label:
+def as_label(value: object, name: str = "strata") -> Label:
     """Text or a Python number. Anything else, such as a pandas `Interval`, goes by its text."""
     if type(value) in (str, int):
         return value  # type: ignore[return-value]
@@ -151,7 +156,7 @@ def as_label(value: object) -> Label:
     missing = not isinstance(value, str | bytes) and label in ("None", "NaT", "<NA>")
     if missing or (isinstance(label, float) and math.isnan(label)):
         raise ValueError(
-            f"strata has the missing label {label}. Give those samples a label of their "
+            f"{name} has the missing label {label}. Give those samples a label of their "
             "own, or leave them out."
         )
     return label

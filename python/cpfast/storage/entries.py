@@ -14,7 +14,7 @@ from cpfast.arguments import as_share
 from cpfast.labels.labels import Labels
 from cpfast.storage.files import PathLike, create_stored, open_stored
 
-VERSION = 3
+VERSION = 4
 
 
 def create_file(path: PathLike, kind: str, *, overwrite: bool) -> AbstractContextManager[h5py.File]:
