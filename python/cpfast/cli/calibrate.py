@@ -12,6 +12,7 @@ from cpfast.cli.parsing import Number, one_of
 from cpfast.cli.reporting import report
 from cpfast.conformal.bands.band import core_of
 from cpfast.conformal.guarantees import GUARANTEES
+from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.tails import Tails
 from cpfast.scoring.names import BUILT_IN
 from cpfast.workflows.from_files import calibrate_files
@@ -42,6 +43,13 @@ def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> 
 )
 @click.option("--fraction", type=Number(), help="The share of a group for --guarantee fraction.")
 @click.option("--tails", type=one_of(get_args(Tails)), default="symmetric", show_default=True)
+@click.option(
+    "--gaps",
+    type=one_of(get_args(GapRule)),
+    default="whole",
+    show_default=True,
+    help="Which samples count for a group: those with all its truths, or any.",
+)
 @click.option(
     "--score",
     metavar="|".join(BUILT_IN),

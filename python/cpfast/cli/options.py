@@ -102,6 +102,11 @@ truth_options = together(
         metavar="FIRST LAST",
         help="With --valid-time, take the record's mean over these times off it.",
     ),
+    click.option(
+        "--clusters",
+        metavar="FILE",
+        help="As --strata: labels of samples that depend on each other.",
+    ),
     click.option("--mask", metavar="FILE", help="An array that is true where a cell counts."),
 )
 

@@ -1,46 +1,65 @@
-"""The scale of members that coincide, for a band with no fit to put a floor under their std.
+"""The scale of an ensemble: its spread, and a floor where its members coincide.
 
-No rule that reads one cell's members alone can be free of units, since members that are all 0 have
-none. A floor from the calibration samples would void the guarantee, unless they are set aside.
+Members that are all 0 have no units, so the floor comes from the calibration forecasts. It is a
+cell's spreads summed over the n samples, divided by n + 1. Where a new sample needs the floor, its
+own spread is 0, so that is the mean over all n + 1 samples, which treats them alike. Elsewhere
+that mean is larger, so the floor can only have widened the band.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from cpfast.arrays.devices import ValueChecks
-from cpfast.errors import warn
+from cpfast.samples.batch import Batch
+from cpfast.samples.moments import centre_and_scale
+from cpfast.scoring import Scorer
 
-_FAR = 100
-
-
-def one_where_zero(std: Tensor) -> None:
-    """In place. With a scale of 0, any error would score +inf."""
-    std += std == 0
+_DROPPED_BITS = 32  # Of a float64 sum, so that the order of the samples does not show.
 
 
-def warn_of_coinciding(
-    std: Tensor,
-    mask: Tensor | None,
-    over: Sequence[int],
-    checks: ValueChecks | None = None,
-) -> None:
-    """Warn if 1 is far from the std [n, *field] beside the places where it is 0."""
-    if std.is_cpu and std.amin() > 0:
-        return
-    axes, spread = (0, *over), std.nan_to_num(0.0, 0.0)
-    usual = spread.sum(axes) / spread.count_nonzero(axes)
-    coincide = std == 0 if mask is None else (std == 0) & mask
-    far = coincide.any(axes) & ((usual > _FAR) | (usual < 1 / _FAR))
+def with_spread(batch: Batch, scorer: Scorer | None) -> Batch:
+    """Any members as their mean, and their root-mean-square score against it."""
+    if batch.members is None or scorer is None:
+        return batch
+    centre, std = centre_and_scale(batch.members.movedim(-1, 0))
+    squares, count = torch.zeros_like(std), torch.zeros_like(std)
+    for member in batch.members.unbind(-1):
+        score = scorer.errors(centre, member)
+        count += score.isfinite()
+        squares += score.nan_to_num_(0.0, 0.0).square_()
+    spread = squares.div_(count.sub_(1).clamp_(min=1)).sqrt_()
+    return replace(batch, pred=centre, scale=spread.where(std > 0, std), members=None)
 
-    def tell() -> None:
-        warn(
-            f"the members coincide in places, where the scale is 1 in the data's units. "
-            f"That is over {_FAR} times more or less than their std elsewhere, so the band is "
-            "valid but needlessly wide. Use fit_scale='std', which does not depend on the units."
-        )
 
-    waiting = checks or ValueChecks()
-    waiting.add(far.any(), tell)
-    if checks is None:
-        waiting.read()
+def floored(spread: Tensor, floor: Tensor | None) -> Tensor:
+    """A floor of 0 marks cells that never had a spread, whose radius is in the data's units."""
+    if floor is None:
+        return spread + (spread == 0)
+    floor = floor.to(spread)
+    return torch.where(floor == 0, spread * 0 + 1, spread.where(spread != 0, floor))
+
+
+def summed_spreads(batch: Batch) -> Tensor:
+    """[*field], as float64. Failed forecasts add nothing."""
+    pieces = (batch.scale[rows].nan_to_num(0.0, 0.0) for rows in batch.pieces(times=8))
+    return torch.stack([piece.sum(0, dtype=torch.float64) for piece in pieces]).sum(0)
+
+
+def needing_floor(batch: Batch, scorer: Scorer | None) -> Tensor:
+    """[n]: the samples with a score that depends on the floor."""
+    needs = batch.scale == 0
+    if needs.is_cpu and not needs.any():
+        return needs.new_zeros(len(needs))
+    needs &= ~batch.truth.isnan() if scorer else (batch.truth - batch.pred).abs() > 0
+    return (needs if batch.mask is None else needs & batch.mask).view(len(needs), -1).any(1)
+
+
+def floor_of(spreads: Tensor, count: int, mask: Tensor | None, over: Sequence[int]) -> Tensor:
+    """A cell that never had a spread takes the mean floor of its group."""
+    floor = (spreads if mask is None else spreads * mask.to(spreads.device)) / (count + 1)
+    if axes := [axis - 1 for axis in over]:
+        cells = (floor > 0).sum(axes, keepdim=True).clamp(min=1)
+        floor = floor.where(floor > 0, floor.sum(axes, keepdim=True) / cells)
+    return (floor.view(torch.int64) >> _DROPPED_BITS << _DROPPED_BITS).view(torch.float64)

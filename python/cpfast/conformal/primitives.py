@@ -1,6 +1,7 @@
 """The steps of conformal prediction, for use on their own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from cpfast import kernels
 from cpfast.arguments import Share, as_alphas, as_count
 from cpfast.arrays.convert import Data, Result
-from cpfast.conformal.coinciding import one_where_zero
+from cpfast.conformal.coinciding import floor_of, floored, summed_spreads, with_spread
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.conformal.tails import scores_for
 from cpfast.conformal.tally import count_within
@@ -50,10 +51,12 @@ def scores(
         >>> cpfast.scores(np.array([1.0, 1.0, np.nan]), np.array([3.0, np.nan, 0.0]))
         array([ 2., nan, inf])
     """
-    samples, scorer = gather(pred, truth, scale=scale), as_scorer(score)
-    batch, quantiles = samples.whole(), bool(samples.schema.quantiles)
+    scorer = as_scorer(score)
+    samples = gather(pred, truth, scale=scale, keep_members=scorer is not None)
+    batch, quantiles = with_spread(samples.whole(), scorer), bool(samples.schema.quantiles)
     if samples.schema.members:
-        one_where_zero(batch.scale)
+        floor = floor_of(summed_spreads(batch), samples.count, None, ())
+        batch = replace(batch, scale=floored(batch.scale, floor))
     (kind,) = scores_for("upper" if signed else "symmetric", quantiles)
     for option, given in (("signed", signed), ("Quantiles", quantiles)):
         if given and scorer is not None:

@@ -14,6 +14,11 @@ from cpfast.conformal.confidence import ConfidentRank
 from cpfast.errors import public, warn
 from cpfast.kernels import Rank
 
+_FOUND_CLUSTERS = (
+    " Unless clusters= says otherwise, samples are of one cluster if they share a date or a label, "
+    "or if a fit or a model shows that they share a frame."
+)
+
 
 @public
 def conformal_rank(n: int, alpha: Share, *, confidence: Share | None = None) -> int:
@@ -70,6 +75,7 @@ def check_counts(
     radii: Sequence[Tensor] = (),
     why_infinite: str | None = None,
     checks: ValueChecks | None = None,
+    clustered: bool = False,
 ) -> None:
     """Refuse to have no observation at all, and warn once if some radii are infinite for lack of
     samples. `counts` has the observed samples behind each radius.
@@ -93,9 +99,10 @@ def check_counts(
         which = "the radius is" if short == counts.numel() else f"{short} radii are"
         asked = f"alpha = {float(alpha):g}{' over two tails' if tails == 2 else ''}"
         asked += "" if confidence is None else f" with confidence = {float(confidence):.10g}"
+        unit = "clusters" if clustered else "samples"
         warn(
-            f"{asked} needs at least {needed} samples, so with {fewest} observed {which} "
-            "infinite. Add samples or raise alpha."
+            f"{asked} needs at least {needed} {unit}, so with {fewest} observed {which} "
+            f"infinite. Add {unit} or raise alpha.{_FOUND_CLUSTERS if clustered else ''}"
         )
     if any(lost):
         warn(

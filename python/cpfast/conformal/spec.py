@@ -7,15 +7,15 @@ which is all of a band but its α and its radii.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, get_args
 
 from torch import Tensor
 
 from cpfast.arguments import Share, as_confidence, as_share
 from cpfast.arrays.convert import Data
-from cpfast.arrays.devices import ValueChecks
-from cpfast.conformal.coinciding import one_where_zero, warn_of_coinciding
+from cpfast.conformal.coinciding import floor_of, floored, needing_floor, with_spread
 from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
+from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
 from cpfast.conformal.tails import Tails, check_tails, scores_for
 from cpfast.fits.calls import refuse_meshes_for_fit
@@ -28,7 +28,6 @@ from cpfast.fits.fitted import (
     schema_of,
 )
 from cpfast.kernels import Meshes, ScoreKind, Source
-from cpfast.labels.dimensions import warn_of_stacked_members
 from cpfast.samples.batch import Batch
 from cpfast.samples.call import kept_copy
 from cpfast.samples.forms import Axes, Form
@@ -50,6 +49,7 @@ class BandKeywords(TypedDict, total=False):
     fraction: Share | None
     tails: Tails
     confidence: Share | None
+    gaps: GapRule
     mask: Data | None
     weights: Data | None
     score: ScoreOption
@@ -64,6 +64,16 @@ class BandSpec:
     fitted: FittedScale | None = None
     strata: tuple[Label, ...] | None = None
     """The labels that each have radii of their own, in order."""
+    floor: Tensor | None = None
+    """[*field]: the scale where members coincide. Without one it is 1."""
+    dates: Tensor | None = None
+    """The distinct ones of the calibration samples, in order."""
+    offset: bool = False
+    """Whether nearly all of the calibration samples' error was the same in each."""
+
+    @property
+    def needs_floor(self) -> bool:
+        return bool(self.schema.members) and self.fitted is None
 
     @property
     def schema(self) -> Schema:
@@ -108,21 +118,31 @@ class BandSpec:
         """What identifies a user's score, for scores of the dtype and device of `like`."""
         return self.scorer.probe(self.guarantee.example_field, like) if self.scorer else None
 
+    def centred(self, batch: Batch) -> Batch:
+        """With the centre and the spread of any members that the batch still holds."""
+        return with_spread(batch, self.scorer)
+
+    def with_floor(self, spreads: Tensor, count: int) -> "BandSpec":
+        """From the summed spreads of so many samples."""
+        return replace(
+            self, floor=floor_of(spreads, count, self.guarantee.mask, self.guarantee.over)
+        )
+
+    def needing_floor(self, batch: Batch) -> Tensor:
+        """[n]: the centred samples with a score that depends on the floor."""
+        return needing_floor(batch.masked(self.guarantee.mask_on(batch.device)), self.scorer)
+
     def scaled(self, batch: Batch) -> Batch:
         """With the centre and the scale that the band works out for itself."""
+        batch = self.centred(batch)
         if self.fitted is not None:
             return apply_fit(self.fitted, batch)
-        if self.schema.members:
-            one_where_zero(batch.scale)
-        return batch
+        return replace(batch, scale=floored(batch.scale, self.floor)) if self.needs_floor else batch
 
-    def scaled_to_calibrate(self, batch: Batch, checks: ValueChecks | None = None) -> Batch:
+    def scaled_to_calibrate(self, batch: Batch) -> Batch:
         """The same, for samples that are to set a radius."""
         if self.fitted is not None:
             check_unseen(self.fitted, batch)
-        elif self.schema.members:
-            counted = batch.masked(self.guarantee.mask_on(batch.device)).mask
-            warn_of_coinciding(batch.scale, counted, self.guarantee.over, checks)
         return self.scaled(batch)
 
     def sources(self, batch: Batch) -> Sequence[Source | Meshes]:
@@ -131,7 +151,9 @@ class BandSpec:
 
     def copy_bytes(self, source: Stored) -> float:
         """What realigning, scoring and a fit add for each entry of a batch that is read."""
-        copies = (self.fitted is not None) + _SCORE_COPIES * (self.scorer is not None)
+        copies = (self.fitted is not None or self.needs_floor) + _SCORE_COPIES * (
+            self.scorer is not None
+        )
         if self.fitted is not None and self.fitted.method == "corrected":
             copies += 1 + bool(self.schema.quantiles)  # The predictions are moved.
         copies += len(source.arrays) * bool(self.schema.strata)  # A stratum's samples are gathered.
@@ -161,6 +183,7 @@ class BandOptions(NamedTuple):
     fit_scale: ScaleMethod | FittedScale | None
     sample_dim: str | None
     confidence: Fraction | None
+    gaps: GapRule
 
     @classmethod
     def check(
@@ -171,6 +194,7 @@ class BandOptions(NamedTuple):
         fraction: Share | None = None,
         tails: Tails = "symmetric",
         confidence: Share | None = None,
+        gaps: GapRule = "whole",
         mask: object = None,
         weights: object = None,
         score: ScoreOption = None,
@@ -187,11 +211,20 @@ class BandOptions(NamedTuple):
                 _check_taken(option, kind)
         if tails != "symmetric":
             _check_taken("tails", kind, scorer)
+        if gaps not in get_args(GapRule):
+            raise ValueError(f"gaps is {gaps!r}. It must be 'whole' or 'observed'.")
+        if gaps != "whole" and "over" not in kind.takes:
+            raise ValueError(
+                f"gaps has no meaning for guarantee {kind.name!r}, under which each cell has its "
+                "own samples. Leave it out."
+            )
         if isinstance(fit_scale, FittedScale):
             check_fit_score(fit_scale, scorer)
         share = None if fraction is None else as_share(fraction, "fraction", one=True)
         level = as_confidence(confidence)
-        return cls(kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level)
+        return cls(
+            kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level, gaps
+        )
 
     @property
     def fitted(self) -> FittedScale | None:
@@ -201,6 +234,11 @@ class BandOptions(NamedTuple):
     def expected(self) -> Schema | None:
         """What a fitted scale asks of the samples."""
         return schema_of(self.fitted) if self.fitted else None
+
+    @property
+    def keeps_members(self) -> bool:
+        """Whether an ensemble's spread is measured in other terms than the error's."""
+        return self.scorer is not None and self.fit_scale is None
 
     def keywords(self) -> dict[str, Any]:
         """Those that give these options again."""
@@ -248,14 +286,15 @@ class BandOptions(NamedTuple):
         )
         if schema.meshes:
             self._check_meshes(schema, axes)
-        warn_of_stacked_members(form.samples)
         mask, weights = (shared.get(name) for name in ("mask", "weights"))
         if mask is not None:
             mask = broadcast("mask", mask, (1, *field))[0].clone()
         if weights is not None:
             weights = check_weights(weights, field)
         schema = replace(schema, listed=False, origin="this band was calibrated")
-        guarantee = kind(schema, axes, None, weights, self.fraction, self.tails, self.confidence)
+        guarantee = kind(
+            schema, axes, None, weights, self.fraction, self.tails, self.confidence, self.gaps
+        )
         return BandSpec(guarantee.with_mask(mask), self.scorer, self.fitted)
 
     def _check_meshes(self, schema: Schema, axes: tuple[int, ...]) -> None:

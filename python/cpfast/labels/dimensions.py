@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from cpfast.errors import warn
 from cpfast.labels.labels import Labels
 
 SAMPLE, TIME, CHANNEL = ROLES = ("sample", "time", "channel")
@@ -101,18 +100,6 @@ def sample_dim_of(name: str, labels: Labels, chosen: str | None = None) -> str:
             f"samples. Name the one that holds the samples, as in sample_dim={unfamiliar[0]!r}."
         )
     return dims[0]
-
-
-def warn_of_stacked_members(samples: Labels | None) -> None:
-    """`samples` has one dimension. Members recur along it if they were stacked with the starts."""
-    for name, coordinate in ({} if samples is None else samples.coords).items():
-        stacked = coordinate.dims and usual_name(name, coordinate.attrs) in MEMBERS
-        if stacked and 1 < len(set(coordinate.values.tolist())) < coordinate.values.size:
-            warn(
-                f"the samples are stacked over {name!r}. Members that share a truth are "
-                "not exchangeable with a new sample, so the band may cover less than it says. "
-                f"Unstack them, and pass Members(pred, {name!r})."
-            )
 
 
 def same_dims(own: Labels, target: Labels, *, by_position: bool = False) -> dict[str, str]:

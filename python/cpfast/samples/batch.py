@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from cpfast.arrays.devices import to_device
-from cpfast.kernels import Intervals, ScoreKind, Source
+from cpfast.kernels import Intervals, Meshes, ScoreKind, Source
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.strata import Strata
 
 Values: TypeAlias = Any
 """A tensor [n, *field]; for meshes a list of tensors [points, *rest]; or None if it is absent."""
 Rows: TypeAlias = slice | Tensor
+Scores = TypeVar("Scores", bound=Source | Meshes)
 
 BY_CELL = ("truth", "pred", "upper", "scale", "mask", "weights", "difficulty")
 # Entries that PyTorch works on at once. On a CPU their temporaries stay in the cache, and on a GPU
@@ -157,6 +158,15 @@ def as_matrix(tensor: Values) -> Values:
     if tensor.stride(0) == 0:
         return tensor[0].reshape(1, -1).expand(tensor.shape[0], -1)
     return tensor.reshape(tensor.shape[0], -1)
+
+
+def rows_of(source: Scores, rows: Rows) -> Scores:
+    """Some of a kernel's samples."""
+    if isinstance(rows, slice) and rows == slice(None):
+        return source
+    count = len(range(len(source.truth))[rows] if isinstance(rows, slice) else rows)
+    score, *operands = source
+    return source._make([score, *(None if x is None else _taken(x, rows, count) for x in operands)])
 
 
 def _taken(values: Any, rows: Rows, count: int) -> Any:

@@ -1,7 +1,7 @@
 """The three ways to take a call's arrays: as meshes, as grids in memory, or by their labels."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from cpfast.samples.aligning import (
 )
 from cpfast.samples.batch import Batch
 from cpfast.samples.forms import Form, LabelledForm
-from cpfast.samples.grids import WHOLE, further_tensor, grid_batch
+from cpfast.samples.grids import WHOLE, broadcast, further_tensor, grid_batch
 from cpfast.samples.meshes import are_meshes, is_shared, mesh_batch
 from cpfast.samples.moments import centre_and_scale, lazy_centre_and_scale
 from cpfast.samples.predictions import Members
@@ -138,7 +138,8 @@ class Call:
 
         shared = self._take_shared(further, lacks_samples)
         if "weights" in further:
-            batch = grid_batch(arrays | further, self.names, self.checks)
+            own = further_tensor("weights", "weights", weights, batch.dtype, self.checks)
+            batch = replace(batch, weights=broadcast("weights", own.to(batch.device), batch.shape))
         return Form(first[0] if is_list_of_arrays(first) else first, single), batch, shared, {}
 
     def as_stored(self) -> _Gathered:

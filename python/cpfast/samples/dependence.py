@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 _LEAST_SAMPLES = 8
@@ -16,12 +17,11 @@ _STANDARD_ERRORS = 3.6
 
 def centred_ranks(values: NDArray[Any]) -> NDArray[np.float64]:
     """Each column's ranks, from −1/2 to 1/2. Ties share theirs."""
-    ranks = np.full(values.shape[::-1], np.nan)
-    for own, column in zip(ranks, values.T, strict=True):
-        seen = np.flatnonzero(~np.isnan(column))
-        _, places, ties = np.unique(column[seen], return_inverse=True, return_counts=True)
-        own[seen] = (ties.cumsum() - ties / 2)[places] / max(len(seen), 1) - 0.5
-    return ranks.T
+    columns = torch.from_numpy(np.ascontiguousarray(values.T, np.float64))
+    seen, filled = ~columns.isnan(), columns.nan_to_num(math.inf)
+    ordered = filled.sort().values
+    twice = torch.searchsorted(ordered, filled) + torch.searchsorted(ordered, filled, right=True)
+    return (twice.double() / (2 * seen.sum(1, keepdim=True)) - 0.5).where(seen, math.nan).numpy().T
 
 
 def are_dependent(values: NDArray[Any]) -> bool:
@@ -64,7 +64,7 @@ def correlation_time(values: NDArray[Any]) -> float:
 def cluster_means(
     values: NDArray[Any], clusters: NDArray[Any], dates: NDArray[Any]
 ) -> NDArray[np.float64]:
-    """A row for each cluster, in the order of their first dates. The samples may be in any order."""
+    """A row for each cluster, in the order of their first dates, from samples in any order."""
     order = np.lexsort((dates, clusters))
     starts = np.unique(clusters[order], return_index=True)[1]
     seen = ~np.isnan(values[order])

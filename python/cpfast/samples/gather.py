@@ -131,7 +131,8 @@ def gather(
                 "pass their mean as pred."
             )
         arrays["pred"] = ensemble.array
-    kinds = _kinds(arrays, ensemble, expect)
+    keep_members = ensemble is not None and (keep_members or bool(expect and expect.keeps_members))
+    kinds = _kinds(arrays, ensemble, expect) | {"keeps_members": keep_members}
     first = next(iter(arrays.values()))
     bare = len(arrays) == 1 + (truth is not ABSENT) and not (stored or sample_dim)
     fits = bare and are_plain(pred, pred if truth is ABSENT else truth)

@@ -28,6 +28,8 @@ class Schema:
     strata: bool | None = None
     own_weights: bool | None = None
     """Whether each sample comes with weights for its cells."""
+    keeps_members: bool = False
+    """Whether batches hold the members themselves, in place of their mean and their spread."""
     tensors: bool = False
     """Whether the predictions are tensors, so that radii are shown as such."""
     listed: bool = False

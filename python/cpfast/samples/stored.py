@@ -81,7 +81,8 @@ class Stored:
         """
         entries = rows * max(math.prod(cut.stop - cut.start for cut in tile) for tile in tiles)
         buffered = {key: array for key, array in self.arrays.items() if key != "history"}
-        buffers = [{k: _buffer(entries, x.dtype) for k, x in buffered.items()} for _ in range(2)]
+        sizes = {k: entries * math.prod(x.shape[len(self.shape) :]) for k, x in buffered.items()}
+        buffers = [{k: _buffer(sizes[k], x.dtype) for k, x in buffered.items()} for _ in range(2)]
 
         def read(job: int) -> dict[str, Any]:
             tile, span = jobs[job]

@@ -32,6 +32,7 @@ class Files:
     mask: str | None = None
     weights: str | None = None
     strata: str | None = None
+    clusters: str | None = None
     variable: tuple[str, ...] = ()
     axes: str | None = None
     samples: slice | None = None
@@ -51,7 +52,7 @@ class Files:
     @property
     def read(self) -> list[str]:
         """Everything that may name a file, which no output may replace."""
-        return [*self.arguments.values(), *filter(None, [self.strata])]
+        return [*self.arguments.values(), *filter(None, [self.strata, self.clusters])]
 
 
 class Inputs(NamedTuple):
@@ -82,15 +83,18 @@ def open_inputs(files: Files, band: Labels | None = None) -> Iterator[Inputs]:
         names = ["pred", "upper", "scale", *["truth"] * (not files.valid_time)]
         data = {name: opened(name) for name in names if name in files.arguments}
         arrays = {name: LazyArray.of(name, opened_file) for name, opened_file in data.items()}
-        axes, strata = data["pred"].axes, None
+        axes, by_sample = data["pred"].axes, {}
         if files.members is not None:
             arrays["pred"], axes = as_members(
                 data["pred"], files.members, sort_space=bool(files.axes)
             )
         dims = arrays["pred"].labels.dims[: len(axes)]
-        if files.strata is not None:
-            strata = read_strata(files.strata, arrays["pred"].labels)
-            strata = strata[positions_of(files.samples, arrays["pred"].labels, 0)].present()
+        for name in ("strata", "clusters"):
+            if (argument := getattr(files, name)) is not None:
+                own = read_strata(name, argument, arrays["pred"].labels)
+                by_sample[name] = own[
+                    positions_of(files.samples, arrays["pred"].labels, 0)
+                ].present()
         _select(files, data, arrays, dims)
         labels = arrays["pred"].labels.only(dims)
         if files.valid_time:
@@ -99,7 +103,7 @@ def open_inputs(files: Files, band: Labels | None = None) -> Iterator[Inputs]:
             arrays[name] = read_cell_array(
                 files.arguments[name], f"--{name}", data["pred"], axes, labels
             )
-        arguments: dict[str, Any] = arrays | ({} if strata is None else {"strata": strata})
+        arguments: dict[str, Any] = arrays | by_sample
         if files.members is not None:
             arguments["pred"] = Members(arguments["pred"], -1)
         elif "upper" in arguments:

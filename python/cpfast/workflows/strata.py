@@ -11,19 +11,21 @@ from cpfast.samples.strata import Strata, StrataOption, count_of, labels_named
 from cpfast.workflows.text_files import read_labels
 
 
-def read_strata(argument: str, pred: Labels) -> Strata:
-    """What `--strata` names, for all the samples of the forecasts' file."""
+def read_strata(option: str, argument: str, pred: Labels) -> Strata:
+    """What `--strata` or `--clusters` names, for all the samples of the forecasts' file."""
     dim, path = pred.dims[0], Path(argument)
     values = labels_named(argument, pred.only([dim]))
     if values is None:
         if not path.is_file():
             coords = [name for name, coord in pred.coords.items() if coord.dims == (dim,)]
             raise ValueError(
-                f"--strata is {argument!r}. It must be a file with a label on each line, a .npy "
+                f"--{option} is {argument!r}. It must be a file with a label on each line, a .npy "
                 f"file, or one of {', '.join(['season', 'month', *coords])}."
             )
-        values = _read_npy(path) if path.suffix == ".npy" else read_labels(path, pred.sizes[dim])
-    return Strata.check(values, pred.sizes[dim])
+        values = (
+            _read_npy(option, path) if path.suffix == ".npy" else read_labels(path, pred.sizes[dim])
+        )
+    return Strata.check(values, pred.sizes[dim], option)
 
 
 class BatchStrata:
@@ -75,10 +77,10 @@ class BatchStrata:
         return Strata.check(labels, count_of(labels))
 
 
-def _read_npy(path: Path) -> Any:
+def _read_npy(option: str, path: Path) -> Any:
     try:
         return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError) as error:
         raise ValueError(
-            f"--strata: {path} is no .npy file of numbers or text ({error})."
+            f"--{option}: {path} is no .npy file of numbers or text ({error})."
         ) from error

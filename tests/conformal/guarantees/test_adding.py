@@ -19,13 +19,13 @@ def somewhere():
 
         def reduce(self, source):
             scores = kernels.scores(source).unflatten(1, (-1, self.group))
-            return scores.sort(-1).values[..., 0]
+            return scores.sort(-1).values[..., 0], None
 
         def held(self, covered, observed):
             return covered > 0
 
         def describe(self, group, level):
-            return f"some cell of {group} is covered with probability at least {level}"
+            return f"some cell of {group} is covered with probability {level}"
 
     yield {"guarantee": "somewhere", "over": 2}
     GUARANTEES.pop("somewhere", None)

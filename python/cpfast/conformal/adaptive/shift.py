@@ -1,5 +1,6 @@
 """Weighted conformal calibration for covariate shift (Tibshirani et al. 2019)."""
 
+from dataclasses import replace
 from typing import Any
 
 from cpfast.arguments import Share, as_share
@@ -10,6 +11,7 @@ from cpfast.conformal.bands.band import Band
 from cpfast.conformal.bands.evaluation import Evaluation
 from cpfast.conformal.bands.thresholds import SplitThresholds
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
+from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.tails import Tails
 from cpfast.errors import public
 from cpfast.fits.fitted import FittedScale
@@ -48,7 +50,8 @@ class ShiftedBand:
             A plain band, which keeps the guarantee if no ratio can be larger. The guarantee is over
             all new samples, and does not hold for those of small ratio alone.
         """
-        return Band(self._radii.at(float(as_ratios([ratio], 1, Form()))))
+        core = self._radii.at(largest := float(as_ratios([ratio], 1, Form())))
+        return Band(replace(core, spec=core.spec.changed(largest_ratio=largest)))
 
     def interval(
         self,
@@ -118,6 +121,7 @@ class ShiftedBand:
         mask: Data | None = None,
         weights: Data | None = None,
         strata: StrataOption = None,
+        clusters: StrataOption = None,
         history: Data | None = None,
         max_memory: int | str | None = None,
     ) -> Evaluation:
@@ -131,6 +135,7 @@ class ShiftedBand:
             mask: True in the cells that count.
             weights: As for `Band.evaluate`.
             strata: As for `Band.evaluate`.
+            clusters: As for `Band.evaluate`.
             history: As for `Band.evaluate`.
             max_memory: As for `Band.evaluate`.
 
@@ -139,7 +144,7 @@ class ShiftedBand:
         """
         return self._applied(
             pred, truth, ratio=ratio, scale=scale, mask=mask, weights=weights, strata=strata,
-            history=history, max_memory=max_memory,
+            clusters=clusters, history=history, max_memory=max_memory,
         ).evaluate()  # fmt: skip
 
     def __repr__(self) -> str:
@@ -167,12 +172,14 @@ def calibrate_shifted(
     scale: Data | None = None,
     mask: Data | None = None,
     strata: StrataOption = None,
+    clusters: StrataOption = None,
     guarantee: str = "cell",
     over: Axes | None = None,
     fraction: Share | None = None,
     weights: Data | None = None,
     tails: Tails = "symmetric",
     confidence: Share | None = None,
+    gaps: GapRule = "whole",
     score: ScoreOption = None,
     fit_scale: FittedScale | None = None,
     history: Data | None = None,
@@ -193,6 +200,7 @@ def calibrate_shifted(
         scale: As for `calibrate`.
         mask: As for `calibrate`.
         strata: As for `calibrate`.
+        clusters: As for `calibrate`. The samples of one cluster must have one ratio.
         guarantee: As for `calibrate`.
         over: As for `calibrate`.
         fraction: As for `calibrate`.
@@ -200,6 +208,7 @@ def calibrate_shifted(
         tails: As for `calibrate`.
         confidence: As for `calibrate`. Samples are then kept with a chance in proportion to their
             ratio, and a new sample with a larger ratio than any of these gets infinite bounds.
+        gaps: As for `calibrate`.
         score: As for `calibrate`.
         fit_scale: A scale that `fit_scale` has already fitted on other samples.
         history: As for `calibrate`.
@@ -224,7 +233,7 @@ def calibrate_shifted(
         pred, truth, max_memory, ratio=ratio, scale=scale, mask=mask, strata=strata,
         guarantee=guarantee, over=over, fraction=fraction, weights=weights, tails=tails,
         confidence=confidence, score=score, fit_scale=fit_scale, history=history,
-        sample_dim=sample_dim,
+        sample_dim=sample_dim, clusters=clusters, gaps=gaps,
     )  # fmt: skip
     given.options.refuse_unfitted("samples that are weighted cannot be split for fitting")
     if not bool(given.samples.by_sample("ratio").any()):

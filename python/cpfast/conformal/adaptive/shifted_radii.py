@@ -6,6 +6,7 @@ from fractions import Fraction
 from functools import partial
 from typing import TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,11 @@ from cpfast.conformal.adaptive.weighted import TOO_HEAVY, TOTAL_BITS, WeightedSc
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.calibration_set import CalibrationSet, join_tiles
 from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
+from cpfast.conformal.dependent import Dependence
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.samples.batch import Rows
+from cpfast.samples.gather import Samples
+from cpfast.samples.identities import clusters_among
 from cpfast.samples.strata import Strata
 
 _Ratios = TypeVar("_Ratios", float, Tensor)
@@ -33,28 +37,32 @@ class WeightedRadii:
             )
         ratios, strata = samples.by_sample("ratio"), samples.by_sample("strata")
         self._exponent = TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
-        weights = self._scaled(ratios).round().long()
-        rows = {None: slice(None)} if strata is None else dict(strata.split(weights.device))
+        rows = {None: slice(None)} if strata is None else dict(strata.split(ratios.device))
+        _first_of_clusters(samples)
         # The new sample is counted by its own weight.
         rule = rank_rule(alpha / len(spec.kinds))._replace(extra=0)
 
-        def weighed(sides: list[Tensor], own: Rows) -> list[WeightedScores]:
-            like = sides[0]
+        def weighed(sides: list[Tensor], dependence: Dependence, own: Rows) -> list[WeightedScores]:
+            like, weights = sides[0], self._scaled(ratios[own]).round().long()
             sizes = guarantee.integer_weights(like.device) if guarantee.covers_cells else None
             sizes = None if sizes is None else sizes.view(like.shape[1:])
-            return [WeightedScores.of(x, sizes, weights[own].to(like.device), rule) for x in sides]
+            if (codes := dependence.codes) is not None:
+                weights //= codes.bincount()[codes]
+            return [WeightedScores.of(x, sizes, weights.to(like.device), rule) for x in sides]
 
-        self._tiles = [
-            (tile, state.all_scores().map(weighed, rows))
-            for tile, state in given.states([alpha], keep_all=True)
-        ]
+        found, self._tiles = given.by_tile(
+            lambda state, found: state.all_scores().map(weighed, state.dependence(found), rows),
+            [alpha],
+            keep_all=True,
+        )
+        self._tau = found.tau
         # Light new samples can have finite radii even from few samples, so only none is refused.
         why = spec.why_infinite
         check = partial(check_counts, alpha=Fraction(1, 2), why_infinite=why, checks=given.checks)
         radii = self._radii(0)
         for side in radii.sides:
             side.masked_fill_(radii.samples == 0, torch.nan)
-        (self.lightest,) = cores_of(spec, [alpha], radii, given.checks, check)
+        (self.lightest,) = cores_of(found, [alpha], radii, given.checks, check)
         self._observed = self.lightest.samples > 0
 
     def at(self, ratio: float) -> BandCore:
@@ -66,7 +74,7 @@ class WeightedRadii:
 
     def _radii(self, weight: int) -> Radii:
         def of_stratum(sides: list[WeightedScores]) -> Radii:
-            return Radii([x.radius(weight)[None] for x in sides], sides[0].samples)
+            return Radii([x.radius(weight, self._tau)[None] for x in sides], sides[0].samples)
 
         strata = self._spec.strata
         tiles = [(tile, side_by_side(strata, own.map(of_stratum))) for tile, own in self._tiles]
@@ -97,7 +105,8 @@ class ThinnedRadii:
         order, seed = contents.order(Strata.check(ratios, len(ratios))), int(contents.values.sum())
         generator, chances = torch.Generator().manual_seed(seed), ratios[order] / self._largest
         draws = torch.rand(len(order), generator=generator, dtype=torch.float64, device="cpu")
-        kept = draws < chances
+        draws[order] = draws.clone()
+        kept = draws[_first_of_clusters(given.samples, order)][order] < chances
         spec, asked = given.spec, cast(Fraction, given.spec.guarantee.confidence)
         if float(chances.amin()) < 1:
             spec = spec.changed(confidence=1 - (1 - asked) * (1 - alpha))
@@ -111,3 +120,18 @@ class ThinnedRadii:
         return replace(
             self.lightest, radii=[x.where(x.isnan(), math.inf) for x in self.lightest.radii]
         )
+
+
+def _first_of_clusters(samples: Samples, order: Tensor | None = None) -> Tensor:
+    """For each sample, the first of its cluster in this order, whose ratio it must share."""
+    ratios, rows = samples.by_sample("ratio"), torch.arange(samples.count, device="cpu")
+    if (clusters := clusters_among(*map(samples.by_sample, ("clusters", "names")))) is None:
+        return rows
+    order, codes = rows if order is None else order, clusters.unique(return_inverse=True)[1]
+    firsts = order[np.unique(codes[order].numpy(), return_index=True)[1]][codes]
+    if not ratios.allclose(ratios[firsts], atol=0):
+        raise ValueError(
+            "samples of one cluster have different ratios. A cluster is drawn as a whole, so give "
+            "all its samples the cluster's ratio."
+        )
+    return firsts

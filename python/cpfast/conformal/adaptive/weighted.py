@@ -1,7 +1,9 @@
 """Quantiles of scores whose samples have weights, for any weight of the new sample."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -29,7 +31,7 @@ class WeightedScores:
     def of(
         cls, scores: Tensor, sizes: Tensor | None, weights: Tensor, rule: Rank
     ) -> "WeightedScores":
-        """`scores` and `sizes` are what `Guarantee.ranked` gives. A sample's weight is divided
+        """`scores` and `sizes` are as `AllScores` has them. A sample's weight is divided
         among its observed parts, which is weighted conformal risk control (Angelopoulos et al.
         2022) where there are several."""
         count, groups, parts = scores.shape
@@ -52,11 +54,16 @@ class WeightedScores:
         ordered, reached = (_joined([*parts]) for parts in zip(*tails, strict=True))
         return cls(ordered, reached, samples, rule)
 
-    def radius(self, weight: int) -> Tensor:
-        """The least score that reaches 1 − α of all weight, with the new sample's at +inf."""
+    def radius(self, weight: int, tau: Fraction = Fraction(1)) -> Tensor:
+        """The least score that reaches 1 − α of all weight, with the new sample's at +inf.
+
+        `tau` is as in `Dependence`.
+        """
         totals = self.reached[:, -1]
         needed = self.rule.among_each(totals + weight)
-        place = torch.searchsorted(self.reached, needed[:, None]).clamp(max=len(self.reached.T) - 1)
+        raised = self.rule.among_each(totals + min(math.ceil(weight * tau), TOO_HEAVY))
+        place = torch.searchsorted(self.reached, raised.minimum(totals)[:, None])
+        place = place.clamp(max=len(self.reached.T) - 1)
         finite = (needed <= totals) & (totals > 0) & (weight < TOO_HEAVY)
         return self.scores.gather(1, place)[:, 0].where(finite, torch.inf)
 

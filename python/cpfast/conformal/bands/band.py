@@ -135,7 +135,7 @@ class Band:
 
     @property
     def samples(self) -> Result:
-        """How many observed calibration samples stand behind each radius."""
+        """How many observed calibration samples stand behind each radius, or how many clusters."""
         return self._core.shown(self._core.samples)
 
     def interval(
@@ -224,6 +224,7 @@ class Band:
         mask: Data | None = None,
         weights: Data | None = None,
         strata: StrataOption = None,
+        clusters: StrataOption = None,
         history: Data | None = None,
         max_memory: int | str | None = None,
     ) -> Evaluation:
@@ -236,6 +237,7 @@ class Band:
             mask: True where a cell counts.
             weights: Each mesh's own weights, if the band was calibrated on meshes with weights.
             strata: As for `interval`. The result's `by_stratum` then reports each.
+            clusters: As for `calibrate`. Each cluster then weighs the same in the coverage.
             history: As for `interval`.
             max_memory: A budget within which arrays on disk are read, as for `calibrate`.
 
@@ -245,7 +247,7 @@ class Band:
         checks = ValueChecks() if self._core.spec.scorer is None else None
         return Applied.of(
             self._core, pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
-            history=history, max_memory=max_memory, checks=checks,
+            clusters=clusters, history=history, max_memory=max_memory, checks=checks,
         ).evaluate()  # fmt: skip
 
     def contains(
@@ -540,8 +542,10 @@ class FieldBands(Mapping[Key, Band]):
     def _in_words(self) -> str:
         if not self.together:
             return "each field keeps its guarantee by itself, and not all at once"
-        level = percent(1 - core_of(next(iter(self.values()))).alpha)
-        return f"all fields keep their guarantees at once, with probability at least {level}"
+        cores = [*map(core_of, self.values())]
+        bound = "about" if any(core.guarantee.correlation_time for core in cores) else "at least"
+        level = percent(1 - cores[0].alpha)
+        return f"all fields keep their guarantees at once, with probability {bound} {level}"
 
     def _applied(self, **arguments: Any) -> Partitioned[Applied]:
         return apply_by_field(cores_by_field(self), **arguments)

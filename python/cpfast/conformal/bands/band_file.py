@@ -38,6 +38,7 @@ from cpfast.storage.entries import (
 from cpfast.storage.files import PathLike
 
 _FLAGS = ("scaled", "quantiles", "tensors")
+_NUMBERS = ("correlation_time", "largest_ratio")
 _KEYS = {"field": "fields", "stratum": "strata"}
 
 
@@ -110,6 +111,11 @@ def _attributes(core: BandCore) -> dict[str, Any]:
         "members": schema.members or None,
         "score": spec.scorer and spec.scorer.name,
         "caveat": guarantee.caveat,
+        "gaps": None if guarantee.gaps == "whole" else guarantee.gaps,
+        "clustered": guarantee.clustered or None,
+        "offset": spec.offset or None,
+        "keeps_members": schema.keeps_members or None,
+        **{name: getattr(guarantee, name) for name in _NUMBERS},
         **{name: getattr(schema, name) for name in _FLAGS},
         **({"meshes": True, "own_weights": schema.own_weights} if schema.meshes else {}),
     }
@@ -123,7 +129,7 @@ def write_band(core: BandCore, file: h5py.Group, first: dict[str, Any] | None = 
         for name, value in attributes.items():
             file.attrs[name] = np.array(value, np.int64) if isinstance(value, tuple) else value
     arrays = {"samples": core.samples, "mask": guarantee.mask, "weights": guarantee.weights}
-    for name, tensor in arrays.items():
+    for name, tensor in (arrays | {"floor": spec.floor, "dates": spec.dates}).items():
         if tensor is not None:
             write_tensor(file, name, tensor[None])
     write_tensor(file, "radius", torch.stack([*core.radii]))
@@ -166,6 +172,7 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
         fraction=None if fraction is None else read_share("fraction", fraction, one=True),
         tails=attrs["tails"],
         confidence=read_confidence(attrs.get("confidence")),
+        gaps=attrs.get("gaps", "whole"),
         weights=shared.get("weights"),
         score=scorer.option if scorer else None,
         fit_scale=fitted,
@@ -180,14 +187,27 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
         history=bool(fitted and schema_of(fitted).history),
         strata=strata is not None,
         own_weights=meshes and as_flag("own_weights", attrs["own_weights"]),
+        keeps_members=as_flag("keeps_members", attrs.get("keeps_members", False)),
         **flags,
     )
-    spec = replace(options.bind(schema, Form(), shared), strata=strata)
-    if "caveat" not in attrs:
-        return spec
-    if str(attrs["caveat"]) not in CAVEATS:
-        raise OSError(f"caveat is {attrs['caveat']!r}, where one of {[*CAVEATS]} belongs")
-    return spec.changed(caveat=attrs["caveat"])
+    arrays = {
+        name: read_tensor(file, name, (1, *shape), "f")[0]
+        for name, shape in (
+            ("floor", field),
+            ("dates", getattr(file.get("dates"), "shape", ())[1:]),
+        )
+        if name in held
+    }
+    numbers = {name: float(attrs[name]) for name in _NUMBERS if name in attrs}
+    if not all(x >= 0 for x in numbers.values()) or numbers.get("correlation_time", 1) < 1:
+        raise OSError(f"it has {numbers}, which no band can")
+    if (caveat := attrs.get("caveat")) is not None and str(caveat) not in CAVEATS:
+        raise OSError(f"caveat is {caveat!r}, where one of {[*CAVEATS]} belongs")
+    clustered, offset = (as_flag(name, attrs.get(name, False)) for name in ("clustered", "offset"))
+    spec = options.bind(schema, Form(), shared).changed(
+        caveat=caveat, clustered=clustered, **numbers
+    )
+    return replace(spec, strata=strata, offset=offset, **arrays)
 
 
 def _read_strata(file: h5py.Group) -> tuple[Label, ...] | None:

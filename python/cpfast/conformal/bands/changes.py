@@ -46,7 +46,8 @@ class Change(ABC):
             observed = observed & spec.guarantee.mask.to(samples.device)
         if not bool(observed.any()):
             raise ValueError("the band has no radius there: no such cell was observed.")
-        spec = replace(spec, fitted=spec.fitted and self._of_fit(spec.fitted))
+        fitted = spec.fitted and self._of_fit(spec.fitted)
+        spec = replace(spec, fitted=fitted, floor=self._optional(spec.floor))
         return BandCore(spec, core.alpha, [*map(self.values, core.radii)], samples)
 
     @abstractmethod

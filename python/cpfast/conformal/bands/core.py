@@ -26,7 +26,7 @@ class BandCore:
     radii: Sequence[Tensor]
     """One for each side that has its own."""
     samples: Tensor
-    """The observed calibration samples behind each radius."""
+    """The observed calibration samples behind each radius, or their clusters if they have any."""
 
     def __post_init__(self) -> None:
         shape = self.spec.radius_shape
@@ -38,6 +38,16 @@ class BandCore:
     @property
     def guarantee(self) -> Guarantee:
         return self.spec.guarantee
+
+    @property
+    def independent(self) -> Tensor:
+        """How many independent samples `samples` are worth."""
+        time = self.guarantee.correlation_time
+        return self.samples if time is None else self.samples / time
+
+    @property
+    def dates(self) -> Tensor | None:
+        return self.spec.dates
 
     @cached_property
     def strata(self) -> dict[Label, "BandCore"]:
@@ -64,6 +74,9 @@ class BandCore:
     def in_words(self) -> str:
         """The guarantee."""
         words = self.guarantee.in_words(self.alpha)
+        if self.guarantee.correlation_time is not None and self.guarantee.is_kept:
+            worth = max(1, round(float(self.independent.amax())))
+            words += f", from samples in time order that are worth about {worth} independent ones"
         if self.spec.strata is None:
             return words
         lead = "within each of" if self.guarantee.is_kept else "with radii for"
@@ -82,9 +95,11 @@ class BandCore:
             schema.quantiles and "around quantiles",
             tails == "split" and "split tails",
             tails in ("lower", "upper") and f"{tails} bound only",
+            self.spec.offset and "nearly all of its width is a constant offset",
         ]
         count = most if fewest == most else f"{fewest} to {most}"
-        parts = [schema.field_in_words(), f"{count} calibration samples", *filter(None, notes)]
+        unit = "clusters" if self.guarantee.clustered else "samples"
+        parts = [schema.field_in_words(), f"{count} calibration {unit}", *filter(None, notes)]
         return f"{self.in_words()}; {', '.join(map(str, parts))}"
 
     def shown(self, values: Tensor, *, whole: bool = False) -> Result:

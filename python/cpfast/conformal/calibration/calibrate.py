@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Unpack, cast, overload
 
 import torch
@@ -15,19 +16,24 @@ from cpfast.arrays.convert import Array, Data
 from cpfast.conformal.bands.band import Band, FieldBands, bands_of
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
+from cpfast.conformal.calibration.radii import cores_of
+from cpfast.conformal.calibration.selection import select_radii
+from cpfast.conformal.calibration.survey import Findings
 from cpfast.conformal.calibration.together import (
+    FieldScores,
     check_options_together,
     check_together,
     cores_together,
 )
+from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.conformal.spec import BandKeywords, BandSpec
 from cpfast.conformal.tails import Tails
 from cpfast.errors import public
 from cpfast.fits.fitted import FittedScale, ScaleMethod
-from cpfast.kernels import Rank, ScoreKind, Source
+from cpfast.kernels import Rank, ScoreKind
 from cpfast.kernels.operations.select import are_plain, select_errors
-from cpfast.samples.batch import as_matrix
+from cpfast.samples.batch import Batch
 from cpfast.samples.fields import check_sample_dims, in_one_order
 from cpfast.samples.forms import Axes
 from cpfast.samples.gather import Samples
@@ -56,6 +62,7 @@ def calibrate(
     *,
     scale: Data | None = ...,
     strata: StrataOption = ...,
+    clusters: StrataOption = ...,
     history: Data | None = ...,
     max_memory: int | str | None = ...,
     **options: Unpack[BandKeywords],
@@ -68,6 +75,7 @@ def calibrate(
     *,
     scale: Data | None = ...,
     strata: StrataOption = ...,
+    clusters: StrataOption = ...,
     history: Data | None = ...,
     max_memory: int | str | None = ...,
     **options: Unpack[BandKeywords],
@@ -81,12 +89,14 @@ def calibrate(
     scale: Data | None = None,
     mask: Data | None = None,
     strata: StrataOption = None,
+    clusters: StrataOption = None,
     guarantee: str = "cell",
     over: Axes | None = None,
     fraction: Share | None = None,
     weights: Data | None = None,
     tails: Tails = "symmetric",
     confidence: Share | None = None,
+    gaps: GapRule = "whole",
     score: ScoreOption = None,
     fit_scale: ScaleMethod | FittedScale | None = None,
     history: Data | None = None,
@@ -98,6 +108,8 @@ def calibrate(
 
     The guarantee holds for any model and any n, provided that neither the model nor the scale was
     fitted on these samples. Its probability is over the calibration samples and the new one.
+    Samples that share a date or a label are a cluster. If dated samples depend on their neighbours
+    in time, the band is widened for it, and says "about" in place of "at least".
 
     Args:
         pred: Predictions [n, *field], a `Quantiles` pair or `Members`. One that is not finite has
@@ -113,6 +125,9 @@ def calibrate(
             label gets a radius from its own samples, so the guarantee holds within each stratum.
             The band then needs the labels wherever it is used. With DataArrays it may be the name
             of a coordinate of the samples, or "season" or "month" if they have dates.
+        clusters: A label for each sample, as for `strata`. Samples of one cluster may depend on
+            each other, as windows of one trajectory do. Each cluster then counts as one sample,
+            and the guarantee is for a sample of a new cluster.
         guarantee: "cell": each cell is covered with probability at least 1 − α. "joint": a whole
             group is, at once. "fraction": at least `fraction` of a group is. "average": a group's
             expected missed share is at most α. "l2": the error's norm is within the radius.
@@ -125,6 +140,9 @@ def calibrate(
         confidence: With this probability over calibration sets, the level 1 − α holds for the very
             set that was used, and not only on average. That is for each cell or group by itself,
             and it needs independent samples. The band is wider for it.
+        gaps: For groups of cells. With "whole", a sample counts for a group only if it has a truth
+            in every cell of it that any sample has. With "observed" all samples count, and the
+            promise is for the observed cells under gaps like these.
         score: What is ranked in place of |pred − truth|. "log" is |log(truth / pred)|, for positive
             quantities; a `Score` is your own. `scale` divides it.
         fit_scale: A method of `fit_scale`, to fit on a third of the samples, whatever their
@@ -154,13 +172,18 @@ def calibrate(
         "scale": scale, "mask": mask, "strata": strata, "over": over, "fraction": fraction,
         "weights": weights, "confidence": confidence, "score": score, "fit_scale": fit_scale,
         "sample_dim": sample_dim, "max_memory": max_memory, "history": history,
+        "clusters": clusters,
     }  # fmt: skip
-    usual = type(alpha) is float and type(guarantee) is str and tails == "symmetric"
+    usual = (
+        type(alpha) is float and type(guarantee) is str and (tails, gaps) == ("symmetric", "whole")
+    )
     bare = usual and together is False and all(x is None for x in arguments.values())
     if bare and are_plain(pred, truth):
         return _plain_band(cast(Tensor, pred), cast(Tensor, truth), alpha, guarantee)
     alphas, several = as_alphas(alpha)
-    fields = by_field(pred=pred, truth=truth, guarantee=guarantee, tails=tails, **arguments)
+    fields = by_field(
+        pred=pred, truth=truth, guarantee=guarantee, tails=tails, gaps=gaps, **arguments
+    )
     check_together(together, fields.is_split)
     sets = fields.map(lambda own: CalibrationSet.of(**own))
     if fields.is_split and sample_dim is None:
@@ -173,16 +196,16 @@ def calibrate(
 def _together(
     sets: Partitioned[CalibrationSet], alphas: Sequence[Fraction]
 ) -> Partitioned[list[BandCore]]:
-    def all_scores(own: CalibrationSet, samples: Samples) -> Partitioned[list[Tensor]]:
+    def all_scores(own: CalibrationSet, samples: Samples) -> tuple[Findings, FieldScores]:
         check_options_together(own.options)
-        states = replace(own, samples=samples).states(alphas, keep_all=True, tiled=False)
-        (scores,) = (state.all_scores() for _, state in states)
+        own = replace(own, samples=samples)
+        found, ((_, scores),) = own.by_tile(FieldScores.of, alphas, keep_all=True, tiled=False)
         if own.checks is not None:
             own.checks.read()
-        return scores
+        return found, scores
 
     kept = sets.map(all_scores, in_one_order(sets.map(lambda own: own.samples)))
-    return cores_together(sets.map(lambda own: own.spec), kept, alphas)
+    return cores_together(kept.map(itemgetter(0)), kept.map(itemgetter(1)), alphas)
 
 
 @lru_cache
@@ -196,9 +219,16 @@ def _plain_band(pred: Tensor, truth: Tensor, alpha: Any, guarantee: str) -> Band
     spec, share, rank = _plain_spec(pred.shape[1:], alpha, guarantee)
     if guarantee == "cell":
         radius, samples = select_errors(pred, truth, rank)
-    else:
-        source = Source(ScoreKind.ABSOLUTE, as_matrix(truth.detach()), as_matrix(pred.detach()))
-        radius, samples = spec.guarantee.find_radii(source, [share])
-    if not math.isfinite((radius if radius.numel() == 1 else radius.amax()).item()):
-        check_counts(samples, share, radii=[radius.view(1, -1)])
-    return Band(BandCore(spec, share, [radius], samples))
+        if not math.isfinite((radius if radius.numel() == 1 else radius.amax()).item()):
+            check_counts(samples, share, radii=[radius.view(1, -1)])
+        return Band(BandCore(spec, share, [radius], samples))
+    batch = Batch(pred.shape, pred.device, truth.detach(), pred.detach())
+    side = spec.guarantee.reduced(batch.source(ScoreKind.ABSOLUTE))
+    if side.observed is not None:  # One wait shows that the radius is finite, and nothing missing.
+        radius, samples = spec.guarantee.find_radii(side.source, [share])
+        if math.isfinite(
+            radius.where(side.observed.amin() == spec.guarantee.group, math.nan).item()
+        ):
+            return Band(BandCore(spec, share, [radius], samples))
+    found, radii = select_radii(spec, batch, [share], [side])
+    return Band(*cores_of(found, [share], radii))

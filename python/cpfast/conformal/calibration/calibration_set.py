@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cpfast.arrays.devices import ValueChecks
@@ -15,6 +16,8 @@ from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
 from cpfast.conformal.calibration.selection import select_radii
 from cpfast.conformal.calibration.state import RadiusState
+from cpfast.conformal.calibration.survey import Findings, Survey
+from cpfast.conformal.coinciding import summed_spreads
 from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.spec import BandOptions, BandSpec
 from cpfast.fits.calls import fit_on_a_third
@@ -23,10 +26,13 @@ from cpfast.fits.order import Contents
 from cpfast.samples.batch import Batch
 from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
 from cpfast.samples.gather import Samples, gather
+from cpfast.samples.identities import clusters_among
 from cpfast.samples.stored import Stored, Tile
 from cpfast.samples.strata import refuse_one_label
 
-PER_SAMPLE = ("scale", "strata", "history", "ratio")
+T = TypeVar("T")
+
+PER_SAMPLE = ("scale", "strata", "clusters", "history", "ratio")
 """The arguments of a calibration that come with the samples, beside `pred` and `truth`."""
 
 
@@ -55,7 +61,7 @@ class CalibrationSet:
         samples = gather(
             pred, truth, mask=options.mask, weights=options.weights, sample_dim=options.sample_dim,
             expect=options.expected, stored=budget is not None,
-            checks=checks, **given,
+            keep_members=options.keeps_members, checks=checks, **given,
         )  # fmt: skip
         spec = options.bind(samples.schema, samples.form, samples.shared)
         if (strata := samples.by_sample("strata")) is not None:
@@ -68,19 +74,23 @@ class CalibrationSet:
     def cores(self, alphas: Sequence[Fraction]) -> list[BandCore]:
         """A band for each α. It is the same bit for bit, whatever the budget."""
         if self.budget is None:
-            spec, batch = self.whole()
-            return cores_of(spec, alphas, select_radii(spec, batch, alphas), self.checks)
-        tiles = (
-            (tile, side_by_side(self.spec.strata, state.radii(alphas)))
-            for tile, state in self.states(alphas)
-        )
-        return cores_of(self.spec, alphas, join_tiles(self.spec, tiles))
+            found, radii = select_radii(*self.whole(), alphas)
+            return cores_of(found, alphas, radii, self.checks)
+
+        def radii_of(state: RadiusState, found: Findings) -> Radii:
+            return side_by_side(self.spec.strata, state.radii(alphas, found))
+
+        found, tiles = self.by_tile(radii_of, alphas)
+        return cores_of(found, alphas, join_tiles(self.spec, tiles))
 
     def whole(self) -> tuple[BandSpec, Batch]:
         """With any scale fitted, and the samples that are left to set the radii."""
-        spec, batch, method = self.spec, self.samples.whole(), self.options.fit_scale
+        spec, method = self.spec, self.options.fit_scale
+        batch = spec.centred(self.samples.whole())
+        if spec.needs_floor and method is None:
+            spec = spec.with_floor(summed_spreads(batch), batch.shape[0])
         if method is None or isinstance(method, FittedScale):
-            return spec, spec.scaled_to_calibrate(batch, self.checks)
+            return spec, spec.scaled_to_calibrate(batch)
         fitted, rest = fit_on_a_third(self.samples, batch, method, spec.scorer, spec.guarantee.name)
         spec = replace(spec, fitted=fitted)
         return spec, spec.scaled(rest)
@@ -98,29 +108,61 @@ class CalibrationSet:
             grids = (
                 grid
                 for _, _, batch in batches
-                for grid in (map(batch.mesh, range(batch.shape[0])) if batch.meshes else [batch])
+                for grid in (
+                    map(batch.mesh, range(batch.shape[0]))
+                    if batch.meshes
+                    else [self.spec.centred(batch)]
+                )
             )
             parts = [Contents.of(grid, None) for grid in grids]
         return Contents(*(np.concatenate(part, 1) for part in zip(*parts, strict=True)))
 
-    def states(
-        self, alphas: Sequence[Fraction], *, keep_all: bool = False, tiled: bool = True
-    ) -> Iterator[tuple[Tile, RadiusState]]:
-        """Each tile's state in turn. The last one is dropped before the next is begun."""
-        samples, count = self.samples, self.samples.count
+    def by_tile(
+        self,
+        finish: Callable[[RadiusState, Findings], T],
+        alphas: Sequence[Fraction],
+        *,
+        keep_all: bool = False,
+        tiled: bool = True,
+    ) -> tuple[Findings, list[tuple[Tile, T]]]:
+        """What `finish` makes of each tile's state, which is dropped before the next is begun.
+
+        The samples are read once more for each thing that only all of them can show, if it turns
+        out to matter: the floor of an ensemble's spread, and with tiles, dependence in time.
+        """
+        samples, count, spec = self.samples, self.samples.count, self.spec
+        keep_all |= clusters_among(*map(samples.by_sample, ("clusters", "names"))) is not None
         tiles, rows = self._plan(alphas, keep_all, tiled)
-        with samples.batches(rows, tiles, self.budget.progress if self.budget else None) as batches:
-            for tile, span, batch in batches:
-                if span.start == 0:
-                    spec = _on_tile(self.spec, tile)
-                    state = RadiusState(
-                        spec, max(alphas), count, batch.dtype, batch.device, keep_all=keep_all
-                    )
-                state.add(spec.scaled_to_calibrate(batch, self.checks))
-                if span.stop == count:
-                    self.state_bytes.append(state.nbytes)
-                    yield tile, state
-                    state.strata.clear()
+        progress, tau = self.budget.progress if self.budget else None, Fraction(1)
+        while True:
+            survey, results, self.state_bytes = Survey(spec), [], []
+            sums_spreads, floored = spec.needs_floor and spec.floor is None, False
+            spreads = torch.zeros(
+                spec.schema.field * sums_spreads, dtype=torch.float64, device="cpu"
+            )
+            with samples.batches(rows, tiles, progress) as batches:
+                for tile, span, batch in batches:
+                    if span.start == 0:
+                        own, like = _on_tile(spec, tile), (batch.dtype, batch.device)
+                        of_tile = Survey(own, (spec, tile))
+                        state = RadiusState(of_tile, max(alphas), count, *like, keep_all=keep_all)
+                    batch = own.centred(batch)
+                    if sums_spreads:
+                        spreads[tile] += summed_spreads(batch).cpu()
+                        floored = floored or bool(own.needing_floor(batch).any())
+                    state.add(own.scaled_to_calibrate(batch))
+                    if span.stop == count:
+                        self.state_bytes.append(state.nbytes)
+                        survey.join(tile, of_tile)
+                        found = of_tile.conclude(tau) if len(tiles) > 1 else survey.conclude()
+                        results.append((tile, finish(state, found)))
+                        state.strata.clear()
+            if sums_spreads:
+                survey.spec = spec = spec.with_floor(spreads, count)
+            found = survey.conclude()
+            if not floored and (len(tiles) < 2 or found.tau == tau):
+                return found, results
+            tau = found.tau
 
     def _plan(
         self, alphas: Sequence[Fraction], keep_all: bool, tiled: bool
@@ -138,10 +180,9 @@ class CalibrationSet:
         alpha = max(alphas) / sides
         state = sides * guarantee.state_bytes(alpha, count, itemsize) * len(spec.strata or [None])
         if keep_all:  # As they come, and joined.
-            state = (
-                2 * sides * count * itemsize / (1 if guarantee.covers_cells else guarantee.group)
-            )
-        fixed = math.prod(spec.radius_shape) * (len(alphas) * sides * itemsize + 8)
+            state = 2 * sides * count * itemsize * guarantee.parts / guarantee.group
+        fixed = 2 * math.prod(spec.radius_shape) * (len(alphas) * sides * itemsize + 8)
+        fixed += math.prod(guarantee.field) * (bool(guarantee.over) + 24 * spec.needs_floor)
         fixed += sum(3 * x.nbytes for x in (guarantee.mask, guarantee.weights) if x is not None)
         # A fitted scale and a user's score may read any cell of a sample.
         apart = tiled and spec.fitted is None and (spec.scorer is None or spec.scorer.cellwise)
@@ -191,4 +232,5 @@ def _on_tile(spec: BandSpec, tile: Tile) -> BandSpec:
     if field == spec.schema.field:
         return spec
     schema = replace(spec.schema, field=field, labels=None)
+    spec = replace(spec, floor=None if spec.floor is None else spec.floor[tile])
     return spec.changed(schema=schema, mask=None if mask is None else mask[tile])

@@ -8,15 +8,19 @@ import torch
 from cpfast.arguments import Share, as_alphas, as_count
 from cpfast.arrays.convert import Array, Data
 from cpfast.conformal.bands.band import Band, bands_of
+from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.calibrator_file import read_calibrator, write_calibrator
 from cpfast.conformal.calibration.radii import cores_of, side_by_side
 from cpfast.conformal.calibration.state import Commit, RadiusState
 from cpfast.conformal.calibration.stream import Stream
+from cpfast.conformal.calibration.survey import Findings
 from cpfast.conformal.calibration.together import (
+    FieldScores,
     check_options_together,
     check_together,
     cores_together,
 )
+from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.spec import BandKeywords, BandOptions
 from cpfast.conformal.tails import Tails
 from cpfast.errors import public
@@ -90,6 +94,7 @@ class Calibrator(Accumulator, Generic[Bands]):
         weights: Data | None = None,
         tails: Tails = "symmetric",
         confidence: Share | None = None,
+        gaps: GapRule = "whole",
         score: ScoreOption = None,
         fit_scale: FittedScale | None = None,
         sample_dim: str | None = None,
@@ -105,7 +110,7 @@ class Calibrator(Accumulator, Generic[Bands]):
         self._options: dict[str, Any] = {
             "guarantee": guarantee, "over": over, "fraction": fraction, "tails": tails,
             "mask": mask, "weights": weights, "score": score, "fit_scale": fit_scale,
-            "sample_dim": sample_dim, "confidence": confidence,
+            "sample_dim": sample_dim, "confidence": confidence, "gaps": gaps,
         }  # fmt: skip
         self._known = [
             *{key: 0 for x in self._options.values() if isinstance(x, Mapping) for key in x}
@@ -125,7 +130,7 @@ class Calibrator(Accumulator, Generic[Bands]):
     @locked
     def nbytes(self) -> int:
         """The size of the state, in bytes."""
-        return sum(stream.state.nbytes for stream in self._streams.values() if stream.state)
+        return sum(x.state.nbytes + x.waiting.nbytes for x in self._streams.values() if x.state)
 
     @locked
     def update(
@@ -137,6 +142,7 @@ class Calibrator(Accumulator, Generic[Bands]):
         mask: Data | None = None,
         weights: Data | None = None,
         strata: StrataOption = None,
+        clusters: StrataOption = None,
         history: Data | None = None,
     ) -> Self:
         """Add a batch [n, *field], with the arguments of `calibrate`, and return self.
@@ -144,10 +150,11 @@ class Calibrator(Accumulator, Generic[Bands]):
         A batch that is refused changes nothing. Meshes come as lists, and `weights` is a list with
         each one's own. Once lists have shown two numbers of points, the band takes any number.
         With `strata`, each label gets a state of its own, which grows with its samples.
+        With `clusters`, which may span batches and ranks, the state keeps every sample's scores.
         """
         fields = by_field(
             pred=pred, truth=truth, scale=scale, mask=mask, weights=weights, strata=strata,
-            history=history,
+            clusters=clusters, history=history,
         )  # fmt: skip
         check_together(self._together, fields.is_split)
         streams = self._streams_for(fields, "this batch")
@@ -165,14 +172,17 @@ class Calibrator(Accumulator, Generic[Bands]):
         self._check_whole()
         if not self._samples:
             raise ValueError("there are no samples yet. Call update first.")
-        states, alphas = self._streams.map(lambda x: cast(RadiusState, x.state)), self._alphas
+        states, alphas = self._streams.map(Stream.finished), self._alphas
+
+        def own_cores(state: RadiusState, found: Findings) -> list[BandCore]:
+            radii = side_by_side(found.spec.strata, state.radii(alphas, found))
+            return cores_of(found, alphas, radii)
+
         if self._together:
-            specs = states.map(lambda state: state.spec)
-            cores = cores_together(specs, states.map(RadiusState.all_scores), alphas)
+            scores = states.map(lambda own: FieldScores.of(*own))
+            cores = cores_together(states.map(lambda own: own[1]), scores, alphas)
         else:
-            cores = states.map(
-                lambda x: cores_of(x.spec, alphas, side_by_side(x.spec.strata, x.radii(alphas)))
-            )
+            cores = states.map(lambda own: own_cores(*own))
         bands = bands_of(cores, together=self._together)
         return cast(Bands, bands if self._several else bands[0])
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from cpfast.arrays.devices import ValueChecks
 from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.calibration.survey import Findings
 from cpfast.conformal.ranks import check_counts
-from cpfast.conformal.spec import BandSpec
 from cpfast.errors import naming, warn
 from cpfast.samples.strata import Label, listed
 
@@ -45,21 +45,30 @@ def side_by_side(labels: Sequence[Label] | None, strata: Mapping[Any, Radii]) ->
 
 
 def cores_of(
-    spec: BandSpec,
+    found: Findings,
     alphas: Sequence[Fraction],
     radii: Radii,
     checks: ValueChecks | None = None,
     check: Callable[..., None] | None = None,
 ) -> list[BandCore]:
     """A band for each α. `check` takes the place of `check_counts`."""
+    spec = found.spec
+    found.survey.gaps.check(*radii, min(alphas), found.survey.samples)
     check = check or partial(
         check_counts, alpha=min(alphas), tails=len(radii.sides), checks=checks,
         confidence=spec.guarantee.confidence, why_infinite=spec.why_infinite,
+        clustered=spec.guarantee.clustered,
     )  # fmt: skip
     if spec.strata is None:
         check(radii.samples, radii=radii.sides)
     else:
         _check_strata(spec.strata, radii, check, checks or ValueChecks())
+    if spec.offset:
+        warn(
+            "nearly all of this band's width is a constant offset between pred and truth. If pred "
+            "holds anomalies, take the climatology off the truth, as with pair(..., climatology=). "
+            "For a bias, tails='split' or fit_scale='linear' gives a far narrower band."
+        )
     return [
         BandCore(spec, alpha, [side[i] for side in radii.sides], radii.samples)
         for i, alpha in enumerate(alphas)

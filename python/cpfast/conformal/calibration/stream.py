@@ -1,7 +1,7 @@
 """One field of a calibrator: its options, and from the first batch on, its state."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -11,12 +11,16 @@ from torch import Tensor
 from cpfast.arrays.convert import is_list_of_arrays
 from cpfast.arrays.devices import ValueChecks
 from cpfast.conformal.calibration.state import Commit, RadiusState
+from cpfast.conformal.calibration.survey import Findings, Survey
+from cpfast.conformal.calibration.waiting import Waiting
+from cpfast.conformal.coinciding import summed_spreads
 from cpfast.conformal.spec import BandOptions, BandSpec
 from cpfast.fits.fitted import fit_fingerprint, schema_of
 from cpfast.labels.labels import Labels
 from cpfast.samples.forms import Form, form_of
 from cpfast.samples.gather import Samples, gather
 from cpfast.samples.grids import broadcast, broadcasts, further_tensor
+from cpfast.samples.partitioned import by_stratum
 from cpfast.samples.schema import Schema
 from cpfast.samples.strata import check_batch_label
 from cpfast.storage.entries import as_flag, read_members
@@ -29,7 +33,7 @@ from cpfast.streaming.accumulator import (
 from cpfast.streaming.distributed import Packet
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
-_FLAGS = ("scaled", "quantiles", "meshes", "own_weights", "strata")
+_FLAGS = ("scaled", "quantiles", "meshes", "own_weights", "strata", "keeps_members")
 _MASK = "the mask without a sample axis"
 
 
@@ -44,6 +48,10 @@ class Stream:
     state: RadiusState | None = None
     listed: bool = True
     """Whether every batch was a list, so that its samples may prove to be meshes."""
+    clusters: bool = False
+    spreads: Tensor | None = None
+    """Those of an ensemble, summed over the samples."""
+    waiting: Waiting = field(default_factory=Waiting)
 
     def gather(self, pred: Any, truth: Any, **arguments: Any) -> Samples:
         options = self.options
@@ -63,6 +71,7 @@ class Stream:
             expect=expect,
             sample_dim=sample_dim,
             meshes=weights is not None,
+            keep_members=options.keeps_members and self.state is None,
             **arguments,
         )
         if isinstance(name := arguments.get("strata"), str):
@@ -70,29 +79,36 @@ class Stream:
         return samples
 
     def adding(self, samples: Samples) -> Commit:
-        batch, mask = samples.whole(), samples.shared.get("mask")
-        state = self._state_for(samples.schema, samples.form, mask, batch.dtype, batch.device)
+        batch, mask, schema = samples.whole(), samples.shared.get("mask"), samples.schema
+        like, clusters = (batch.dtype, batch.device), batch.clusters is not None
+        state = self._state_for(schema, samples.form, mask, *like, clusters)
         if batch.device != state.like.device:
             raise ValueError(
                 f"this batch is on {batch.device}, but the state is on {state.like.device}. Move "
                 "the batch there, or load the state with device=."
             )
-        spec, precision = state.spec, {"precision": _name_of(batch.dtype)}
-        check_alike(
-            _settings_of(state, with_field=False), precision | _flags(samples.schema), "this batch"
-        )
-        return self._committing(
-            state, samples.schema.listed, state.adding(spec.scaled_to_calibrate(batch))
-        )
+        given = {"precision": _name_of(batch.dtype)} | _flags(schema)
+        check_alike(_settings_of(state, with_field=False), given, "this batch")
+        spec, waiting, spreads = state.spec, Waiting(), None
+        batch = spec.centred(batch)
+        if spec.needs_floor:
+            spreads, waits = summed_spreads(batch), spec.needing_floor(batch).cpu()
+            if waits.any():
+                held, batch = (batch.rows(rows.nonzero()[:, 0]) for rows in (waits, ~waits))
+                for label, rows in by_stratum(held, held.strata).items():
+                    waiting.add(label, held.rows(rows))
+        change = state.adding(spec.scaled_to_calibrate(batch)) if batch.shape[0] else None
+        return self._committing(state, schema.listed, clusters, change, spreads, waiting)
 
     def merging(self, packet: Packet) -> Commit:
         settings, tensors = packet.facts["settings"], packet.tensors
-        check_alike(self._settings(), settings)
+        check_alike(self._settings(), {"gaps": "whole"} | settings)
         if not packet.facts["samples"]:
             return lambda: None
         schema, listed = self._schema_among(settings, tensors), "listed" in tensors
-        device = next(x.device for name, x in tensors.items() if name.endswith(".0"))
-        like = _DTYPES[settings["precision"]], device
+        device = next(x.device for k, x in tensors.items() if k.endswith((".0", "spreads")))
+        clusters = as_flag("clusters", settings.get("clusters", False))
+        like = _DTYPES[settings["precision"]], device, clusters
         if self.state is not None and listed and _may_be_meshes(self.state.spec.schema, schema):
             # Their lists had one size, and ours another.
             other = replace(self, state=None, listed=True)
@@ -102,28 +118,66 @@ class Stream:
             return self.merging(other.packet(packet.facts["samples"]))
         mask = None if self.state is not None else tensors.get("mask")
         state = self._state_for(schema, form_of(schema.labels), mask, *like)
-        check_alike(_settings_of(state), settings)
+        check_alike(_settings_of(state), {"keeps_members": False} | settings)
         check_same_labels(state.spec.schema.labels, tensors.get("labels"), schema.field)
-        return self._committing(state, listed, state.merging(tensors, packet.facts["samples"]))
+        waiting, spreads = Waiting.of(tensors, schema.field, state.like.device), None
+        if "spreads" in tensors:
+            spreads = tensors["spreads"].to(state.like.device).view(schema.field)
+        scored = packet.facts["samples"] - waiting.samples
+        change = state.merging(tensors, scored) if scored else None
+        return self._committing(state, listed, clusters, change, spreads, waiting)
+
+    def finished(self) -> tuple[RadiusState, Findings]:
+        """The state of all the samples so far, those that waited included."""
+        state = self.state
+        assert state is not None
+        spec, count = state.spec, state.survey.samples
+        if self.spreads is not None:
+            spec = spec.with_floor(self.spreads, count + self.waiting.samples)
+        if self.waiting.samples:
+            scored, state = state, state.blank(spec)
+            if count:
+                state.merging(scored.tensors(), count)()
+            for batch in self.waiting.batches():
+                state.add(spec.scaled(batch))
+        found = state.conclude()
+        found.spec = replace(found.spec, floor=spec.floor)
+        return state, found
 
     def packet(self, samples: int) -> Packet:
         settings, tensors = self._settings(), {}
         if (state := self.state) is not None:
             schema, mask = state.spec.schema, state.spec.guarantee.mask
-            settings |= _settings_of(state)
+            settings |= _settings_of(state) | {"clusters": self.clusters}
             optional = {
                 "gives_tensors": torch.tensor([schema.tensors], device="cpu"),
                 "listed": torch.tensor([True], device="cpu") if self.listed else None,
                 "labels": schema.labels.pack() if schema.labels else None,
                 "mask": mask,
+                "spreads": None if self.spreads is None else self.spreads[None],
             }
             tensors = state.tensors() | {k: x for k, x in optional.items() if x is not None}
+            tensors |= self.waiting.tensors() if self.waiting.samples else {}
         return Packet({"settings": settings, "samples": samples}, tensors)
 
-    def _committing(self, state: RadiusState, listed: bool, change: Commit) -> Commit:
+    def _committing(
+        self,
+        state: RadiusState,
+        listed: bool,
+        clusters: bool,
+        change: Commit | None,
+        spreads: Tensor | None,
+        waiting: Waiting,
+    ) -> Commit:
         def commit() -> None:
-            self.state, self.listed = state, self.listed and listed
-            change()
+            if self.state is None or spreads is None:
+                self.spreads = spreads  # A state from format 3 or earlier has none, and no floor.
+            elif self.spreads is not None:
+                self.spreads = self.spreads + spreads
+            self.state, self.listed, self.clusters = state, self.listed and listed, clusters
+            self.waiting.extend(waiting)
+            if change is not None:
+                change()
 
         return commit
 
@@ -134,13 +188,19 @@ class Stream:
         mask: Tensor | None,
         dtype: torch.dtype,
         device: torch.device,
+        clusters: bool,
     ) -> RadiusState:
         """The state that such samples go into. `mask` came with them, and has no sample axis."""
         state = self.state
         if state is None:
-            spec = self._bind(schema, form, mask)
+            survey, keep_all = Survey(self._bind(schema, form, mask)), self.together or clusters
             state = RadiusState(
-                spec, max(self.alphas), self.max_samples, dtype, device, keep_all=self.together
+                survey, max(self.alphas), self.max_samples, dtype, device, keep_all=keep_all
+            )
+        elif clusters != self.clusters:
+            raise ValueError(
+                f"the earlier samples came {'with' if self.clusters else 'without'} clusters=, "
+                "unlike these. Give it for all samples, or for none."
             )
         elif schema.meshes and self.listed and not state.spec.schema.meshes:
             earlier = state.spec.guarantee.mask
@@ -185,6 +245,7 @@ class Stream:
             "fraction": options.fraction and str(options.fraction),
             "tails": options.tails,
             "confidence": options.confidence and str(options.confidence),
+            "gaps": options.gaps,
             "score": options.scorer and options.scorer.name,
             "fit_scale": fit_fingerprint(options.fitted),
             "together": self.together,

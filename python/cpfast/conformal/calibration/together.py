@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +13,13 @@ from torch import Tensor
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.joint_ranks import radii_together
 from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
+from cpfast.conformal.calibration.state import RadiusState
+from cpfast.conformal.calibration.survey import Findings
+from cpfast.conformal.dependent import Dependence
 from cpfast.conformal.guarantees import GUARANTEES
 from cpfast.conformal.guarantees.groups import check_same_groups
-from cpfast.conformal.guarantees.selecting import select
-from cpfast.conformal.ranks import check_counts, rank_for
-from cpfast.conformal.spec import BandOptions, BandSpec
+from cpfast.conformal.ranks import check_counts
+from cpfast.conformal.spec import BandOptions
 from cpfast.errors import warn
 from cpfast.kernels import ScoreKind, Source
 from cpfast.samples.partitioned import Key, Partitioned
@@ -44,45 +47,53 @@ def check_options_together(options: BandOptions) -> None:
     options.refuse_unfitted("together needs the same samples in all fields, and none set aside")
 
 
+class FieldScores(NamedTuple):
+    """Those of a state that keeps them all, by stratum."""
+
+    scores: Partitioned[list[Tensor]]
+    dependence: Partitioned[Dependence]
+
+    @classmethod
+    def of(cls, state: RadiusState, found: Findings) -> "FieldScores":
+        return cls(state.all_scores(), state.dependence(found))
+
+
 def cores_together(
-    specs: Partitioned[BandSpec],
-    kept: Mapping[Key, Partitioned[list[Tensor]]],
-    alphas: Sequence[Fraction],
+    findings: Partitioned[Findings], kept: Mapping[Key, FieldScores], alphas: Sequence[Fraction]
 ) -> Partitioned[list[BandCore]]:
-    """Each field's band for each α. `kept` is each one's `RadiusState.all_scores`."""
+    """Each field's band for each α."""
+    specs = findings.map(lambda found: found.spec)
     check_same_groups({key: spec.guarantee for key, spec in specs.items()})
     if len(levels := {spec.guarantee.confidence for spec in specs.values()}) > 1:
         raise ValueError("together makes one statement, so it takes one confidence for all fields.")
-    if len({(*strata,) for strata in kept.values()}) > 1:
+    if len({frozenset(own.scores) for own in kept.values()}) > 1:
         raise ValueError("together needs the same strata in every field.")
-    confidence, first = levels.pop(), next(iter(kept.values()))
+    confidence, first = levels.pop(), next(iter(kept.values())).scores
     owners = [key for key, spec in specs.items() for _ in spec.kinds]
-    sides = [len(specs[key].kinds) for key in owners]
-    found: dict[Key, dict[Any, Radii]] = {key: {} for key in specs}
+    radii: dict[Key, dict[Any, Radii]] = {key: {} for key in specs}
     for label, (example, *_) in first.items():
-        scores = [side[..., 0] for strata in kept.values() for side in strata[label]]
-        wide = [side.to(example.device, torch.float64) for side in scores]
-        radii = _find(wide, sides, alphas, confidence)
-        for key, side, radius in zip(owners, scores, radii, strict=True):
-            own = found[key].setdefault(label, Radii([], (~side.isnan()).sum(0)))
-            own.sides.append(radius.to(side))
+        scores = [side[..., 0] for own in kept.values() for side in own.scores[label]]
+        dependences = [kept[key].dependence[label] for key in owners]
+        if confidence is None and all(dependence.is_none for dependence in dependences):
+            wide = [side.to(example.device, torch.float64) for side in scores]
+            joint = radii_together(wide, [len(specs[key].kinds) for key in owners], alphas)
+            found = [(x.to(y), (~y.isnan()).sum(0)) for x, y in zip(joint, scores, strict=True)]
+        else:
+            # Joint ranks follow no known law here, so the scores share both risks out.
+            shares = [alpha / len(owners) for alpha in alphas]
+            level = confidence and 1 - (1 - confidence) / len(owners)
+            rule = replace(specs[owners[0]].guarantee, confidence=level, tails="symmetric")
+            found = [
+                rule.find_radii(Source(ScoreKind.VALUE, side), shares, dependence)
+                for side, dependence in zip(scores, dependences, strict=True)
+            ]
+        for key, (radius, samples) in zip(owners, found, strict=True):
+            radii[key].setdefault(label, Radii([], samples)).sides.append(radius)
     check = partial(_check_counts, alpha=min(alphas), scores=len(owners))
-    return specs.map(
-        lambda spec, own: cores_of(spec, alphas, side_by_side(spec.strata, own), check=check), found
+    return findings.map(
+        lambda own, sides: cores_of(own, alphas, side_by_side(own.spec.strata, sides), check=check),
+        radii,
     )
-
-
-def _find(
-    scores: Sequence[Tensor],
-    sides: Sequence[int],
-    alphas: Sequence[Fraction],
-    confidence: Fraction | None,
-) -> list[Tensor]:
-    if confidence is None:
-        return radii_together(scores, sides, alphas)
-    # Joint ranks follow no known law for one calibration set, so the scores share both risks out.
-    ranks = [rank_for(alpha / len(scores), confidence, len(scores)) for alpha in alphas]
-    return [select(Source(ScoreKind.VALUE, side), ranks)[0] for side in scores]
 
 
 def _check_counts(counts: Tensor, *, radii: Sequence[Tensor], alpha: Fraction, scores: int) -> None:

@@ -4,16 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from cpfast import kernels
+from cpfast.conformal.dependent import INDEPENDENT, Dependence
 from cpfast.conformal.guarantees.base import Guarantee, rounded_up
-from cpfast.conformal.guarantees.mesh_pool import MeshPool
-from cpfast.conformal.guarantees.pool import Pool, allowed_misses, common_whole, observed_weights
-from cpfast.conformal.guarantees.shares import common_units, observed_totals
+from cpfast.conformal.guarantees.mesh_pool import MeshPool, radii_of_meshes
+from cpfast.conformal.guarantees.pool import Pool, pooled_radii
 from cpfast.conformal.guarantees.top_scores import Kept
 from cpfast.kernels import Meshes, Source
 
@@ -27,7 +25,7 @@ class Average(Guarantee):
     takes = frozenset({"over", "weights", "tails", "Quantiles", "meshes"})
     covers_cells = True
 
-    def reduce(self, source: Source) -> Tensor:
+    def reduce(self, source: Source) -> tuple[Tensor, None]:
         raise NotImplementedError("No one score says how much of a group is missed.")
 
     def held(self, covered: Tensor, observed: Tensor) -> Tensor:
@@ -35,35 +33,18 @@ class Average(Guarantee):
         return covered.double() / observed.clamp(min=1)
 
     def describe(self, group: str, level: str) -> str:
-        return f"on average at least {level} of {group}{self.by_weight} is covered"
+        return f"on average {level} of {group}{self.by_weight} is covered"
 
     def find_radii(
-        self, source: Source | Meshes, alphas: Sequence[Fraction]
+        self, source: Any, alphas: Sequence[Fraction], dependence: Dependence = INDEPENDENT
     ) -> tuple[Tensor, Tensor]:
         """The least radius for which the n missed shares add up to at most α (n + 1) − 1.
 
         When every sample has the same G observed cells, that is rank ⌈G (n + 1)(1 − α)⌉ of the
         pool.
         """
-        if isinstance(source, Meshes):
-            return _radii_of_meshes(self, source, alphas)
-        weights = self.integer_weights(source.truth.device)
-        observed = observed_weights(self, source)
-        samples = (observed > 0).sum(0)
-        whole, row_weights = common_whole(observed)
-        totals = (observed if row_weights is None else observed * row_weights).sum(0)
-        radii = [
-            kernels.select_pooled(
-                source, self.group, (totals - allowed).clamp(min=1), per_row=False,
-                cell_weights=weights, row_weights=row_weights,
-            )[0]
-            for allowed in allowed_misses(self, whole, samples, alphas)
-        ]  # fmt: skip
-        return torch.cat(radii), samples
-
-    def ranked(self, source: Source | Meshes) -> Tensor:
-        assert isinstance(source, Source)
-        return kernels.scores(source).unflatten(1, (-1, self.group))
+        pooled = radii_of_meshes if isinstance(source, Meshes) else pooled_radii
+        return pooled(self, source, alphas, dependence)
 
     def for_part(self, alpha: Fraction, share: Fraction) -> tuple[Self, Fraction]:
         if alpha >= share or (missed := rounded_up(alpha / share)) == 1:
@@ -85,17 +66,3 @@ class Average(Guarantee):
     @property
     def smallest_tile(self) -> int:
         return math.prod(self.field)  # Shares are rounded with the whole field in view.
-
-
-def _radii_of_meshes(
-    guarantee: Average, meshes: Meshes, alphas: Sequence[Fraction]
-) -> tuple[Tensor, Tensor]:
-    totals = observed_totals(meshes)
-    samples, (whole, units) = (totals > 0).sum(0), common_units(totals)
-
-    def radius(allowed: Tensor) -> Tensor:
-        return kernels.select_meshes(
-            meshes, units, lambda pooled: (pooled - allowed).clamp(min=1), per_sample=False
-        )[0]
-
-    return torch.cat([*map(radius, allowed_misses(guarantee, whole, samples, alphas))]), samples

@@ -5,14 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from cpfast import kernels
 from cpfast.conformal.confidence import ConfidentRank
+from cpfast.conformal.dependent import INDEPENDENT, Dependence, RaisedRank
 from cpfast.conformal.guarantees.groups import Groups
+from cpfast.conformal.guarantees.pool import pooled_radii
 from cpfast.conformal.guarantees.selecting import select
 from cpfast.conformal.guarantees.top_scores import Kept, Largest, kept_depth
 from cpfast.conformal.ranks import rank_for
@@ -21,6 +22,8 @@ from cpfast.conformal.tally import Counts, Tally
 from cpfast.kernels import Meshes, Rank, ScoreKind, Source
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
+
+GapRule = Literal["whole", "observed"]
 
 GUARANTEES: dict[str, type["Guarantee"]] = {}
 CAVEATS = {
@@ -33,6 +36,16 @@ CAVEATS = {
 
 _GROUP_BYTES = 40  # What a group needs beside its kept scores.
 _FAST_DEPTH = 1024  # The time to keep one more score grows with the number kept.
+
+
+@dataclass(eq=False)
+class Reduced:
+    """One side's scores that a radius is chosen from, `Guarantee.parts` for each group."""
+
+    source: Any
+    """A `Source`, or for a pool of meshes `Meshes`."""
+    observed: Tensor | None = None
+    """[n, groups]: the observed cells, if reducing has counted them."""
 
 
 class Evidence(Protocol):
@@ -70,8 +83,15 @@ class Guarantee(Groups, ABC):
     tails: Tails = "symmetric"
     confidence: Fraction | None = None
     """The chance, over calibration sets, with which the level holds for the set that was used."""
+    gaps: GapRule = "whole"
     caveat: str | None = None
     """A key of `CAVEATS`."""
+    clustered: bool = False
+    """Whether the calibration samples came in clusters, which are then what is counted."""
+    correlation_time: float | None = None
+    """How many of those are worth one independent one, if they depend on each other in time."""
+    largest_ratio: float | None = None
+    """The likelihood ratio up to which it holds, under a shift."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -80,8 +100,9 @@ class Guarantee(Groups, ABC):
             GUARANTEES[cls.name] = cls
 
     @abstractmethod
-    def reduce(self, source: Source) -> Tensor:
-        """[n, groups]: the least radius at which the event holds, and NaN if nothing was seen."""
+    def reduce(self, source: Source) -> tuple[Tensor, Tensor | None]:
+        """[n, groups]: the least radius at which the event holds, and NaN if nothing was seen.
+        With it comes the observed weight, if that is at hand."""
 
     def reduce_meshes(self, meshes: Meshes) -> Tensor:
         """`reduce` for samples of different sizes. One that `takes` meshes defines it."""
@@ -93,7 +114,7 @@ class Guarantee(Groups, ABC):
 
     @abstractmethod
     def describe(self, group: str, level: str) -> str:
-        """The guarantee in words, given those for a group and for 1 − α."""
+        """The guarantee in words, given those for a group and such as "at least 90%"."""
 
     def in_words(self, alpha: Fraction) -> str:
         whole = len(self.over) == len(self.field)
@@ -102,7 +123,14 @@ class Guarantee(Groups, ABC):
         group = "the field" if whole else f"each group over axes {axes or self.over}"
         if self.schema.meshes:
             group = "a mesh" if whole else f"{group} of a mesh"
-        words = self.describe(group, percent(1 - alpha))
+        bound = "at least" if self.correlation_time is None else "about"
+        words = self.describe(group, f"{bound} {percent(1 - alpha)}")
+        if self.gaps == "observed" and not self.schema.meshes:
+            words += ", counting the observed cells under gaps like these"
+        if self.clustered:
+            words += ", for a sample of a new cluster"
+        if self.largest_ratio is not None:
+            words += f", if no likelihood ratio is above {self.largest_ratio:g}"
         if self.confidence is not None:
             words += f", with {percent(self.confidence)} confidence for this calibration set"
         return words if self.caveat is None else CAVEATS[self.caveat].format(words)
@@ -118,23 +146,40 @@ class Guarantee(Groups, ABC):
 
     # Calibration.
 
-    def rank(self, alpha: Fraction) -> Rank | ConfidentRank:
+    @property
+    def parts(self) -> int:
+        """The scores that a sample has in each group, once they are reduced."""
+        return self.group if self.covers_cells else 1
+
+    def rank(self, alpha: Fraction, dependence: Dependence = INDEPENDENT) -> Any:
         """The rank of the radius among a group's reduced scores."""
+        usual = self._usual_rank(alpha)
+        return usual if dependence.is_none else RaisedRank(alpha, usual, dependence)
+
+    def loss(self, alpha: Fraction, count: int, dependence: Dependence) -> Fraction:
+        """The most that the missed shares of so many samples may add up to."""
+        return RaisedRank(alpha, self._usual_rank(alpha), dependence).loss(count)
+
+    def _usual_rank(self, alpha: Fraction) -> Rank | ConfidentRank:
         return rank_for(alpha, self.confidence, tails=2 if self.tails == "split" else 1)
 
-    def reduced(self, source: Source | Meshes) -> Source:
-        scores = self.reduce_meshes(source) if isinstance(source, Meshes) else self.reduce(source)
-        return Source(ScoreKind.VALUE, scores.to(compute_dtype(source.operands)))
+    def reduced(self, source: Source | Meshes) -> Reduced:
+        if self.covers_cells:
+            return Reduced(source)  # The kernels score as they select, so no scores are formed.
+        meshes = isinstance(source, Meshes)
+        scores, observed = (self.reduce_meshes(source), None) if meshes else self.reduce(source)  # type: ignore[arg-type]
+        values = Source(ScoreKind.VALUE, scores.to(compute_dtype(source.operands)))
+        return Reduced(values, observed if self.weights is None else None)
 
     def find_radii(
-        self, source: Source | Meshes, alphas: Sequence[Fraction]
+        self, source: Any, alphas: Sequence[Fraction], dependence: Dependence = INDEPENDENT
     ) -> tuple[Tensor, Tensor]:
-        """Return the radii [alphas, groups] and each group's number of observed samples."""
-        return select(self.reduced(source), [*map(self.rank, alphas)])
-
-    def ranked(self, source: Source | Meshes) -> Tensor:
-        """The scores [n, groups, parts] that a radius is chosen from."""
-        return kernels.scores(self.reduced(source))[..., None]
+        """From reduced scores: radii [alphas, groups], and the samples or clusters behind each."""
+        if dependence.are_even or dependence.codes is None:
+            radii, counts = select(source, [self.rank(alpha, dependence) for alpha in alphas])
+            if dependence.codes is None or dependence.counts_tell(counts):
+                return radii, dependence.clusters(counts)
+        return pooled_radii(self, source, alphas, dependence)
 
     # Parts and other grids.
 

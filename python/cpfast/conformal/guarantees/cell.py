@@ -8,7 +8,7 @@ from torch import Tensor
 from cpfast import kernels
 from cpfast.conformal.guarantees.base import Guarantee
 from cpfast.conformal.tally import Counts, Tally
-from cpfast.kernels import Meshes, Source
+from cpfast.kernels import Source
 
 
 class Cell(Guarantee):
@@ -16,18 +16,14 @@ class Cell(Guarantee):
     takes = frozenset({"tails", "Quantiles"})
     covers_cells = True
 
-    def reduce(self, source: Source) -> Tensor:
-        return kernels.scores(source)
+    def reduce(self, source: Source) -> tuple[Tensor, None]:
+        return kernels.scores(source), None
 
     def held(self, covered: Tensor, observed: Tensor) -> Tensor:
         return covered == observed
 
     def describe(self, group: str, level: str) -> str:
-        return f"each cell is covered with probability at least {level}"
-
-    def reduced(self, source: Source | Meshes) -> Source:
-        assert isinstance(source, Source)
-        return source  # The kernels score as they select, so no scores need be formed.
+        return f"each cell is covered with probability {level}"
 
     def entry_bytes(self, itemsize: int) -> float:
         return 0

@@ -23,11 +23,11 @@ class AtLeastFraction(Guarantee):
         # With two radii, each side may miss only half of what the guarantee allows.
         return Rank.of_share((1 + self.fraction) / 2 if self.tails == "split" else self.fraction)
 
-    def reduce(self, source: Source) -> Tensor:
+    def reduce(self, source: Source) -> tuple[Tensor, Tensor]:
         weights = self.integer_weights(source.truth.device)
         return kernels.select_pooled(
             source, self.group, self._within_sample, per_row=True, cell_weights=weights
-        )[0]
+        )
 
     def reduce_meshes(self, meshes: Meshes) -> Tensor:
         rank_of = self._within_sample.among_each
@@ -39,7 +39,7 @@ class AtLeastFraction(Guarantee):
     def describe(self, group: str, level: str) -> str:
         return (
             f"at least {percent(self.fraction)} of {group}{self.by_weight} is covered with "
-            f"probability at least {level}"
+            f"probability {level}"
         )
 
     def for_part(self, alpha: Fraction, share: Fraction) -> tuple[Self, Fraction]:

@@ -16,8 +16,8 @@ class Joint(Guarantee):
     name = "joint"
     takes = frozenset({"over", "tails", "Quantiles", "meshes"})
 
-    def reduce(self, source: Source) -> Tensor:
-        return kernels.reduce_groups(source, self.group, Reduction.MAXIMUM)[0]
+    def reduce(self, source: Source) -> tuple[Tensor, Tensor]:
+        return kernels.reduce_groups(source, self.group, Reduction.MAXIMUM)
 
     def reduce_meshes(self, meshes: Meshes) -> Tensor:
         return kernels.reduce_meshes(meshes, Reduction.MAXIMUM)[0]
@@ -26,10 +26,12 @@ class Joint(Guarantee):
         return covered == observed
 
     def describe(self, group: str, level: str) -> str:
-        return f"all of {group} is covered at once with probability at least {level}"
+        return f"all of {group} is covered at once with probability {level}"
 
     def for_part(self, alpha: Fraction, share: Fraction) -> tuple[Self, Fraction]:
         return self, alpha
 
     def for_single_cells(self) -> Guarantee:
-        return Cell(**{field.name: getattr(self, field.name) for field in fields(self)})
+        return Cell(
+            **{field.name: getattr(self, field.name) for field in fields(self)} | {"gaps": "whole"}
+        )

@@ -22,10 +22,12 @@ class Ball(Guarantee):
     aside = ", which is a ball"
     has_bounds = False
 
-    def reduce(self, source: Source) -> Tensor:
+    def reduce(self, source: Source) -> tuple[Tensor, Tensor]:
         weights = self.real_weights(source.truth.device)
-        squares, _ = kernels.reduce_groups(source, self.group, Reduction.SUM_OF_SQUARES, weights)
-        return squares.sqrt_()
+        squares, observed = kernels.reduce_groups(
+            source, self.group, Reduction.SUM_OF_SQUARES, weights
+        )
+        return squares.sqrt_(), observed
 
     def reduce_meshes(self, meshes: Meshes) -> Tensor:
         return kernels.reduce_meshes(meshes, Reduction.SUM_OF_SQUARES)[0].sqrt_()
@@ -36,7 +38,7 @@ class Ball(Guarantee):
     def describe(self, group: str, level: str) -> str:
         return (
             f"the error's norm{self.by_weight} over {group} is within the radius with probability "
-            f"at least {level}"
+            f"{level}"
         )
 
     def for_part(self, alpha: Fraction, share: Fraction) -> tuple[Self, Fraction]:
@@ -60,4 +62,4 @@ class Ball(Guarantee):
 
     def _norms(self, evidence: Evidence, batch: Batch) -> tuple[Tensor, Tensor]:
         source, radius = evidence.scores(batch)
-        return self.reduced(source).truth, radius
+        return self.reduced(source).source.truth, radius

@@ -1,29 +1,47 @@
 """The pool of scores for "average" on meshes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.conformal.guarantees.base import Guarantee
-from cpfast.conformal.guarantees.pool import Pool, above
+from cpfast.conformal.dependent import Dependence
+from cpfast.conformal.guarantees.pool import Pool, above, allowed_misses, clusters_behind
 from cpfast.conformal.guarantees.shares import common_units, observed_totals
-from cpfast.kernels import Meshes, Source
+from cpfast.conformal.guarantees.top_scores import Ranking
+from cpfast.kernels import Meshes
 from cpfast.kernels.mesh_table import by_rows
+
+
+def radii_of_meshes(
+    guarantee: Ranking, meshes: Meshes, alphas: Sequence[Fraction], dependence: Dependence
+) -> tuple[Tensor, Tensor]:
+    """As `pooled_radii`."""
+    totals = observed_totals(meshes)
+    sizes, samples = dependence.sizes(totals > 0)
+    whole, units = common_units(totals * sizes)
+
+    def radius(allowed: Tensor) -> Tensor:
+        return kernels.select_meshes(
+            meshes, units, lambda pooled: (pooled - allowed).clamp(min=1), per_sample=False
+        )[0]
+
+    radii = map(radius, allowed_misses(guarantee, whole, samples, alphas, dependence))
+    return torch.cat([*radii]), clusters_behind(samples, dependence)
 
 
 class MeshPool(Pool):
     """A place tells only a score's sample and group, so each is kept with its weight."""
 
-    def __init__(self, groups: Guarantee, alpha: Fraction, max_samples: int, like: Tensor) -> None:
+    def __init__(self, groups: Ranking, alpha: Fraction, max_samples: int, like: Tensor) -> None:
         super().__init__(groups, alpha, max_samples, like)
         self._weights = [like.new_empty(0, dtype=torch.float64)]
         self._observed = [self._observed[0].double()]
 
-    def update(self, source: Source | Meshes) -> None:
-        assert isinstance(source, Meshes)
+    def update(self, source: Any) -> None:
         for i, observed in enumerate(observed_totals(source).split(1)):
             scores = kernels.scores(source.source(i))
             chosen = above(scores, self._floor[:, None])
@@ -33,7 +51,7 @@ class MeshPool(Pool):
                 chosen &= weights > 0
             groups, cells = chosen.nonzero(as_tuple=True)
             self._weights.append(weights[groups, cells].double())
-            self._append(scores[groups, cells], groups * self._layout.group, observed)
+            self._append(scores[groups, cells], groups * self._layout.parts, observed)
 
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | {"weights": self._weights[0]}
@@ -55,6 +73,6 @@ class MeshPool(Pool):
     def _own_weights(self) -> Tensor:
         return self._weights[0]
 
-    def _integer_weights(self) -> tuple[Tensor, Tensor]:
-        whole, units = common_units(self._observed[0])
+    def _integer_weights(self, observed: Tensor) -> tuple[Tensor, Tensor]:
+        whole, units = common_units(observed)
         return whole, kernels.whole_units(self._weights[0], units[self._owners()])

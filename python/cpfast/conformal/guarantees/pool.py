@@ -3,25 +3,62 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cpfast import kernels
-from cpfast.conformal.guarantees.base import Guarantee
-from cpfast.conformal.guarantees.groups import Groups
-from cpfast.conformal.guarantees.top_scores import same_layout
-from cpfast.kernels import Meshes, Rank, Reduction, ScoreKind, Source
+from cpfast.conformal.dependent import Dependence
+from cpfast.conformal.guarantees.top_scores import Ranking, same_layout
+from cpfast.kernels import Reduction, ScoreKind, Source
 from cpfast.kernels.inputs import MAX_WEIGHT
 
 _CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**22  # Added to a pool at once.
 
 
-def observed_weights(groups: Groups, source: Source) -> Tensor:
+def pooled_radii(
+    guarantee: Ranking, source: Source, alphas: Sequence[Fraction], dependence: Dependence
+) -> tuple[Tensor, Tensor]:
+    """As `Guarantee.find_radii`. Each sample or cluster shares one weight among its scores."""
+    (count, columns), parts = source.truth.shape, guarantee.parts
+    width = max(1, (_CPU_ENTRIES if source.truth.is_cpu else _GPU_ENTRIES) * 4 // count)
+    if parts == 1 and columns > width:  # There is a weight for each score, which takes memory.
+        tiles = (
+            [None if x is None else x[:, start : start + width] for x in source.operands]
+            for start in range(0, columns, width)
+        )
+        found = [
+            pooled_radii(guarantee, Source._make([source.score, *tile]), alphas, dependence)
+            for tile in tiles
+        ]
+        return torch.cat([x for x, _ in found], 1), torch.cat([x for _, x in found])
+    observed, weights = observed_weights(guarantee, source), _cell_weights(guarantee, source.truth)
+    sizes, samples = dependence.sizes(observed > 0)
+    whole, row_weights = common_whole(observed * sizes)
+    totals = (observed if row_weights is None else observed * row_weights).sum(0)
+    radii = [
+        kernels.select_pooled(
+            source, parts, (totals - allowed).clamp(min=1), per_row=False, cell_weights=weights,
+            row_weights=row_weights,
+        )[0]
+        for allowed in allowed_misses(guarantee, whole, samples, alphas, dependence)
+    ]  # fmt: skip
+    return torch.cat(radii), clusters_behind(samples, dependence)
+
+
+def observed_weights(guarantee: Ranking, source: Source) -> Tensor:
     """The integer weight observed in each sample and group; this reads only truth and mask."""
+    if guarantee.parts == 1:
+        seen = ~source.truth.isnan()
+        return (seen if source.mask is None else seen & source.mask).long()
     truths = Source(ScoreKind.VALUE, source.truth, mask=source.mask)
-    weights = groups.integer_weights(source.truth.device)
-    return kernels.reduce_groups(truths, groups.group, Reduction.MAXIMUM, weights)[1].long()
+    weights = _cell_weights(guarantee, source.truth)
+    return kernels.reduce_groups(truths, guarantee.parts, Reduction.MAXIMUM, weights)[1].long()
+
+
+def _cell_weights(guarantee: Ranking, like: Tensor) -> Tensor | None:
+    return guarantee.integer_weights(like.device) if guarantee.parts > 1 else None
 
 
 def common_whole(observed: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -41,18 +78,25 @@ def common_whole(observed: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def allowed_misses(
-    guarantee: Guarantee, whole: Tensor, samples: Tensor, alphas: Sequence[Fraction]
+    guarantee: Ranking,
+    whole: Tensor,
+    samples: Tensor,
+    alphas: Sequence[Fraction],
+    dependence: Dependence,
 ) -> Iterator[Tensor]:
-    """For each α, the weight that may lie above each group's radius."""
-    pairs, places = torch.stack([whole, samples], dim=1).unique(dim=0, return_inverse=True)
-    distinct = pairs.tolist()
+    """For each α, the weight that may lie above each group's radius. `samples` is what
+    `Dependence.sizes` counted."""
+    (sizes, by_size), (counts, by_count) = (x.unique(return_inverse=True) for x in (whole, samples))
+    pairs, places = (by_size * len(counts) + by_count).unique(return_inverse=True)
+    distinct = torch.stack([sizes[pairs // len(counts)], counts[pairs % len(counts)]], 1).tolist()
+    among = dependence if dependence.codes is None else dependence.between_clusters
     for alpha in alphas:
-        rank = guarantee.rank(alpha)
-        limits = [
-            math.floor(size * (alpha * (n + 1) - 1 if isinstance(rank, Rank) else rank.loss(n)))
-            for size, n in distinct
-        ]
+        limits = [math.floor(size * guarantee.loss(alpha, n, among)) for size, n in distinct]
         yield samples.new_tensor(limits)[places]
+
+
+def clusters_behind(samples: Tensor, dependence: Dependence) -> Tensor:
+    return dependence.clusters(samples) if dependence.codes is None else samples
 
 
 class Pool:
@@ -64,7 +108,7 @@ class Pool:
     entries seen, which gives its weight.
     """
 
-    def __init__(self, groups: Guarantee, alpha: Fraction, max_samples: int, like: Tensor) -> None:
+    def __init__(self, groups: Ranking, alpha: Fraction, max_samples: int, like: Tensor) -> None:
         self._layout = groups
         self._groups, self._cells = math.prod(groups.radius_shape), math.prod(groups.field)
         # Half a sample more than needed, which is far more than the rounding of the shares.
@@ -75,16 +119,21 @@ class Pool:
         self._observed = [like.new_empty((0, self._groups), dtype=torch.int64)]
         self._rows = self._unsorted = 0
 
-    def update(self, source: Source | Meshes) -> None:
-        assert isinstance(source, Source)
+    def update(self, source: Any) -> None:
         # A few samples at a time, so that the floors rise before most of a large batch is seen.
         step = max(1, (_CPU_ENTRIES if source.truth.is_cpu else _GPU_ENTRIES) // self._cells)
         for start in range(0, len(source.truth), step):
             rows = (None if x is None else x[start : start + step] for x in source.operands)
             part = Source._make([source.score, *rows])
-            scores = kernels.scores(part).view(-1, self._groups, self._layout.group)
+            scores = kernels.scores(part).view(-1, self._groups, self._layout.parts)
             places = above(scores, self._floor[:, None]).view(-1).nonzero()[:, 0]
             self._append(scores.view(-1)[places], places, observed_weights(self._layout, part))
+
+    def forget(self, groups: Tensor) -> None:
+        if bool(groups.any()):
+            self._take(~groups[self._group_of(torch.cat(self._places))])
+            self._floor = self._floor.masked_fill(groups, torch.nan)
+            self._observed = [observed.masked_fill(groups, 0) for observed in self._observed]
 
     def tensors(self) -> dict[str, Tensor]:
         self._prune()
@@ -115,16 +164,17 @@ class Pool:
             "weights": self._own_weights().double(),
         }
 
-    def radii(self, alphas: Sequence[Fraction]) -> tuple[Tensor, Tensor]:
+    def radii(self, alphas: Sequence[Fraction], dependence: Dependence) -> tuple[Tensor, Tensor]:
         self._prune()
-        samples, groups = (self._observed[0] > 0).sum(0), self._owners()[1]
-        whole, weights = self._integer_weights()
+        (sizes, samples), groups = dependence.sizes(self._observed[0] > 0), self._owners()[1]
+        whole, weights = self._integer_weights(self._observed[0] * sizes)
         reached = self._running(weights)
         radii = [
             self._first(reached > allowed[groups]).masked_fill_(allowed < 0, torch.inf)
-            for allowed in allowed_misses(self._layout, whole, samples, alphas)
+            for allowed in allowed_misses(self._layout, whole, samples, alphas, dependence)
         ]
-        return torch.stack(radii).masked_fill_(samples == 0, torch.nan), samples
+        found = torch.stack(radii).masked_fill_(samples == 0, torch.nan)
+        return found, clusters_behind(samples, dependence)
 
     def _append(self, values: Tensor, places: Tensor, observed: Tensor) -> None:
         self._values.append(values)
@@ -154,7 +204,7 @@ class Pool:
         self._places = [torch.cat(self._places)[index]]
 
     def _group_of(self, places: Tensor) -> Tensor:
-        return places % self._cells // self._layout.group
+        return places % self._cells // self._layout.parts
 
     def _owners(self) -> tuple[Tensor, Tensor]:
         """The sample and the group of each entry."""
@@ -162,12 +212,12 @@ class Pool:
 
     def _own_weights(self) -> Tensor:
         places = self._places[0]
-        weights = self._layout.integer_weights(places.device)
+        weights = _cell_weights(self._layout, places)
         return torch.ones_like(places) if weights is None else weights[places % self._cells]
 
-    def _integer_weights(self) -> tuple[Tensor, Tensor]:
+    def _integer_weights(self, observed: Tensor) -> tuple[Tensor, Tensor]:
         """What stands for all of a sample's group, and each entry's part of that."""
-        whole, factors = common_whole(self._observed[0])
+        whole, factors = common_whole(observed)
         weights = self._own_weights()
         return whole, weights if factors is None else weights * factors[self._owners()]
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from cpfast import kernels
 from cpfast.conformal.confidence import ConfidentRank
-from cpfast.conformal.guarantees.selecting import select
-from cpfast.kernels import Meshes, Rank, ScoreKind, Source
+from cpfast.conformal.dependent import Dependence
+from cpfast.kernels import Rank, ScoreKind, Source
 from cpfast.kernels.inputs import KEEP_BLOCK
 
 
@@ -20,16 +20,26 @@ class Ranking(Protocol):
 
     @property
     def radius_shape(self) -> tuple[int, ...]: ...
-    def rank(self, alpha: Fraction) -> Rank | ConfidentRank: ...
-    def reduced(self, source: Source | Meshes) -> Source: ...
-    def ranked(self, source: Source | Meshes) -> Tensor: ...
+    @property
+    def field(self) -> tuple[int, ...]: ...
+    @property
+    def parts(self) -> int: ...
+    def integer_weights(self, device: torch.device) -> Tensor | None: ...
+    def rank(self, alpha: Fraction, dependence: Dependence) -> Any: ...
+    def loss(self, alpha: Fraction, count: int, dependence: Dependence) -> Fraction: ...
+    def find_radii(
+        self, source: Any, alphas: Sequence[Fraction], dependence: Dependence
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 class Kept(Protocol):
     """The streaming state of one side of a band."""
 
-    def update(self, source: Source | Meshes) -> None:
-        """Add a batch's arranged scores."""
+    def update(self, source: Any) -> None:
+        """Add a batch's reduced scores."""
+
+    def forget(self, groups: Tensor) -> None:
+        """Drop all that it has of the groups where this is true."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The state, to save or to send."""
@@ -43,7 +53,7 @@ class Kept(Protocol):
     def as_meshes(self, cells: int) -> dict[str, Tensor]:
         """The `tensors` that the same samples would give as meshes with `cells` at each point."""
 
-    def radii(self, alphas: Sequence[Fraction]) -> tuple[Tensor, Tensor]:
+    def radii(self, alphas: Sequence[Fraction], dependence: Dependence) -> tuple[Tensor, Tensor]:
         """As `Guarantee.find_radii` returns them."""
 
 
@@ -65,8 +75,12 @@ class Largest:
         self._kept = like.new_full((_in_blocks(room), groups), torch.nan)
         self._counts = like.new_zeros(groups, dtype=torch.int64)
 
-    def update(self, source: Source | Meshes) -> None:
-        self._keep(self._guarantee.reduced(source), self._counts)
+    def update(self, source: Source) -> None:
+        self._keep(source, self._counts)
+
+    def forget(self, groups: Tensor) -> None:
+        self._kept.masked_fill_(groups, torch.nan)
+        self._counts.masked_fill_(groups, 0)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"kept": self._kept, "counts": self._counts}
@@ -93,15 +107,15 @@ class Largest:
     def as_meshes(self, cells: int) -> dict[str, Tensor]:
         return self.tensors()
 
-    def radii(self, alphas: Sequence[Fraction]) -> tuple[Tensor, Tensor]:
+    def radii(self, alphas: Sequence[Fraction], dependence: Dependence) -> tuple[Tensor, Tensor]:
         counts = self._counts.clone()
         # A table by count spares the sort that finding the distinct counts would take.
         least, most = torch.stack(counts.aminmax()).tolist()
-        ranks = map(self._guarantee.rank, alphas)
+        ranks = [self._guarantee.rank(alpha, dependence) for alpha in alphas]
         tables = [[n - rank.among(n) for n in range(least, most + 1)] for rank in ranks]
         levels = counts.new_tensor(tables)[:, counts - least]
         radii = self._kept.gather(0, levels.clamp(min=0)).masked_fill_(levels < 0, torch.inf)
-        return radii.masked_fill_(counts == 0, torch.nan), counts
+        return radii.masked_fill_(counts == 0, torch.nan), dependence.clusters(counts)
 
 
 class AllScores:
@@ -111,8 +125,11 @@ class AllScores:
         self._guarantee, self._like = guarantee, like
         self._parts: list[Tensor] = []
 
-    def update(self, source: Source | Meshes) -> None:
-        self._parts.append(self._guarantee.ranked(source))
+    def update(self, source: Source) -> None:
+        self._parts.append(kernels.scores(source).unflatten(1, (-1, self._guarantee.parts)))
+
+    def forget(self, groups: Tensor) -> None:
+        self._parts = [part.masked_fill(groups[:, None], torch.nan) for part in self._parts]
 
     def tensors(self) -> dict[str, Tensor]:
         if len(self._parts) > 1:
@@ -120,7 +137,7 @@ class AllScores:
         return {"scores": self._parts[0]}
 
     def fits(self, state: Mapping[str, Tensor], samples: int) -> bool:
-        shape = (samples, math.prod(self._guarantee.radius_shape), 1)
+        shape = (samples, math.prod(self._guarantee.radius_shape), self._guarantee.parts)
         return same_layout(state, {"scores": self._like.new_empty(()).expand(shape)})
 
     def add(self, state: Mapping[str, Tensor]) -> None:
@@ -129,9 +146,11 @@ class AllScores:
     def as_meshes(self, cells: int) -> dict[str, Tensor]:
         return self.tensors()
 
-    def radii(self, alphas: Sequence[Fraction]) -> tuple[Tensor, Tensor]:
-        scores = Source(ScoreKind.VALUE, self.tensors()["scores"][..., 0])
-        return select(scores, [*map(self._guarantee.rank, alphas)])
+    def radii(self, alphas: Sequence[Fraction], dependence: Dependence) -> tuple[Tensor, Tensor]:
+        return self._guarantee.find_radii(self.source(), alphas, dependence)
+
+    def source(self) -> Source:
+        return Source(ScoreKind.VALUE, self.tensors()["scores"].flatten(1))
 
 
 def same_layout(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> bool:
