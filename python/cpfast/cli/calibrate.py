@@ -50,6 +50,9 @@ def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> 
     show_default=True,
     help="Which samples count for a group: those with all its truths, or any.",
 )
+@click.option("--low", type=Number(), help="The least value that the quantity can take.")
+@click.option("--high", type=Number(), help="The largest value that the quantity can take.")
+@click.option("--period", type=Number(), help="For a quantity on a circle, such as 360.")
 @click.option(
     "--score",
     metavar="|".join(BUILT_IN),
@@ -66,6 +69,8 @@ def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -
     tiles of the field if need be, so they may be far larger than memory.
     """
     files, reading = take_inputs(options)
+    limits = options.pop("low"), options.pop("high")
+    options["limits"] = None if limits == (None, None) else limits
     band, given = calibrate_files(files, reading, out, over=",".join(over) or None, **options)
     radii = torch.stack([*core_of(band).radii])
     finite = radii[radii.isfinite()]

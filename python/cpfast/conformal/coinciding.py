@@ -21,9 +21,11 @@ _DROPPED_BITS = 32  # Of a float64 sum, so that the order of the samples does no
 
 def with_spread(batch: Batch, scorer: Scorer | None) -> Batch:
     """Any members as their mean, and their root-mean-square score against it."""
-    if batch.members is None or scorer is None:
+    if batch.members is None:
         return batch
     centre, std = centre_and_scale(batch.members.movedim(-1, 0))
+    if scorer is None:
+        return replace(batch, pred=centre, scale=std, members=None)
     squares, count = torch.zeros_like(std), torch.zeros_like(std)
     for member in batch.members.unbind(-1):
         score = scorer.errors(centre, member)

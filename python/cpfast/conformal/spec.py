@@ -14,6 +14,7 @@ from torch import Tensor
 from cpfast.arguments import Share, as_confidence, as_share
 from cpfast.arrays.convert import Data
 from cpfast.conformal.coinciding import floor_of, floored, needing_floor, with_spread
+from cpfast.conformal.domain import Domain, Limits
 from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
@@ -31,6 +32,7 @@ from cpfast.kernels import Meshes, ScoreKind, Source
 from cpfast.samples.batch import Batch
 from cpfast.samples.call import kept_copy
 from cpfast.samples.forms import Axes, Form
+from cpfast.samples.gather import Samples, gather
 from cpfast.samples.grids import broadcast
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Stored
@@ -38,6 +40,7 @@ from cpfast.samples.strata import Label
 from cpfast.scoring import ScoreOption, Scorer, as_scorer
 
 _MOST_AXES = 25
+_DOMAIN_COPIES = 6
 _SCORE_COPIES = 8  # The arrays that a score or its bounds pass through.
 
 
@@ -50,6 +53,8 @@ class BandKeywords(TypedDict, total=False):
     tails: Tails
     confidence: Share | None
     gaps: GapRule
+    limits: Limits | None
+    period: float | None
     mask: Data | None
     weights: Data | None
     score: ScoreOption
@@ -62,6 +67,7 @@ class BandSpec:
     guarantee: Guarantee
     scorer: Scorer | None = None
     fitted: FittedScale | None = None
+    domain: Domain | None = None
     strata: tuple[Label, ...] | None = None
     """The labels that each have radii of their own, in order."""
     floor: Tensor | None = None
@@ -120,7 +126,9 @@ class BandSpec:
 
     def centred(self, batch: Batch) -> Batch:
         """With the centre and the spread of any members that the batch still holds."""
-        return with_spread(batch, self.scorer)
+        if batch.members is not None and self.domain is not None:
+            batch = replace(batch, members=self.domain.in_one_turn(batch.members))
+        return with_spread(batch, self.scorer if self.fitted is None else None)
 
     def with_floor(self, spreads: Tensor, count: int) -> "BandSpec":
         """From the summed spreads of so many samples."""
@@ -133,11 +141,16 @@ class BandSpec:
         return needing_floor(batch.masked(self.guarantee.mask_on(batch.device)), self.scorer)
 
     def scaled(self, batch: Batch) -> Batch:
-        """With the centre and the scale that the band works out for itself."""
+        """With the centre and the scale that the band works out, and truths moved in its domain."""
         batch = self.centred(batch)
         if self.fitted is not None:
-            return apply_fit(self.fitted, batch)
-        return replace(batch, scale=floored(batch.scale, self.floor)) if self.needs_floor else batch
+            batch = apply_fit(self.fitted, batch)
+        elif self.needs_floor:
+            batch = replace(batch, scale=floored(batch.scale, self.floor))
+        if self.domain is None:
+            return batch
+        self.domain.check_truth(batch.masked(self.guarantee.mask_on(batch.device)))
+        return self.domain.moved(batch)
 
     def scaled_to_calibrate(self, batch: Batch) -> Batch:
         """The same, for samples that are to set a radius."""
@@ -156,6 +169,7 @@ class BandSpec:
         )
         if self.fitted is not None and self.fitted.method == "corrected":
             copies += 1 + bool(self.schema.quantiles)  # The predictions are moved.
+        copies += _DOMAIN_COPIES * (self.domain is not None)
         copies += len(source.arrays) * bool(self.schema.strata)  # A stratum's samples are gathered.
         return source.copy_bytes + copies * source.dtype.itemsize
 
@@ -184,6 +198,7 @@ class BandOptions(NamedTuple):
     sample_dim: str | None
     confidence: Fraction | None
     gaps: GapRule
+    domain: Domain | None
 
     @classmethod
     def check(
@@ -195,6 +210,8 @@ class BandOptions(NamedTuple):
         tails: Tails = "symmetric",
         confidence: Share | None = None,
         gaps: GapRule = "whole",
+        limits: Limits | None = None,
+        period: float | None = None,
         mask: object = None,
         weights: object = None,
         score: ScoreOption = None,
@@ -221,10 +238,16 @@ class BandOptions(NamedTuple):
         if isinstance(fit_scale, FittedScale):
             check_fit_score(fit_scale, scorer)
         share = None if fraction is None else as_share(fraction, "fraction", one=True)
-        level = as_confidence(confidence)
+        level, domain = as_confidence(confidence), Domain.check(limits, period)
+        if domain is not None and domain.period and (scorer or tails in ("lower", "upper")):
+            raise ValueError(
+                "with a period, the error is the distance round the circle and a band is an arc, "
+                "so it takes no other score and needs both of its bounds."
+            )
         return cls(
-            kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level, gaps
-        )
+            kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level, gaps,
+            domain,
+        )  # fmt: skip
 
     @property
     def fitted(self) -> FittedScale | None:
@@ -235,15 +258,24 @@ class BandOptions(NamedTuple):
         """What a fitted scale asks of the samples."""
         return schema_of(self.fitted) if self.fitted else None
 
-    @property
-    def keeps_members(self) -> bool:
-        """Whether an ensemble's spread is measured in other terms than the error's."""
-        return self.scorer is not None and self.fit_scale is None
+    def domain_for(self, schema: Schema) -> Domain | None:
+        """A direction gets its period by itself, unless other options say how to measure it."""
+        free = self.scorer is None and self.tails in ("symmetric", "split")
+        return self.domain or (Domain.stated_by(schema.labels) if free else None)
+
+    def gather(self, *arrays: Any, **arguments: Any) -> Samples:
+        """The first samples. Members are kept if their plain mean and spread will not do."""
+        own_terms = self.scorer is not None and self.fit_scale is None
+        samples = gather(*arrays, keep_members=own_terms, **arguments)
+        if samples.schema.members and (domain := self.domain_for(samples.schema)) and domain.period:
+            return gather(*arrays, keep_members=True, **arguments)
+        return samples
 
     def keywords(self) -> dict[str, Any]:
         """Those that give these options again."""
         options = self._asdict()
-        scorer = options.pop("scorer")
+        scorer, domain = options.pop("scorer"), options.pop("domain")
+        options |= {"limits": domain and domain.limits, "period": domain and domain.period}
         return options | {"guarantee": self.guarantee.name, "score": scorer and scorer.option}
 
     def refuse_unfitted(self, reason: str) -> None:
@@ -295,7 +327,9 @@ class BandOptions(NamedTuple):
         guarantee = kind(
             schema, axes, None, weights, self.fraction, self.tails, self.confidence, self.gaps
         )
-        return BandSpec(guarantee.with_mask(mask), self.scorer, self.fitted)
+        return BandSpec(
+            guarantee.with_mask(mask), self.scorer, self.fitted, self.domain_for(schema)
+        )
 
     def _check_meshes(self, schema: Schema, axes: tuple[int, ...]) -> None:
         if "meshes" not in self.guarantee.takes:

@@ -178,7 +178,7 @@ def test_repeated_labels_are_clusters(labels, tmp_path):
     truth = twice(labels, "sample")
     with pytest.warns(UserWarning, match="at least 19 clusters.*share a date or a label"):
         assert np.isinf(cpfast.calibrate(0 * truth, truth).radius).all()
-    wanted = expected("cell", abs(truth.values), np.tile(np.arange(10), 2), 0.25)
+    wanted = [by_fractions(x[:, None], [*range(10)] * 2, 0.25) for x in abs(truth.values.T)]
     table = truth.to_pandas()
     for band in (
         *every_way(0 * truth, truth, 0.25, tmp_path),

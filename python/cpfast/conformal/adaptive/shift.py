@@ -11,6 +11,7 @@ from cpfast.conformal.bands.band import Band
 from cpfast.conformal.bands.evaluation import Evaluation
 from cpfast.conformal.bands.thresholds import SplitThresholds
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
+from cpfast.conformal.domain import Limits
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.tails import Tails
 from cpfast.errors import public
@@ -180,6 +181,8 @@ def calibrate_shifted(
     tails: Tails = "symmetric",
     confidence: Share | None = None,
     gaps: GapRule = "whole",
+    limits: Limits | None = None,
+    period: float | None = None,
     score: ScoreOption = None,
     fit_scale: FittedScale | None = None,
     history: Data | None = None,
@@ -209,6 +212,8 @@ def calibrate_shifted(
         confidence: As for `calibrate`. Samples are then kept with a chance in proportion to their
             ratio, and a new sample with a larger ratio than any of these gets infinite bounds.
         gaps: As for `calibrate`.
+        limits: As for `calibrate`.
+        period: As for `calibrate`.
         score: As for `calibrate`.
         fit_scale: A scale that `fit_scale` has already fitted on other samples.
         history: As for `calibrate`.
@@ -233,7 +238,7 @@ def calibrate_shifted(
         pred, truth, max_memory, ratio=ratio, scale=scale, mask=mask, strata=strata,
         guarantee=guarantee, over=over, fraction=fraction, weights=weights, tails=tails,
         confidence=confidence, score=score, fit_scale=fit_scale, history=history,
-        sample_dim=sample_dim, clusters=clusters, gaps=gaps,
+        sample_dim=sample_dim, clusters=clusters, gaps=gaps, limits=limits, period=period,
     )  # fmt: skip
     given.options.refuse_unfitted("samples that are weighted cannot be split for fitting")
     if not bool(given.samples.by_sample("ratio").any()):

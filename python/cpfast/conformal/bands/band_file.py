@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import h5py
@@ -112,6 +112,7 @@ def _attributes(core: BandCore) -> dict[str, Any]:
         "score": spec.scorer and spec.scorer.name,
         "caveat": guarantee.caveat,
         "gaps": None if guarantee.gaps == "whole" else guarantee.gaps,
+        **({} if spec.domain is None else asdict(spec.domain)),
         "clustered": guarantee.clustered or None,
         "offset": spec.offset or None,
         "keeps_members": schema.keeps_members or None,
@@ -173,6 +174,8 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
         tails=attrs["tails"],
         confidence=read_confidence(attrs.get("confidence")),
         gaps=attrs.get("gaps", "whole"),
+        limits=None if "period" in attrs else (attrs.get("low"), attrs.get("high")),
+        period=attrs.get("period"),
         weights=shared.get("weights"),
         score=scorer.option if scorer else None,
         fit_scale=fitted,
@@ -207,7 +210,7 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
     spec = options.bind(schema, Form(), shared).changed(
         caveat=caveat, clustered=clustered, **numbers
     )
-    return replace(spec, strata=strata, offset=offset, **arrays)
+    return replace(spec, domain=options.domain, strata=strata, offset=offset, **arrays)
 
 
 def _read_strata(file: h5py.Group) -> tuple[Label, ...] | None:

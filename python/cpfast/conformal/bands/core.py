@@ -92,6 +92,7 @@ class BandCore:
             schema.members and f"around the mean of {schema.members} members",
             schema.scaled and "scaled",
             fitted and f"{fitted.method} scale{outcome_of(fitted)}",
+            self.spec.domain and self.spec.domain.in_words(),
             schema.quantiles and "around quantiles",
             tails == "split" and "split tails",
             tails in ("lower", "upper") and f"{tails} bound only",

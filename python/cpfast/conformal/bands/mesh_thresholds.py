@@ -55,7 +55,7 @@ class MeshThresholds(GridThresholds):
 
     def _points(self, run: Batch) -> Batch:
         """The meshes' points, compared with their bounds."""
-        if self._spec.scorer is not None:
+        if self._spec.scorer is not None or self._spec.domain is not None:
             run = run.with_meshes([self._point.compared(run.mesh(i)) for i in range(run.shape[0])])
         points = run.points()
         return points if points.weights is None else points.masked(points.weights > 0)

@@ -17,7 +17,6 @@ from cpfast.kernels.device_cache import DeviceCache
 from cpfast.samples.batch import Batch
 from cpfast.samples.partitioned import by_stratum, few_at_a_time, in_row_order
 from cpfast.samples.strata import Strata
-from cpfast.scoring import Scorer
 
 _COUNTED_AT_ONCE = 8  # Batches of scores. Each count passes over the totals of every cell.
 
@@ -114,16 +113,18 @@ class GridThresholds:
         )
 
 
-class ScoredThresholds(GridThresholds):
-    """For any other score. Its bounds have to be formed, so samples are counted a few at a time."""
-
-    def __init__(self, spec: BandSpec, radii: Sequence[Tensor], scorer: Scorer) -> None:
-        super().__init__(spec, radii)
-        self._scorer = scorer
+class FormedThresholds(GridThresholds):
+    """For another score, or a domain. Bounds have to be formed, so samples are counted a few at a
+    time."""
 
     def bounds(self, batch: Batch) -> Sequence[Any]:
-        radii = self.by_cell(batch.device)
-        return self._scorer.bounds(batch, radii[0], radii[-1])
+        sides, domain = self._unwrapped(batch), self._spec.domain
+        return sides if domain is None else domain.shown(*sides)
+
+    def _unwrapped(self, batch: Batch) -> Sequence[Any]:
+        radii, scorer, domain = self.by_cell(batch.device), self._spec.scorer, self._spec.domain
+        sides = scorer.bounds(batch, radii[0], radii[-1]) if scorer else super().bounds(batch)
+        return sides if domain is None else domain.within(batch, *sides)
 
     def tally(self, batch: Batch) -> Tally:
         return Tally.total(map(super().tally, _pieces(batch)))
@@ -133,11 +134,13 @@ class ScoredThresholds(GridThresholds):
 
     def compared(self, batch: Batch) -> Batch:
         """Truths between `pred` and `upper`, or without bounds, scores up to the radius."""
-        radius = self.by_cell(batch.device)[0]
-        if self._scorer.has_bounds:
-            lower, upper = self.bounds(batch)
+        radius, scorer, domain = self.by_cell(batch.device)[0], self._spec.scorer, self._spec.domain
+        if scorer is None or scorer.has_bounds:
+            lower, upper = self._unwrapped(batch)
+            if domain is not None:
+                batch = replace(batch, truth=domain.clamped(batch.truth))
         else:
-            scored, kind = self._scorer.scored(batch, *self._spec.kinds)
+            scored, kind = scorer.scored(batch, *self._spec.kinds)
             usable = batch.pred.isfinite()
             if batch.scale is not None:
                 usable &= batch.scale.isfinite()
@@ -148,7 +151,7 @@ class ScoredThresholds(GridThresholds):
 
     def count_compared(self, batch: Batch) -> Counts:
         counts = self._count(batch)
-        if self._scorer.has_bounds:
+        if self._spec.has_bounds:
             return counts
         return counts._replace(widths=torch.full_like(counts.widths, torch.nan))
 
@@ -197,9 +200,8 @@ class SplitThresholds:
 
 
 def grid_thresholds(spec: BandSpec, radii: Sequence[Tensor]) -> GridThresholds:
-    if spec.scorer is None:
-        return GridThresholds(spec, radii)
-    return ScoredThresholds(spec, radii, spec.scorer)
+    plain = spec.scorer is None and spec.domain is None
+    return (GridThresholds if plain else FormedThresholds)(spec, radii)
 
 
 def both_sides(tails: Tails, radii: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

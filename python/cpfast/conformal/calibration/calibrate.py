@@ -25,6 +25,7 @@ from cpfast.conformal.calibration.together import (
     check_together,
     cores_together,
 )
+from cpfast.conformal.domain import Limits
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.conformal.spec import BandKeywords, BandSpec
@@ -97,6 +98,8 @@ def calibrate(
     tails: Tails = "symmetric",
     confidence: Share | None = None,
     gaps: GapRule = "whole",
+    limits: Limits | None = None,
+    period: float | None = None,
     score: ScoreOption = None,
     fit_scale: ScaleMethod | FittedScale | None = None,
     history: Data | None = None,
@@ -143,6 +146,11 @@ def calibrate(
         gaps: For groups of cells. With "whole", a sample counts for a group only if it has a truth
             in every cell of it that any sample has. With "observed" all samples count, and the
             promise is for the observed cells under gaps like these.
+        limits: (low, high) for a quantity that cannot pass them, such as (0, None) for rain. Bounds
+            stay within them, and a truth outside them is an error.
+        period: For a quantity on a circle, such as 360 for a direction. Bounds lie from 0 to the
+            period, and a lower bound above the upper one means an arc through 0. A variable whose
+            `standard_name` is that of a direction gets its period by itself.
         score: What is ranked in place of |pred − truth|. "log" is |log(truth / pred)|, for positive
             quantities; a `Score` is your own. `scale` divides it.
         fit_scale: A method of `fit_scale`, to fit on a third of the samples, whatever their
@@ -172,7 +180,7 @@ def calibrate(
         "scale": scale, "mask": mask, "strata": strata, "over": over, "fraction": fraction,
         "weights": weights, "confidence": confidence, "score": score, "fit_scale": fit_scale,
         "sample_dim": sample_dim, "max_memory": max_memory, "history": history,
-        "clusters": clusters,
+        "clusters": clusters, "limits": limits, "period": period,
     }  # fmt: skip
     usual = (
         type(alpha) is float and type(guarantee) is str and (tails, gaps) == ("symmetric", "whole")

@@ -25,7 +25,7 @@ from cpfast.fits.fitted import FittedScale
 from cpfast.fits.order import Contents
 from cpfast.samples.batch import Batch
 from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
-from cpfast.samples.gather import Samples, gather
+from cpfast.samples.gather import Samples
 from cpfast.samples.identities import clusters_among
 from cpfast.samples.stored import Stored, Tile
 from cpfast.samples.strata import refuse_one_label
@@ -58,10 +58,10 @@ class CalibrationSet:
             options.refuse_unfitted(f"that needs its samples in memory, unlike {budget.option}")
         # Bad values could make a fit or a score fail with another message.
         checks = ValueChecks() if options.fit_scale is None and options.scorer is None else None
-        samples = gather(
+        samples = options.gather(
             pred, truth, mask=options.mask, weights=options.weights, sample_dim=options.sample_dim,
             expect=options.expected, stored=budget is not None,
-            keep_members=options.keeps_members, checks=checks, **given,
+            checks=checks, **given,
         )  # fmt: skip
         spec = options.bind(samples.schema, samples.form, samples.shared)
         if (strata := samples.by_sample("strata")) is not None:
@@ -91,6 +91,8 @@ class CalibrationSet:
             spec = spec.with_floor(summed_spreads(batch), batch.shape[0])
         if method is None or isinstance(method, FittedScale):
             return spec, spec.scaled_to_calibrate(batch)
+        if (domain := spec.domain) is not None and domain.period:
+            batch = domain.moved(batch)
         fitted, rest = fit_on_a_third(self.samples, batch, method, spec.scorer, spec.guarantee.name)
         spec = replace(spec, fitted=fitted)
         return spec, spec.scaled(rest)

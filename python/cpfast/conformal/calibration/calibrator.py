@@ -20,6 +20,7 @@ from cpfast.conformal.calibration.together import (
     check_together,
     cores_together,
 )
+from cpfast.conformal.domain import Limits
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.spec import BandKeywords, BandOptions
 from cpfast.conformal.tails import Tails
@@ -95,6 +96,8 @@ class Calibrator(Accumulator, Generic[Bands]):
         tails: Tails = "symmetric",
         confidence: Share | None = None,
         gaps: GapRule = "whole",
+        limits: Limits | None = None,
+        period: float | None = None,
         score: ScoreOption = None,
         fit_scale: FittedScale | None = None,
         sample_dim: str | None = None,
@@ -111,6 +114,7 @@ class Calibrator(Accumulator, Generic[Bands]):
             "guarantee": guarantee, "over": over, "fraction": fraction, "tails": tails,
             "mask": mask, "weights": weights, "score": score, "fit_scale": fit_scale,
             "sample_dim": sample_dim, "confidence": confidence, "gaps": gaps,
+            "limits": limits, "period": period,
         }  # fmt: skip
         self._known = [
             *{key: 0 for x in self._options.values() if isinstance(x, Mapping) for key in x}

@@ -120,6 +120,7 @@ def _arguments(
         "fraction": fraction and read_share("fraction", fraction, one=True),
         "confidence": read_confidence(settings.get("confidence")),
         "gaps": settings.get("gaps", "whole"),
+        **{name: settings.get(name) for name in ("limits", "period")},
         "score": scorer and scorer.option,
         "fit_scale": read_fitted_scale(file, tuple(options["fitted_field"] or ())),
         "sample_dim": options.get("sample_dim"),

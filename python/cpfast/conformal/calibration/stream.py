@@ -34,6 +34,7 @@ from cpfast.streaming.distributed import Packet
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 _FLAGS = ("scaled", "quantiles", "meshes", "own_weights", "strata", "keeps_members")
+_BEFORE_FORMAT_4 = {"gaps": "whole", "limits": None, "period": None, "keeps_members": False}
 _MASK = "the mask without a sample axis"
 
 
@@ -65,13 +66,12 @@ class Stream:
                 "here weights is for meshes, as a list with an array for each one in the list "
                 "pred. Give weights that all samples share to Calibrator itself."
             )
-        samples = gather(
+        samples = (options.gather if self.state is None else gather)(
             pred,
             truth,
             expect=expect,
             sample_dim=sample_dim,
             meshes=weights is not None,
-            keep_members=options.keeps_members and self.state is None,
             **arguments,
         )
         if isinstance(name := arguments.get("strata"), str):
@@ -102,7 +102,7 @@ class Stream:
 
     def merging(self, packet: Packet) -> Commit:
         settings, tensors = packet.facts["settings"], packet.tensors
-        check_alike(self._settings(), {"gaps": "whole"} | settings)
+        check_alike(self._settings(), _BEFORE_FORMAT_4 | settings)
         if not packet.facts["samples"]:
             return lambda: None
         schema, listed = self._schema_among(settings, tensors), "listed" in tensors
@@ -118,7 +118,7 @@ class Stream:
             return self.merging(other.packet(packet.facts["samples"]))
         mask = None if self.state is not None else tensors.get("mask")
         state = self._state_for(schema, form_of(schema.labels), mask, *like)
-        check_alike(_settings_of(state), {"keeps_members": False} | settings)
+        check_alike(_settings_of(state), _BEFORE_FORMAT_4 | settings)
         check_same_labels(state.spec.schema.labels, tensors.get("labels"), schema.field)
         waiting, spreads = Waiting.of(tensors, schema.field, state.like.device), None
         if "spreads" in tensors:
@@ -237,7 +237,7 @@ class Stream:
         return self.options.bind(schema, form, shared)
 
     def _settings(self) -> dict[str, Any]:
-        options = self.options
+        options, domain = self.options, self.options.domain
         return {
             "alpha": ", ".join(map(str, self.alphas)),
             "max_samples": self.max_samples,
@@ -246,6 +246,8 @@ class Stream:
             "tails": options.tails,
             "confidence": options.confidence and str(options.confidence),
             "gaps": options.gaps,
+            "limits": [*domain.limits] if domain and domain.limits else None,
+            "period": domain and domain.period,
             "score": options.scorer and options.scorer.name,
             "fit_scale": fit_fingerprint(options.fitted),
             "together": self.together,

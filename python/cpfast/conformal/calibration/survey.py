@@ -184,10 +184,10 @@ class Findings:
         self.spec, self.survey, self._log, self.tau = spec, survey, log, tau
         if spec.guarantee.correlation_time and spec.guarantee.confidence is not None:
             raise ValueError(
-                "confidence needs independent samples, but neighbours in time have errors that are "
-                f"far more alike than chance: about {spec.guarantee.correlation_time:.2g} are "
-                "worth one. Leave it out, or pass clusters= with blocks of time that are several times "
-                "as long as that."
+                "confidence needs independent samples, but neighbours in time have errors that "
+                f"are far more alike than chance: about {spec.guarantee.correlation_time:.2g} "
+                "are worth one. Leave it out, or pass clusters= with blocks of time that are "
+                "several times as long as that."
             )
 
     def dependence(self, stratum: Label | None, count: int) -> Dependence:
