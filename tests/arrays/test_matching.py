@@ -183,24 +183,20 @@ def stacked(starts, order=("init", "member")):
 @pytest.mark.parametrize(
     "call",
     [
-        calibrate,
-        lambda *pair: calibrate(*pair, max_memory="1MB"),
-        lambda *pair: cpfast.Calibrator(max_samples=24).update(*pair),
-        lambda *pair: cpfast.calibrate_shifted(*pair, ratio=np.ones(24)),
+        lambda *pair: calibrate(*pair, 0.1),
+        lambda *pair: calibrate(*pair, 0.1, max_memory="1MB"),
+        lambda *pair: cpfast.Calibrator(0.1, max_samples=48).update(*pair).band(),
+        lambda *pair: cpfast.calibrate_shifted(*pair, 0.1, ratio=np.ones(48)),
     ],
 )
-@pytest.mark.filterwarnings("error")
-def test_members_stacked_as_samples_get_a_warning(call):
-    pred = stacked(6)
-    with pytest.warns(UserWarning, match=r"stacked over 'member'.*Members\(pred"):
-        call(pred, pred)
-    sites = pred.unstack().rename(member="site").stack(sample=("init", "site"))
-    runs = xr.DataArray(pred.values.T, {"member": range(24), "lead": range(45)})
-    for each in (sites, runs):
-        call(each, each)
+def test_members_stacked_as_samples_are_clusters(call):
+    pred = stacked(12)
+    assert "12 calibration clusters" in repr(call(pred, pred))
+    runs = xr.DataArray(pred.values.T, {"member": range(48), "lead": range(45)})
+    assert "48 calibration samples" in repr(call(runs, runs))
 
 
-@pytest.mark.filterwarnings("ignore:.*stacked over")
+@pytest.mark.filterwarnings("ignore:.*clusters")
 def test_stacked_samples_match_by_their_levels():
     pred, truth = stacked(6), stacked(6, ("member", "init"))
     assert not calibrate(pred, truth, 0.1).radius.any()

@@ -69,9 +69,7 @@ def test_a_truth_outside_the_limits_is_refused():
     band = cpfast.calibrate(pred, truth, limits=(0, None))
     truth[3, 1] = -0.5
     for call in (band.evaluate, lambda *given: cpfast.calibrate(*given, limits=(0, None))):
-        with pytest.raises(
-            ValueError, match=r"1 truths lie outside the limits \(0.0, None\), such as -0.5"
-        ):
+        with pytest.raises(ValueError, match=r"value -0.5, outside the limits \(0.0, None\)"):
             call(pred, truth)
     assert band.evaluate(pred, truth, mask=truth >= 0).samples == 99
 

@@ -65,14 +65,19 @@ class Dependence:
         reached = counts.new_tensor(self.reached)
         return len(reached) - torch.searchsorted(reached, reached[-1] - counts, right=True)
 
-    def sizes(self, observed: Tensor) -> tuple[Tensor, Tensor]:
-        """From which samples were observed, [n, groups]: how many of each one's cluster were, and
-        each group's number of clusters."""
+    def sizes(self, seen: Tensor) -> Tensor:
+        """[clusters, groups]: how many samples of each were seen, from which were, [n, groups]."""
+        assert self.codes is not None
+        sizes = seen.new_zeros((len(self.reached) - 1, seen.shape[1]), dtype=torch.int64)
+        return sizes.index_add_(0, self.codes.to(seen.device), seen.long())
+
+    def shared(self, observed: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sample's observed weight [n, groups] times its cluster's size, and the clusters in
+        each group. Without `codes`, the samples are taken by themselves."""
         if self.codes is None:
-            return observed.new_ones((), dtype=torch.int64), observed.sum(0)
-        codes = self.codes.to(observed.device)
-        sizes = codes.new_zeros((len(self.reached) - 1, observed.shape[1]))
-        return sizes.index_add_(0, codes, observed.long())[codes], sizes.count_nonzero(0)
+            return observed, (observed > 0).sum(0)
+        sizes = self.sizes(observed > 0)
+        return observed * sizes[self.codes.to(sizes.device)], sizes.count_nonzero(0)
 
 
 INDEPENDENT = Dependence()

@@ -74,14 +74,14 @@ class Domain:
     def check_truth(self, batch: Batch) -> None:
         if self.period or batch.truth is None:
             return
-        for grid in map(batch.mesh, range(batch.shape[0])) if batch.meshes else [batch]:
-            outside = (grid.truth - self.clamped(grid.truth)).abs() > 0
-            outside = outside if grid.mask is None else outside & grid.mask
-            if bool(outside.any()):
-                wrong = grid.truth[outside]
+        pieces = map(batch.rows, batch.pieces(times=4))
+        for piece in map(batch.mesh, range(batch.shape[0])) if batch.meshes else pieces:
+            truth = piece.truth if piece.mask is None else piece.truth.where(piece.mask, math.nan)
+            beyond = (truth - self.clamped(truth)).abs_().nan_to_num_(0.0).flatten()
+            if beyond.amax() > 0:
                 raise ValueError(
-                    f"{len(wrong)} truths lie outside the limits {self.limits}, such as "
-                    f"{float(wrong[0]):g}. Correct the limits, or clip or mask those truths."
+                    f"truth has the value {float(truth.flatten()[beyond.argmax()]):g}, outside the "
+                    f"limits {self.limits}. Correct the limits, or clip or mask such truths."
                 )
 
     def moved(self, batch: Batch) -> Batch:
@@ -89,22 +89,28 @@ class Domain:
         the values beyond, since a bound beyond a limit is moved onto it."""
         if batch.meshes:
             return batch.with_meshes([self.moved(batch.mesh(i)) for i in range(batch.shape[0])])
-        truth, pred, upper = batch.truth, batch.pred, batch.upper
         if self.period:
-            pred = pred.to(batch.dtype)
+            pred, upper = batch.pred.to(batch.dtype), batch.upper
             if upper is not None:  # Quantiles span the arc from the lower one upwards.
                 upper = pred + (upper - pred).remainder(self.period)
-            if truth is not None:
-                truth = self.nearest(
-                    truth.to(batch.dtype), pred if upper is None else (pred + upper) / 2
-                )
-            return replace(batch, truth=truth, pred=pred, upper=upper)
-        if truth is not None and self.low is not None:
-            top = pred if upper is None else upper
-            truth = top.where((truth <= self.low) & (top < truth), truth)
-        if truth is not None and self.high is not None:
-            truth = pred.where((batch.truth >= self.high) & (pred > truth), truth)
+            batch = replace(batch, pred=pred, upper=upper)
+        if batch.truth is None:
+            return batch
+        truth = batch.truth.new_empty(batch.shape, dtype=batch.dtype)
+        for rows in batch.pieces():
+            truth[rows] = self._moved_truth(batch.rows(rows))
         return replace(batch, truth=truth)
+
+    def _moved_truth(self, batch: Batch) -> Tensor:
+        truth, pred = batch.truth, batch.pred
+        top = pred if batch.upper is None else batch.upper
+        if self.period:
+            return self.nearest(truth.to(batch.dtype), pred if top is pred else (pred + top) / 2)
+        if self.low is not None:
+            truth = top.where((truth <= self.low) & (top < truth), truth)
+        if self.high is not None:
+            truth = pred.where((batch.truth >= self.high) & (pred > truth), truth)
+        return truth
 
     def nearest(self, values: Tensor, centre: Tensor) -> Tensor:
         """The same points of the circle, within half a period of the centre."""

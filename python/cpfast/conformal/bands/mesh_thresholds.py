@@ -55,9 +55,9 @@ class MeshThresholds(GridThresholds):
 
     def _points(self, run: Batch) -> Batch:
         """The meshes' points, compared with their bounds."""
-        if self._spec.scorer is not None or self._spec.domain is not None:
+        if self._spec.scorer is not None:
             run = run.with_meshes([self._point.compared(run.mesh(i)) for i in range(run.shape[0])])
-        points = run.points()
+        points = run.points() if self._spec.scorer else self._point.compared(run.points())
         return points if points.weights is None else points.masked(points.weights > 0)
 
     def _weighed(self, run: Batch, points: Batch) -> Tensor:

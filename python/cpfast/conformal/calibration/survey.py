@@ -66,7 +66,8 @@ class Survey:
                 new |= {"dates": dates, "probes": self._probes.of_ranked(sides[0].source)}
             self._append(new)
         # Only labelled arrays, which may hold anomalies beside absolute values, pay for this.
-        if self.spec.schema.labels is not None and source.score == ScoreKind.ABSOLUTE:
+        labels = (self._whole[0] if self._whole else self.spec).schema.labels
+        if labels is not None and source.score == ScoreKind.ABSOLUTE:
             assert isinstance(source, Source)
             signed = source._replace(score=ScoreKind.ABOVE, scale=None)
             errors = self._probes.of_cells(signed).double()

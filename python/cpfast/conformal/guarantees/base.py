@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cpfast.conformal.confidence import ConfidentRank
 from cpfast.conformal.dependent import INDEPENDENT, Dependence, RaisedRank
+from cpfast.conformal.guarantees.clustered import clustered_radii
 from cpfast.conformal.guarantees.groups import Groups
-from cpfast.conformal.guarantees.pool import pooled_radii
 from cpfast.conformal.guarantees.selecting import select
 from cpfast.conformal.guarantees.top_scores import Kept, Largest, kept_depth
 from cpfast.conformal.ranks import rank_for
@@ -179,7 +179,7 @@ class Guarantee(Groups, ABC):
             radii, counts = select(source, [self.rank(alpha, dependence) for alpha in alphas])
             if dependence.codes is None or dependence.counts_tell(counts):
                 return radii, dependence.clusters(counts)
-        return pooled_radii(self, source, alphas, dependence)
+        return clustered_radii(self, source, alphas, dependence)
 
     # Parts and other grids.
 

@@ -20,9 +20,8 @@ def radii_of_meshes(
     guarantee: Ranking, meshes: Meshes, alphas: Sequence[Fraction], dependence: Dependence
 ) -> tuple[Tensor, Tensor]:
     """As `pooled_radii`."""
-    totals = observed_totals(meshes)
-    sizes, samples = dependence.sizes(totals > 0)
-    whole, units = common_units(totals * sizes)
+    shared, samples = dependence.shared(observed_totals(meshes))
+    whole, units = common_units(shared)
 
     def radius(allowed: Tensor) -> Tensor:
         return kernels.select_meshes(

@@ -21,21 +21,12 @@ def pooled_radii(
     guarantee: Ranking, source: Source, alphas: Sequence[Fraction], dependence: Dependence
 ) -> tuple[Tensor, Tensor]:
     """As `Guarantee.find_radii`. Each sample or cluster shares one weight among its scores."""
-    (count, columns), parts = source.truth.shape, guarantee.parts
-    width = max(1, (_CPU_ENTRIES if source.truth.is_cpu else _GPU_ENTRIES) * 4 // count)
-    if parts == 1 and columns > width:  # There is a weight for each score, which takes memory.
-        tiles = (
-            [None if x is None else x[:, start : start + width] for x in source.operands]
-            for start in range(0, columns, width)
-        )
-        found = [
-            pooled_radii(guarantee, Source._make([source.score, *tile]), alphas, dependence)
-            for tile in tiles
-        ]
-        return torch.cat([x for x, _ in found], 1), torch.cat([x for _, x in found])
-    observed, weights = observed_weights(guarantee, source), _cell_weights(guarantee, source.truth)
-    sizes, samples = dependence.sizes(observed > 0)
-    whole, row_weights = common_whole(observed * sizes)
+    observed, parts = observed_weights(guarantee, source), guarantee.parts
+    weights, (shared, samples) = (
+        guarantee.integer_weights(observed.device),
+        dependence.shared(observed),
+    )
+    whole, row_weights = common_whole(shared)
     totals = (observed if row_weights is None else observed * row_weights).sum(0)
     radii = [
         kernels.select_pooled(
@@ -49,16 +40,9 @@ def pooled_radii(
 
 def observed_weights(guarantee: Ranking, source: Source) -> Tensor:
     """The integer weight observed in each sample and group; this reads only truth and mask."""
-    if guarantee.parts == 1:
-        seen = ~source.truth.isnan()
-        return (seen if source.mask is None else seen & source.mask).long()
     truths = Source(ScoreKind.VALUE, source.truth, mask=source.mask)
-    weights = _cell_weights(guarantee, source.truth)
+    weights = guarantee.integer_weights(source.truth.device)
     return kernels.reduce_groups(truths, guarantee.parts, Reduction.MAXIMUM, weights)[1].long()
-
-
-def _cell_weights(guarantee: Ranking, like: Tensor) -> Tensor | None:
-    return guarantee.integer_weights(like.device) if guarantee.parts > 1 else None
 
 
 def common_whole(observed: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -85,7 +69,7 @@ def allowed_misses(
     dependence: Dependence,
 ) -> Iterator[Tensor]:
     """For each α, the weight that may lie above each group's radius. `samples` is what
-    `Dependence.sizes` counted."""
+    `Dependence.shared` counted."""
     (sizes, by_size), (counts, by_count) = (x.unique(return_inverse=True) for x in (whole, samples))
     pairs, places = (by_size * len(counts) + by_count).unique(return_inverse=True)
     distinct = torch.stack([sizes[pairs // len(counts)], counts[pairs % len(counts)]], 1).tolist()
@@ -166,8 +150,8 @@ class Pool:
 
     def radii(self, alphas: Sequence[Fraction], dependence: Dependence) -> tuple[Tensor, Tensor]:
         self._prune()
-        (sizes, samples), groups = dependence.sizes(self._observed[0] > 0), self._owners()[1]
-        whole, weights = self._integer_weights(self._observed[0] * sizes)
+        (shared, samples), groups = dependence.shared(self._observed[0]), self._owners()[1]
+        whole, weights = self._integer_weights(shared)
         reached = self._running(weights)
         radii = [
             self._first(reached > allowed[groups]).masked_fill_(allowed < 0, torch.inf)
@@ -212,7 +196,7 @@ class Pool:
 
     def _own_weights(self) -> Tensor:
         places = self._places[0]
-        weights = _cell_weights(self._layout, places)
+        weights = self._layout.integer_weights(places.device)
         return torch.ones_like(places) if weights is None else weights[places % self._cells]
 
     def _integer_weights(self, observed: Tensor) -> tuple[Tensor, Tensor]:
