@@ -49,6 +49,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/bands.md
+      - guides/real-samples.md
       - guides/narrower-bands.md
       - guides/trust.md
       - guides/drift.md

@@ -84,8 +84,14 @@ OPTIONS = {
     "fraction": option("fraction", "cell joint average l2", fraction=0.5),
     "weights": option("weights", "cell joint", weights=STD[0] ** 4),
     "mask": option("mask", mask=STD[0] > 1.3),
-    "sample masks": option("mask", "command_line band_on_command_line", mask=STD > 1.6),
-    "missing truths": option("", truth=np.where(STD > 1.6, TRUTH, np.nan)),
+    "sample masks": option(
+        "mask", "command_line band_on_command_line", mask=STD > 1.6, gaps="observed"
+    ),
+    "missing truths": option("", truth=np.where(STD > 1.6, TRUTH, np.nan), gaps="observed"),
+    "partial samples": option("", truth=np.where(STD > 1.01, TRUTH, np.nan)),
+    "clusters": option("clusters", clusters=np.repeat(np.arange(21), [1, 2, 4] * 7)[:SAMPLES]),
+    "limits": option("limits", inert="l2", limits=(1, 4)),
+    "period": option("period", period=2.0),
     "scale": option("scale", scale=STD),
     "strata": option("strata", strata=RNG.permutation(SAMPLES) % 3),
     "meshes": option(
@@ -136,6 +142,8 @@ class Case:
         share = {"fraction": 0.8} if guarantee == "fraction" else {}
         self.keywords = {"pred": PRED, "truth": TRUTH, "alpha": ALPHA, "guarantee": guarantee}
         self.keywords |= share | option.keywords
+        if guarantee == "cell":
+            self.keywords.pop("gaps", None)
         self.by_sample = [name for name, value in self.keywords.items() if has_samples(value)]
         score = self.keywords.get("score")
         self.loading = {"score": score} if isinstance(score, cpfast.Score) else {}
@@ -175,7 +183,7 @@ class Case:
             evaluation = band.evaluate(**self.samples(), **more)
         found = {"coverage": evaluation.coverage, "mean_width": evaluation.mean_width}
         if self.guarantee != "l2":
-            bounds = band.interval(**self.samples(without=("truth", "mask")), **more)
+            bounds = band.interval(**self.samples(without=("truth", "mask", "clusters")), **more)
             found |= dict(zip(("lower", "upper"), bounds, strict=True))
         return {name: flat(value) for name, value in found.items()}
 
@@ -308,6 +316,9 @@ def command(line, case, names):
             value = name
         elif name == "over":
             value = ",".join(DIMS[5][axis] for axis in value)
+        elif name == "limits":
+            arguments += ["--low", str(value[0]), "--high", str(value[1])]
+            continue
         flag = [] if name in ("pred", "truth") else [f"--{name.replace('_', '-')}"]
         arguments += [*flag, str(value)]
     result = CliRunner().invoke(
@@ -329,7 +340,7 @@ def band_on_command_line(case):
     found = {name: flat(float(facts[name])) for name in ("coverage", "mean_width")}
     if case.guarantee == "l2":
         return found
-    names = [name for name in case.by_sample if name not in ("truth", "mask")]
+    names = [name for name in case.by_sample if name not in ("truth", "mask", "clusters")]
     command("predict band.h5 --out bounds.h5 --overwrite", case, names)
     with h5py.File("bounds.h5") as file:
         return found | {name: flat(file[name][...]) for name in ("lower", "upper")}

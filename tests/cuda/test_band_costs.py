@@ -35,12 +35,15 @@ def test_a_call_with_a_scale_and_a_mask_waits_once(stand_in, arrays, options, de
     pred, truth, scale = arrays
     mask = (torch.arange(8) < 7).to(device, dtype)
     band = cpfast.calibrate(pred, truth, scale=scale, mask=mask, **options)
-    for job in (
-        lambda: cpfast.calibrate(pred, truth, scale=scale, mask=mask, **options),
-        lambda: band.evaluate(pred, truth, scale=scale, mask=mask),
-        lambda: band.interval(pred, scale=scale),
-    ):
-        assert cost(stand_in, job)[0] == 1
+    waits = [
+        cost(stand_in, job)[0]
+        for job in (
+            lambda: cpfast.calibrate(pred, truth, scale=scale, mask=mask, **options),
+            lambda: band.evaluate(pred, truth, scale=scale, mask=mask),
+            lambda: band.interval(pred, scale=scale),
+        )
+    ]
+    assert waits == [1 + ("guarantee" in options), 1, 1]  # One more finds the gaps in groups.
 
 
 @pytest.mark.parametrize(

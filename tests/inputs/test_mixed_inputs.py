@@ -85,3 +85,20 @@ def test_two_scalar_levels_are_each_compared_with_their_own():
     cpfast.calibrate(pred, TRUTH.assign_coords(model_level=60).assign_coords(plev=500))
     with pytest.raises(ValueError, match="'plev' differs"):
         cpfast.calibrate(pred, TRUTH.assign_coords(plev=850, model_level=60))
+
+
+@pytest.mark.parametrize("kind", ["members", "list", pytest.param("gpu", marks=pytest.mark.cuda)])
+def test_any_plain_forecast_follows_its_table_of_truths_into_the_order_of_the_band(kind):
+    values = np.random.default_rng(0).normal(size=(40, 4, 3)) * [1, 10, 100]
+
+    def given(columns):
+        members = values[:, 1:, columns]
+        truth = pd.DataFrame(values[:, 0, columns], columns=np.array([*"abc"])[columns])
+        if kind == "members":
+            return cpfast.Members(members), truth
+        return [*members[:, 0]] if kind == "list" else torch.tensor(members[:, 0]).cuda(), truth
+
+    pred, truth = given([0, 1, 2])
+    band = cpfast.calibrate(pred if kind == "members" else values[:, 1], truth, 0.2)
+    by_cell = band.evaluate(*given([2, 0, 1])).coverage_by_cell
+    assert by_cell.to_dict() == dict.fromkeys("abc", 33 / 40)

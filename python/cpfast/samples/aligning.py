@@ -39,7 +39,7 @@ from cpfast.samples.schema import Schema
 
 STACK = "the stack"
 """The last dimension of a history or an ensemble, which holds its frames or its members."""
-_SAMPLES = "the samples"
+_SAMPLES, _MEMBERS = "the samples", "the members"
 
 
 def as_lazy(name: str, array: Any, *, one_row: bool = False) -> LazyArray:
@@ -71,18 +71,22 @@ def aligned(
     return array.placed(found, target)
 
 
-def with_truth_labels(arrays: dict[str, LazyArray]) -> dict[str, LazyArray]:
+def with_truth_labels(arrays: dict[str, LazyArray], members: int | None) -> dict[str, LazyArray]:
     """Plain predictions go by position with a file's or a table's truths, so they share its labels.
 
-    A band and the further arguments are then matched with those.
+    A band and the further arguments are then matched with those. `members` is the axis of any.
     """
     if (truth := arrays.get("truth")) is None or not truth.labels.of_file:
         return arrays
     stated = {key: x for key, x in truth.labels.stated.items() if key in QUANTITY}
     labels = replace(truth.labels, stated=stated)
+    if members is not None:
+        sizes = [*labels.sizes.items()]
+        sizes.insert(members, (_MEMBERS, arrays["pred"].shape[members]))
+        labels = replace(labels, sizes=dict(sizes))
     return {
         key: replace(array, labels=labels)
-        if array.is_plain and array.shape == truth.shape
+        if array.is_plain and array.shape == (*labels.sizes.values(),)
         else array
         for key, array in arrays.items()
     }

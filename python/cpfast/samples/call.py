@@ -68,10 +68,13 @@ class Call:
 
     def goes_by_labels(self) -> bool:
         first, truth = self.first, self.arrays.get("truth")
-        if self.ensemble is not None:
-            return is_labelled(first) or is_on_disk(first)
+        if is_labelled(first) or (self.ensemble is not None and is_on_disk(first)):
+            return True
+        # Matching is done on the host, so a GPU's arrays go there only for a field with labels.
         on_host = isinstance(first, np.ndarray) or (isinstance(first, Tensor) and first.is_cpu)
-        return is_labelled(first) or (on_host and (is_table(truth) or is_file(truth)))
+        return (is_table(truth) or is_file(truth)) and bool(
+            on_host or (self.expect and self.expect.labels)
+        )
 
     def as_meshes(self, stored: bool) -> _Gathered:
         first, arrays, expect = self.first, dict(self.arrays), self.expect
@@ -142,11 +145,11 @@ class Call:
             batch = replace(batch, weights=broadcast("weights", own.to(batch.device), batch.shape))
         return Form(first[0] if is_list_of_arrays(first) else first, single), batch, shared, {}
 
-    def as_stored(self) -> _Gathered:
+    def as_stored(self, stored: bool) -> _Gathered:
         first, expect, names = self.first, self.expect, self.names
         for key in self.arrays.keys() & WHOLE:
             array = self.arrays[key]
-            if isinstance(array, Tensor) and not array.is_cpu and not is_labelled(first):
+            if stored and isinstance(array, Tensor) and not array.is_cpu and not is_labelled(first):
                 raise ValueError(
                     "max_memory is for arrays on disk or in the host's memory, and "
                     f"{names.get(key, key)} is on {array.device}. Leave it out: tensors are read "
@@ -158,6 +161,7 @@ class Call:
             for key, array in self.arrays.items()
             if key in WHOLE
         }
+        whole = with_truth_labels(whole, None if self.ensemble is None else self.ensemble.axis)
         leader, example, spread = next(iter(whole)), first, None
         if (ensemble := self.ensemble) is not None:
             members, dim = whole["pred"], whole["pred"].labels.dims[ensemble.axis]
@@ -168,8 +172,6 @@ class Call:
                 whole["pred"], spread = lazy_centre_and_scale(members, dim)
             example = first.isel({dim: 0}, drop=True) if has_names(first) else first
             example = None if is_table(first) else example
-        else:
-            whole = with_truth_labels(whole)
         plain = whole[leader].is_plain
         if plain:
             self._refuse_sample_dim()

@@ -152,7 +152,7 @@ def gather(
     if meshes or call.are_meshes():
         form, source, shared, part = call.as_meshes(stored)
     elif stored or call.goes_by_labels():
-        form, source, shared, part = call.as_stored()
+        form, source, shared, part = call.as_stored(stored)
     else:
         form, source, shared, part = call.as_grids()
     count, *sizes = source.shape

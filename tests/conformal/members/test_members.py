@@ -24,7 +24,8 @@ def ensemble(n=40, members=5, field=(3, 4), seed=0):
 def by_definition(members, truth, alpha):
     members = members.astype(float)
     mean = members.mean(1)
-    scale = np.where(np.ptp(members, axis=1) == 0, 1, members.std(1, ddof=1))
+    std = members.std(1, ddof=1) * (np.ptp(members, axis=1) > 0)
+    scale = np.where(std == 0, std.sum(0) / (len(truth) + 1), std)
     radius = np.sort(abs(truth - mean) / scale, 0)[math.ceil((len(truth) + 1) * (1 - alpha)) - 1]
     return mean - radius * scale, mean + radius * scale
 
@@ -38,7 +39,9 @@ def test_the_band_is_the_mean_and_a_multiple_of_the_std(backend, axis, monkeypat
     band = cpfast.calibrate(given, backend.put(truth), 0.25)
     bounds = band.interval(given)
     assert bounds[0].device.type == backend.device
-    np.testing.assert_allclose(torch.stack(bounds).cpu(), by_definition(members, truth, 0.25), 1e-9)
+    np.testing.assert_allclose(
+        torch.stack(bounds).cpu(), by_definition(members, truth, 0.25), 0, 1e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def assert_same(found, expected):
         {"scale": STD[0, 0], "mask": STD > 1.1},
         {"score": "log"},
         {"guarantee": "joint", "over": (3, 4)},
-        {"guarantee": "fraction", "fraction": 0.8, "weights": STD[0, 0, 0]},
+        {"guarantee": "fraction", "fraction": 0.8, "weights": STD[0, 0, 0], "gaps": "observed"},
         {"guarantee": "average", "over": 4},
         {"guarantee": "l2", "over": 1},
         {"fit_scale": lambda: fit_scale(STD, STD[::-1] ** 2, "profile")},

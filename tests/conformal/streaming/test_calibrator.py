@@ -43,7 +43,7 @@ def random_case(rng, guarantee, put):
     truth[0, 0, 0] = 1.0
     options, arrays = {"guarantee": guarantee}, {"truth": truth}
     if guarantee != "cell":
-        options["over"] = [None, 1, 2][rng.integers(3)]
+        options |= {"over": [None, 1, 2][rng.integers(3)], "gaps": "observed"}
     if guarantee != "l2":
         options["tails"] = str(rng.choice(["symmetric", "split", "lower", "upper"]))
     if guarantee == "fraction":
@@ -106,10 +106,10 @@ def test_the_state_is_small_and_just_deep_enough(alpha, n):
 def test_the_pool_keeps_only_its_top_though_samples_differ_in_what_is_observed():
     pred, truth = errors(400, 300)
     truth[np.random.default_rng(1).random(truth.shape) < np.linspace(0, 0.6, 400)[:, None]] = np.nan
-    calibrator = Calibrator(0.05, max_samples=400, guarantee="average")
+    calibrator = Calibrator(0.05, max_samples=400, guarantee="average", gaps="observed")
     for i in range(0, 400, 7):
         calibrator.update(pred[i : i + 7], truth[i : i + 7])
-    assert_same(calibrator.band(), calibrate(pred, truth, guarantee="average"))
+    assert_same(calibrator.band(), calibrate(pred, truth, guarantee="average", gaps="observed"))
     assert calibrator.nbytes < 12 * 0.05 * truth.size + 8 * 401
 
 
@@ -263,6 +263,7 @@ def test_newer_truncated_and_altered_files_are_refused(tmp_path):
 def test_a_pool_takes_a_large_batch_a_few_samples_at_a_time(monkeypatch, over):
     pred, truth, scale = np.random.default_rng(0).uniform(1, 2, (3, 200, 3, 10))
     given, options = {"scale": scale, "mask": pred > 1.1}, {"guarantee": "average", "over": over}
+    options["gaps"] = "observed"
     sorted_at_once, prune = [], pool.Pool._prune
 
     def watched(self):
