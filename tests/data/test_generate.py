@@ -9,7 +9,8 @@ from scipy.signal import resample
 from cpfast.data import generate_navier_stokes, navier_stokes, open_trajectories
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-SMALL = {"resolution": 16, "frames": 3, "device": "cpu"}
+SMALL = {"resolution": 16, "solve_resolution": 16, "frames": 3, "device": "cpu"}
+STORED = {"resolution": 8, "solve_resolution": 8, "frames": 3, "viscosity": 1e-5, "seed": 7}
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not resolve")
 
 
@@ -56,11 +57,32 @@ def test_it_warns_where_a_finer_solve_differs(tmp_path, recwarn, grid, viscosity
     assert [each.filename for each in warned] == [__file__] * (not resolved)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("options", "grid"), [({}, 64), ({"resolution": 8, "frames": 4, "viscosity": 5e-5}, 48)]
+)
+def test_the_default_grid_resolves_the_flow(tmp_path, options, grid):
+    data = generate_navier_stokes(tmp_path / "a.h5", 1, device="cpu", **options)
+    settings, (frames, _, side, _) = data.metadata, data.shape[1:]
+    assert settings["solve_resolution"] == grid
+    initial = navier_stokes.random_vorticity([0], grid).numpy()
+    initial = resample(resample(initial, 96, axis=1), 96, axis=2).astype(np.float32)
+    fine = navier_stokes.solve(initial, frames, viscosity=settings["viscosity"])[0, -1].numpy()
+    fine = resample(resample(fine, 192, axis=0), 192, axis=1)[:: 192 // side, :: 192 // side]
+    assert np.linalg.norm(data[0, -1, 0].numpy() - fine) < 0.02 * np.linalg.norm(fine)
+
+
+def test_a_file_of_unresolved_flow_warns_whenever_it_is_reused(tmp_path):
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="16 × 16 does not resolve"):
+            generate_navier_stokes(tmp_path / "a.h5", 2, viscosity=1e-5, **SMALL).close()
+
+
 def test_the_file_is_reused_only_with_equal_settings(tmp_path):
     path = tmp_path / "a.h5"
     generate_navier_stokes(path, 2, **SMALL)
     written = path.stat().st_ino, path.stat().st_mtime_ns
-    generate_navier_stokes(path, np.int64(2), solve_resolution=16, overwrite=True, **SMALL)
+    generate_navier_stokes(path, np.int64(2), overwrite=True, **SMALL)
     with pytest.raises(FileExistsError, match=r"seed=0 \(not 1\).*overwrite=True"):
         generate_navier_stokes(path, 2, seed=1, **SMALL)
     assert (path.stat().st_ino, path.stat().st_mtime_ns) == written
@@ -94,11 +116,11 @@ def test_an_interrupt_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
     [
         ({"samples": 0}, "samples is 0"),
         ({"samples": 2**40}, "past the limit"),
-        ({"frames": 10**5, "resolution": 4096}, r"100,000 frames .* limit of .* GiB of memory"),
+        ({"frames": 10**5, "solve_resolution": 4096}, r"100,000 frames .* of .* GiB of memory"),
         ({"frames": 10**6, "solve_resolution": 4096}, "GiB of memory"),
-        ({"samples": 10**9, "resolution": 256}, "limit of .* GiB of free disk space"),
+        ({"samples": 10**9, "resolution": 256, "solve_resolution": None}, "GiB of free disk"),
         ({"resolution": 2}, "resolution is 2"),
-        ({"resolution": 8192}, "at most 4096"),
+        ({"resolution": 8192, "solve_resolution": None}, "at most 4096"),
         ({"solve_resolution": 24}, "multiple of resolution"),
         ({"viscosity": float("nan")}, "viscosity is nan"),
         ({"seed": -1}, "seed is -1"),
@@ -117,7 +139,7 @@ def test_a_stored_file_serves_as_a_cache(tmp_path, version, monkeypatch):
     (path := tmp_path / "a.h5").write_bytes(stored)
     monkeypatch.delattr(navier_stokes, "solve")
     for overwrite in (False, True):
-        data = generate_navier_stokes(path, 2, resolution=8, frames=3, seed=7, overwrite=overwrite)
+        data = generate_navier_stokes(path, 2, overwrite=overwrite, **STORED)
         assert data.shape == (2, 3, 1, 8, 8)
     assert path.read_bytes() == stored
 
@@ -128,7 +150,7 @@ def test_a_stored_file_opens_and_its_seed_still_gives_its_values(tmp_path, versi
     assert stored.shape == (2, 3, 1, 8, 8)
     assert stored.axes == ("sample", "time", "channel", "x", "y")
     assert stored[1, 2, 0, 3, :2].tolist() == pytest.approx([-0.20571, -0.415956], abs=1e-6)
-    again = generate_navier_stokes(tmp_path / "a.h5", 2, resolution=8, frames=3, seed=7)
+    again = generate_navier_stokes(tmp_path / "a.h5", 2, **STORED)
     assert again.metadata == stored.metadata
     np.testing.assert_allclose(again[:], stored[:], atol=1e-5)
 

@@ -16,9 +16,13 @@ from cpfast.data import generate_navier_stokes
 @click.option("--samples", required=True, type=click.IntRange(min=1), help="Trajectories to make.")
 @click.option("--resolution", default=64, show_default=True, help="Cells along each side.")
 @click.option("--frames", default=20, show_default=True, help="Frames, one a unit of time.")
-@click.option("--viscosity", type=Number(click.FLOAT), default=1e-5, show_default=True)
+@click.option("--viscosity", type=Number(click.FLOAT), default=1e-4, show_default=True)
 @click.option("--seed", default=0, show_default=True)
-@click.option("--solve-resolution", type=int, help="Solve on this finer grid, then subsample.")
+@click.option(
+    "--solve-resolution",
+    type=int,
+    help="Solve on this finer grid, then subsample.  [default: one that resolves the flow]",
+)
 @click.option("--device", help="Where to solve.  [default: cuda if there is one, or cpu]")
 @json_option
 @quiet_option

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import torch
 
@@ -25,6 +26,8 @@ _CPU_BATCH_CELLS, _GPU_BATCH_CELLS = 2**15, 2**21
 _SOLVER_FIELDS = 32  # About how many float32 fields the solver holds for each sample.
 # At this edge share, the flow is about 2% from a much finer solve: benchmarks/resolution.py.
 _RESOLVED_EDGE_SHARE = 0.025
+_EDGE_SCATTER = 0.015  # How far that of a single resolved sample may lie above the mean.
+_FINEST_DEFAULT = 256
 
 
 @public
@@ -34,7 +37,7 @@ def generate_navier_stokes(
     *,
     resolution: int = 64,
     frames: int = 20,
-    viscosity: float = 1e-5,
+    viscosity: float = 1e-4,
     seed: int = 0,
     solve_resolution: int | None = None,
     device: str | torch.device | None = None,
@@ -43,9 +46,8 @@ def generate_navier_stokes(
 ) -> Trajectories:
     """Write forced two-dimensional turbulence to `path`, and open it.
 
-    The flow is that of Li et al. (2020). If the solver's grid does not resolve it, to within about
-    2% of a much finer solve, the call that writes the file gives a warning. For 20 frames, a grid
-    of 64 resolves a viscosity of 1e-4, but not the default one.
+    The flow is that of Li et al. (2020). By default it is solved on a grid that resolves it, to
+    within about 2% of a much finer solve. Where the solver's grid falls short, there is a warning.
 
     Args:
         path: The HDF5 file to write. One that already has the same settings is reused.
@@ -54,7 +56,9 @@ def generate_navier_stokes(
         frames: The number of frames, which are taken at t = 1, ..., frames.
         viscosity: The kinematic viscosity. A lower one gives a more turbulent flow.
         seed: A sample depends on this and on its index, not on how many are asked for.
-        solve_resolution: A multiple of `resolution`, to solve on that finer grid and subsample.
+        solve_resolution: A multiple of `resolution`, to solve on that finer grid and subsample. The
+            default follows the viscosity and the frames, up to 256. For 20 frames it is at least 64
+            at a viscosity of 1e-4, and 203 at 1e-5. Twice the grid takes 8 times as long.
         device: Where to solve. The default is a GPU if there is one.
         overwrite: Whether to replace a file that has other settings or is damaged.
         progress: Whether to show a bar. The default shows one on a terminal only.
@@ -78,14 +82,17 @@ def generate_navier_stokes(
         "frames": as_count(frames, "frames"),
         "viscosity": navier_stokes.as_viscosity(viscosity),
         "seed": as_count(seed, "seed", least=0),
-        "solve_resolution": _solver_grid(solve_resolution, resolution),
     }
+    if solve_resolution is None:
+        needed = _resolving_grid(settings["viscosity"], settings["frames"])
+        solve_resolution = resolution * -(-needed // resolution)
+    settings["solve_resolution"] = _solver_grid(solve_resolution, resolution)
     shape = (settings["samples"], settings["frames"], resolution, resolution)
     check_shape("the data set", (*shape[:2], 1, *shape[2:]))
     if Path(path).is_file():
         difference = _difference(path, settings, read=overwrite)
         if difference is None:
-            return open_trajectories(path)
+            return _opened(path, settings)
         if not overwrite:
             raise FileExistsError(
                 f"{path} already exists, {difference}. Choose another name, or replace "
@@ -105,8 +112,15 @@ def generate_navier_stokes(
         vorticity = file.create_dataset("vorticity", shape, np.float32)
         for dimension, label in zip(vorticity.dims, ("sample", "time", "x", "y"), strict=True):
             dimension.label = label
-        edge_share = _fill(file, settings, target, progress)
-    if edge_share > _RESOLVED_EDGE_SHARE:
+        file.attrs["edge_share"] = _fill(file, settings, target, progress)
+    return _opened(path, settings)
+
+
+def _opened(path: PathLike, settings: dict[str, Any]) -> Trajectories:
+    """With a warning if the file says that its flow is not resolved."""
+    with h5py.File(path, locking=False) as file:
+        edge_share = file.attrs.get("edge_share", 0.0)
+    if edge_share > _RESOLVED_EDGE_SHARE + _EDGE_SCATTER / math.sqrt(settings["samples"]):
         grid = settings["solve_resolution"]
         warn(
             f"a grid of {grid} × {grid} does not resolve this flow, at viscosity "
@@ -117,9 +131,16 @@ def generate_navier_stokes(
     return open_trajectories(path)
 
 
-def _solver_grid(solve_resolution: int | None, resolution: int) -> int:
-    name = "resolution" if solve_resolution is None else "solve_resolution"
-    grid = resolution if solve_resolution is None else as_count(solve_resolution, name)
+def _resolving_grid(viscosity: float, frames: int) -> int:
+    """The finest scale goes as the root of the viscosity over the strain, which grows at first."""
+    strain = min(max(frames, 5), 40) / 20
+    grid = 64 * math.sqrt(1e-4 * strain / viscosity) if viscosity else math.inf
+    return math.ceil(min(max(grid, 1), _FINEST_DEFAULT))
+
+
+def _solver_grid(solve_resolution: int, resolution: int) -> int:
+    grid = as_count(solve_resolution, "solve_resolution")
+    name = "resolution" if grid == resolution else "solve_resolution"
     if grid % resolution:
         raise ValueError(f"{name} is {grid}. It must be a multiple of resolution, {resolution}.")
     if grid > _MAX_RESOLUTION:
