@@ -29,6 +29,21 @@ def test_the_map_repairs_the_coverage_of_new_forecasts(fitted, alpha):
     assert fitted.half_width(alpha) == pytest.approx(1.3 * norm.ppf(1 - alpha / 2), rel=0.03)
 
 
+@pytest.mark.parametrize("factor", [0.2, 1, 1.3, 1.5, 2, 3, 10])
+def test_a_level_is_kept_or_refused(factor):
+    errors = norm.ppf((np.arange(20_000) + 0.5) / 20_000, scale=factor)
+    fitted = gaussian_metrics(0 * errors, 1.0, errors).recalibration
+    widest = np.mean(np.abs(errors) <= norm.ppf(0.5 + 49 / 99))
+    for alpha in (0.5, 0.2, 0.1, 0.05, 0.01, 0.001):
+        if 1 - widest > 1.1 * alpha:
+            with pytest.raises(ValueError, match=rf"held only {widest:.1%} .* scale="):
+                fitted.interval(0 * errors, 1.0, alpha)
+        else:
+            lower, upper = fitted.interval(0 * errors, 1.0, alpha)
+            assert np.mean((errors < lower) | (errors > upper)) <= 1.1 * alpha
+    assert ("fitted only" in repr(fitted)) == (factor >= 1.5)
+
+
 def test_tensors_stay_tensors_and_halves_widen(fitted):
     lower, upper = fitted.interval(torch.zeros(2, 3).half(), torch.ones(3).half())
     torch.testing.assert_close(upper, torch.full((2, 3), fitted.half_width()))

@@ -16,6 +16,7 @@ from cpfast.metrics.sums import gather_gaussian
 from cpfast.storage.files import PathLike, create_stored, open_stored
 
 FORMAT_VERSION = 2
+_LEEWAY = 0.1  # The share of α by which a coverage may lie beyond the fitted ones.
 
 
 @public
@@ -50,6 +51,8 @@ class Recalibration:
                 )
 
     def __repr__(self) -> str:
+        if not self._reaches(0.05):
+            return f"Recalibration(fitted only for coverages up to {self._most:.1%})"
         return f"Recalibration(95% of the truths lay within {self.half_width(0.05):.3g} std)"
 
     def half_width(self, alpha: float = 0.05) -> float:
@@ -60,9 +63,19 @@ class Recalibration:
 
         Returns:
             The number of stds that takes the place of the Gaussian's Φ⁻¹(1 − α/2).
+
+        Raises:
+            ValueError: The widest interval that the map was fitted on, ±2.57 stds, held too few
+                truths for this α.
         """
-        coverage = float(1 - as_share(alpha, "alpha"))
-        return float(recalibrated_half_widths(self, np.array([coverage]))[0])
+        share = as_share(alpha, "alpha")
+        if not self._reaches(float(share)):
+            raise ValueError(
+                f"alpha is {alpha}, but the map's widest interval held only {self._most:.1%} of "
+                "the truths, so it knows no width for that level. Raise alpha, fit the map on a "
+                "larger std, or pass the std to cpfast.calibrate as scale=."
+            )
+        return float(recalibrated_half_widths(self, np.array([float(1 - share)]))[0])
 
     def interval(self, mean: Data, std: Data, alpha: float = 0.05) -> tuple[Result, Result]:
         """Give the recalibrated central intervals of new forecasts.
@@ -74,6 +87,9 @@ class Recalibration:
 
         Returns:
             The lower and the upper bounds, as arrays like `mean`.
+
+        Raises:
+            ValueError: α is beyond the fitted range, as for `half_width`.
         """
         samples, stds = gather_gaussian(mean, std), self.half_width(alpha)
 
@@ -119,6 +135,14 @@ class Recalibration:
                 return cls(*knots)
             except ValueError as error:
                 raise OSError("its coverages and levels are no ascending map") from error
+
+    @property
+    def _most(self) -> float:
+        """The largest coverage of a finite interval. Level 1 holds every truth, and says nothing."""
+        return float(self.coverages[self.levels < 1].max(initial=0.0))
+
+    def _reaches(self, alpha: float) -> bool:
+        return 1 - self._most <= alpha * (1 + _LEEWAY)
 
 
 def check_recalibration(given: object) -> None:
