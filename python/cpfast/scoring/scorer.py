@@ -43,6 +43,9 @@ class Scorer(ABC):
         """False where a forecast has failed."""
         return pred.isfinite()
 
+    def _check_bounds(self, batch: Batch, rows: slice, scores: Tensor) -> None:  # noqa: B027
+        """Refuse bounds that leave out a truth at its own score. Built-in ones never do."""
+
     def check_takes(self, option: str) -> None:
         if option not in self.takes:
             raise ValueError(
@@ -85,6 +88,7 @@ class Scorer(ABC):
         for rows in batch.pieces():
             other = None if upper is None else upper[rows].to(dtype)
             values[rows] = self._values(pred[rows].to(dtype), other, truth[rows].to(dtype), kind)
+            self._check_bounds(batch, rows, values[rows])
         if batch.scale is None:
             return Batch(batch.shape, batch.device, values, mask=batch.mask), ScoreKind.VALUE
         # As errors above a prediction of 0, they are divided by the scale under the kernels' rules.

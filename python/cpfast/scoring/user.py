@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from cpfast.kernels import ScoreKind
+from cpfast.samples.batch import Batch
 from cpfast.scoring.scorer import Scorer
 
 _PROBES = 1024
+_SLACK = 1e-3  # The share by which a score and its bounds may differ, through their rounding.
 
 
 class Score(ABC):
@@ -42,7 +44,8 @@ class Score(ABC):
         """Return (lower, upper), between which lie the truths that score at most `radius`.
 
         `radius` has the shape of `pred`. Leave this method out if those truths form no interval:
-        the band then has `contains` and `evaluate`, but no `interval`.
+        the band then has `contains` and `evaluate`, but no `interval`. Calibration refuses
+        bounds that leave out one of its truths at that truth's own score.
         """
         raise NotImplementedError(f"{type(self).__name__} has no bounds.")
 
@@ -74,14 +77,46 @@ class UserScorer(Scorer):
     def _bounds(
         self, pred: Tensor, upper: Tensor, below: Tensor, above: Tensor
     ) -> tuple[Tensor, Tensor]:
-        pair = self.option.bounds(_copy(pred), _copy(below.expand_as(pred)))
+        low, high = self._own_bounds(pred, below)
+        return self._outward(pred, low, below, -1), self._outward(pred, high, below, 1)
+
+    @torch.no_grad()
+    def _check_bounds(self, batch: Batch, rows: slice, scores: Tensor) -> None:
+        if not self.has_bounds:
+            return
+        pred, truth = batch.pred[rows].to(scores.dtype), batch.truth[rows].to(scores.dtype)
+        radius = scores.nan_to_num(0.0, 0.0, 0.0)
+        low, high = self._own_bounds(pred, radius)
+        slack = (truth - pred).abs_().mul_(_SLACK)
+        slack.add_(truth.abs(), alpha=16 * torch.finfo(truth.dtype).eps)
+        beyond = torch.maximum(low - truth, truth - high).sub_(slack)
+        if beyond.amax() <= 0:
+            return
+        counted = scores.isfinite() & truth.isfinite()
+        counted = counted if batch.mask is None else counted & batch.mask[rows]
+        if not (left_out := counted & ~(beyond <= 0)).any():
+            return
+        # A score may round far more than its arguments, which the slower bounds allow for.
+        wider = radius + _SLACK * (radius.abs() + radius[counted].abs().mean())
+        lower, upper = self._bounds(pred, pred, wider, wider)
+        if (left_out := left_out & ~((lower <= truth) & (truth <= upper))).any():
+            place = beyond.where(left_out, -torch.inf).reshape(-1).argmax()
+            shown = (float(x.reshape(-1)[place]) for x in (pred, truth, radius, low, high))
+            raise ValueError(
+                "{0}.bounds disagrees with its scores, so the band would cover too little. For a "
+                "pred of {1:.6g}, a truth of {2:.6g} scores {3:.6g}, but the bounds for that "
+                "radius are {4:.6g} and {5:.6g}. They must hold every truth that scores at most "
+                "the radius.".format(type(self.option).__name__, *shown)
+            )
+
+    def _own_bounds(self, pred: Tensor, radius: Tensor) -> list[Tensor]:
+        pair = self.option.bounds(_copy(pred), _copy(radius.expand_as(pred)))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(
                 f"{type(self.option).__name__}.bounds returned a {type(pair).__name__}. It must "
                 "return (lower, upper); a score with no interval leaves the method out."
             )
-        low, high = (self._checked("bounds", side, pred) for side in pair)
-        return self._outward(pred, low, below, -1), self._outward(pred, high, below, 1)
+        return [self._checked("bounds", side, pred) for side in pair]
 
     def _outward(self, pred: Tensor, bound: Tensor, radius: Tensor, side: int) -> Tensor:
         """Move a bound past the truths that only the score's rounding brings within the radius.

@@ -184,6 +184,46 @@ def test_what_cannot_work_is_refused_by_name():
     assert np.isnan(band(Gap()).evaluate(PRED, TRUTH).mean_width)
 
 
+WRONG_BOUNDS = {
+    "unsquared": lambda pred, radius: (pred - radius, pred + radius),
+    "a little short": lambda pred, radius: (pred - radius.sqrt(), pred + 0.98 * radius.sqrt()),
+    "swapped": lambda pred, radius: (pred + radius.sqrt(), pred - radius.sqrt()),
+    "cut above a truth": lambda pred, r: ((pred - r.sqrt()).clamp(min=0.2), pred + r.sqrt()),
+    "NaN": lambda pred, radius: ((pred**2 - radius).sqrt() - 99, pred + radius.sqrt()),
+}
+
+
+def squared(bounds):
+    members = {"__call__": lambda _, a, b: (a - b) ** 2, "bounds": staticmethod(bounds)}
+    return type("Squared", (cpfast.Score,), members)()
+
+
+@pytest.mark.parametrize("fault", WRONG_BOUNDS)
+@pytest.mark.parametrize("unit", [1e-3, 1])
+def test_bounds_that_leave_out_a_truth_at_its_own_score_are_refused(fault, unit):
+    score, pred, truth = squared(WRONG_BOUNDS[fault]), unit * PRED, unit * TRUTH
+    if fault == "NaN":
+        pred = pred / 10
+    stream = cpfast.Calibrator(max_samples=60, score=score)
+    meshes = [[mesh[: 2 + i % 2] for i, mesh in enumerate(each)] for each in (pred, truth)]
+    for attempt in (
+        lambda: cpfast.calibrate(pred.astype("f4"), truth.astype("f4"), score=score),
+        lambda: cpfast.calibrate(*meshes, guarantee="joint", score=score),
+        lambda: cpfast.calibrate_shifted(pred, truth, ratio=np.ones(60), score=score),
+        lambda: stream.update(pred, truth, scale=SCALE),
+    ):
+        with pytest.raises(ValueError, match=r"Squared.bounds disagrees .* a truth of \S+ scores"):
+            attempt()
+    assert stream.samples == 0
+
+
+def test_bounds_need_not_hold_what_does_not_count():
+    score = squared(WRONG_BOUNDS["cut above a truth"])
+    band = cpfast.calibrate(FAILING, GAPPY, 0.2, mask=TRUTH > 0.2, score=score)
+    plain = cpfast.calibrate(FAILING, GAPPY, 0.2, mask=TRUTH > 0.2)
+    assert_allclose(band.radius, plain.radius**2)
+
+
 @pytest.mark.parametrize("kind", [cpfast.Band, cpfast.Calibrator, cpfast.OnlineBand])
 def test_version_2_opens_with_its_score_and_no_other(kind, tmp_path):
     name = {cpfast.OnlineBand: "online"}.get(kind, kind.__name__.lower())
