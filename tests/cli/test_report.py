@@ -4,10 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 from matplotlib.figure import Figure
-
-import cpfast
-from cpfast.reports.verdict import chance_shortfall, judge
 
 AXES = "--axes sample,time,x"
 EVALUATE = f"evaluate band.h5 pred.npy new.npy {AXES} --report page.html"
@@ -44,7 +42,7 @@ def test_the_page_leads_with_findings_and_needs_no_other_file(run, errors):
     radius = np.sort(np.abs(errors[0]), axis=0)[89]
     covered = np.abs(errors[1]) <= radius
     assert printed["coverage"] == pytest.approx(covered.mean())
-    assert f"Its coverage was {covered.mean():.1%}, on 99 test samples." in words()
+    assert f"Its coverage was {covered.mean():.1%}, on 99 samples." in words()
     assert f"lowest at lead {covered.mean((0, 2)).argmin() + 1}," in words()
     assert f"mean width is {2 * radius.mean():.3g}." in words()
     assert "fell short" not in words()
@@ -118,16 +116,21 @@ def test_no_file_is_replaced_unasked_and_no_input_at_all(run, errors, figures):
     assert "Findings" in words()
 
 
-@pytest.mark.parametrize("guarantee", ["cell", "joint"])
-def test_a_sound_band_is_seldom_said_to_fall_short_and_a_narrow_one_mostly(guarantee):
-    rng = np.random.default_rng(0)
-    alarms = {1: 0, 2: 0}
-    for _ in range(200):
-        truth = rng.normal(size=(150, 1)) + rng.normal(size=(150, 20))
-        band = cpfast.calibrate(0 * truth[:39], truth[:39], 0.1, guarantee=guarantee)
-        for growth in alarms:
-            result = band.evaluate(0 * truth[39:], growth * truth[39:])
-            shortfall = chance_shortfall(0.1, result.standard_error, result.samples, 39)
-            alarms[growth] += judge(result.coverage, 0.1, shortfall) == "too low"
-    assert alarms[1] <= 12
-    assert alarms[2] >= 190
+def test_one_sample_is_too_few_to_tell(run, errors, figures):
+    calibrate(run)
+    np.save("new.npy", 50 * errors[1])
+    printed = run(f"{EVALUATE} --samples :1")
+    assert printed["coverage"] < 0.1
+    assert (printed["verdict"], printed["standard_error"]) == ("too few to tell", None)
+    assert "too few samples to tell whether the band keeps its target of 90%" in words()
+
+
+def test_the_calibrations_own_dates_are_no_test(run, errors, figures):
+    days = np.datetime64("2020-01-01", "ns") + np.arange(99).astype("m8[D]")
+    for name, values in {"pred": 0 * errors[0], "old": errors[0]}.items():
+        xr.DataArray(values, {"init": days}, ("init", "lead", "x"), "u").to_netcdf(f"{name}.nc")
+    run("calibrate pred.nc old.nc --alpha 0.1 --samples :60 --out band.h5")
+    printed = run("evaluate band.h5 pred.nc old.nc --report page.html")
+    assert (printed["verdict"], printed["reused_samples"]) == ("not held out", 60)
+    assert "99 samples, 60 of them at the dates of calibration samples" in words()
+    assert run("evaluate band.h5 pred.nc old.nc --samples 60:")["reused_samples"] == 0

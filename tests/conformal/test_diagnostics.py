@@ -55,6 +55,16 @@ def test_difficulty_shows_what_a_scale_mends():
     assert np.all((found.edges[:-1] < found.mean_width) & (found.mean_width < found.edges[1:]))
 
 
+def test_clusters_weigh_equally_in_each_bin(monkeypatch):
+    monkeypatch.setattr(batch, "CPU_ENTRIES", 6)
+    band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)))
+    truth = np.array([[0.0, 0], [0, 5], [0, 5], [0, 5], [5, 0]])
+    found = cpfast.coverage_by_difficulty(
+        band, 0 * truth, truth, difficulty=[0, 1], bins=2, clusters=[*"aaaab"]
+    )
+    assert (found.coverage.tolist(), found.entries.tolist()) == ([1 / 2, 5 / 8], [5, 5])
+
+
 def test_equal_difficulties_share_a_bin():
     pred, truth = np.zeros((30, 3)), np.ones((30, 3))
     band = cpfast.calibrate(pred, truth)

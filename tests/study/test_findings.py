@@ -6,7 +6,9 @@ from cpfast.study.findings import findings_of
 def trial(coverage, area=0.1, mae=1.0, flagged=None):
     return {
         "coverage": coverage,
-        "coverage_error": 0.005,
+        "verdict": {0: "too few to tell", 0.94: "within chance"}.get(
+            coverage, "reached" if coverage >= 0.95 else "too low"
+        ),
         "miscalibration_area": area,
         "mae": mae,
         "mean_width": 1 + 10 * area,
@@ -28,7 +30,7 @@ def operator(*, band=0.95, dropout=0.8, dropout_area=0.2, mae=1.0, turned=None, 
             "dropout": trial(dropout, dropout_area),
             "ensemble": trial(0.4, 0.3),
         },
-        "rotation": rotation | {"test": trial(turned, flagged=1.0)} if turned else {},
+        "rotation": rotation | {"test": trial(turned, flagged=1.0)} if turned is not None else {},
         "widths": widths,
     }
 
@@ -36,7 +38,6 @@ def operator(*, band=0.95, dropout=0.8, dropout_area=0.2, mae=1.0, turned=None, 
 def text(**operators):
     results = {
         "alpha": 0.05,
-        "settings": {"test": 60, "calibration": 60},
         "persistence": {"mae": 2.0},
         "operators": operators,
     }
@@ -51,6 +52,8 @@ def text(**operators):
         ({"band": 0.94}, "shortfall is within the sampling error"),
         ({"dropout": 0.97}, "MC dropout were 1.5 times the band's width."),
         ({"band": 0.9}, "No method reached 95% coverage."),
+        ({"band": 0}, "too few samples to tell whether the conformal band reached 95% coverage."),
+        ({"turned": 0}, "too few samples to tell whether the band kept its coverage"),
         ({}, "best calibrated method was the conformal band."),
         ({"dropout_area": 0.01}, "best calibrated method was MC dropout."),
         ({}, "FNO beat persistence."),

@@ -13,6 +13,10 @@ from cpfast.workflows.from_files import evaluate_files, load_band
 from cpfast.workflows.paths import check_output
 
 BELOW_MINIMUM = 3
+_FIGURES = (
+    *("coverage", "standard_error", "likely_range", "verdict", "mean_width"),
+    *("samples", "independent_samples", "reused_samples", "failed"),
+)
 
 
 @click.command()
@@ -50,15 +54,14 @@ def evaluate(
     band = load_band(band_file, files)
     evaluated = evaluate_files(band, files, reading, examples=page is not None)
     result, leads = evaluated.result, evaluated.leads
-    names = ("coverage", "standard_error", "mean_width", "samples", "failed")
     facts = {"guarantee": band.guarantee, "alpha": band.alpha}
     if core_of(band).guarantee.caveat is not None:
         facts["caveat"] = core_of(band).in_words()
-    facts |= {name: getattr(result, name) for name in names}
+    facts |= {name: getattr(result, name) for name in _FIGURES}
     lines = [f"{lead:>4}  {coverage:>8.2%}  {width:>10.4g}" for lead, coverage, width in leads]
     if strata := result.by_stratum:
         facts["by_stratum"] = [
-            {"stratum": label} | {name: getattr(own, name) for name in names}
+            {"stratum": label} | {name: getattr(own, name) for name in _FIGURES}
             for label, own in strata.items()
         ]
     report(

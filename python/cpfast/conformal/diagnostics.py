@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cpfast.arguments import Share, as_confidence, as_count, as_share
 from cpfast.arrays.convert import Array, Data, like
+from cpfast.arrays.devices import to_device
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.band import Band, core_of
 from cpfast.conformal.bands.core import BandCore
@@ -20,6 +21,7 @@ from cpfast.conformal.confidence import ConfidentRank, conformal_depths
 from cpfast.conformal.ranks import conformal_rank, least_samples
 from cpfast.errors import public
 from cpfast.samples.batch import Batch
+from cpfast.samples.identities import clusters_among
 from cpfast.samples.predictions import Prediction
 from cpfast.samples.strata import StrataOption
 
@@ -65,6 +67,7 @@ def coverage_by_difficulty(
     mask: Data | None = None,
     weights: Data | None = None,
     strata: StrataOption = None,
+    clusters: StrataOption = None,
     history: Data | None = None,
 ) -> DifficultyCoverage:
     """Measure the covered share of cells, from the easiest to the hardest.
@@ -84,6 +87,7 @@ def coverage_by_difficulty(
         mask: As for `Band.evaluate`.
         weights: As for `Band.evaluate`. Every point of some weight counts once.
         strata: As for `Band.evaluate`.
+        clusters: As for `Band.evaluate`. Each weighs the same in the coverage and the width.
         history: As for `Band.evaluate`.
 
     Returns:
@@ -100,27 +104,39 @@ def coverage_by_difficulty(
     core_of(band).spec.check_has_bounds()
     applied = Applied.of(
         core_of(band), pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
-        history=history, difficulty=difficulty,
+        clusters=clusters, history=history, difficulty=difficulty,
     )  # fmt: skip
     batch = applied.whole()
     entries: Any = sum(map(Tensor.numel, batch.truth)) if batch.meshes else batch.shape.numel()
     edges = _edges(_entries(applied.core, batch), entries, bins)
-    sums = edges.new_zeros((4, len(edges) - 1))
-    for rated, covered, width in _entries(applied.core, batch):
+    sums = edges.new_zeros((5, len(edges) - 1))
+    for rated, covered, width, weight in _entries(applied.core, batch, _sample_weights(batch)):
         places, sized = torch.bucketize(rated, edges[1:]), ~width.isnan()
         parts = (torch.ones_like(sized), covered, width.where(sized, 0), sized)
-        for total, values in zip(sums, parts, strict=True):
-            total.index_add_(0, places, values.double())
-    entries, covered, widths, sized = sums
-    figures = (edges, covered / entries, widths / sized, entries.long())
+        sums[0].index_add_(0, places, parts[0].double())
+        for total, values in zip(sums[1:], parts, strict=True):
+            total.index_add_(0, places, values.double() * weight)
+    entries, seen, covered, widths, sized = sums
+    figures = (edges, covered / seen, widths / sized, entries.long())
     return DifficultyCoverage(*(like(figure, applied.samples.form.example) for figure in figures))
 
 
-def _entries(core: BandCore, whole: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each piece, the counted entries' difficulty, whether each is covered, and its width."""
+def _sample_weights(batch: Batch) -> Tensor | None:
+    """One over the size of each sample's cluster, if there are clusters."""
+    if (clusters := clusters_among(batch.clusters, batch.names)) is None:
+        return None
+    _, places, sizes = clusters.unique(return_inverse=True, return_counts=True)
+    return to_device(1 / sizes[places].double(), batch.device)
+
+
+def _entries(
+    core: BandCore, whole: Batch, weights: Tensor | None = None
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | float]]:
+    """For each piece, the counted entries' difficulty, coverage, width and sample's weight."""
     thresholds = core.thresholds
     meshes = (slice(i, i + 1) for i in range(whole.shape[0]))
-    for batch in map(whole.rows, meshes if whole.meshes else whole.pieces()):
+    for rows in meshes if whole.meshes else whole.pieces():
+        batch = whole.rows(rows)
         grid = batch.mesh(0) if batch.meshes else batch
         grid = grid.masked(thresholds.has_radius(batch))
         grid = grid if grid.weights is None else grid.masked(grid.weights > 0)
@@ -136,18 +152,19 @@ def _entries(core: BandCore, whole: Batch) -> Iterator[tuple[Tensor, Tensor, Ten
         covered = (lower <= grid.truth) & (grid.truth <= upper)
         counted = (grid.mask & ~grid.truth.isnan()).reshape(-1).nonzero()[:, 0]
         rated, covered, width = (tensor.reshape(-1)[counted] for tensor in (rated, covered, width))
-        yield rated.double().nan_to_num_(torch.inf, torch.inf, -torch.inf), covered, width
+        weight = 1.0 if weights is None else weights[rows][counted // grid.field.numel()]
+        yield rated.double().nan_to_num_(torch.inf, torch.inf, -torch.inf), covered, width, weight
 
 
 def _bounds(thresholds: Thresholds, batch: Batch) -> list[Tensor]:
     return [torch.stack(side) if batch.meshes else side for side in thresholds.bounds(batch)]
 
 
-def _edges(batches: Iterator[tuple[Tensor, Tensor, Tensor]], most: int, bins: int) -> Tensor:
+def _edges(batches: Iterator[tuple[Any, ...]], most: int, bins: int) -> Tensor:
     """The extremes, and quantiles of a random part of the entries, of which there are `most`."""
     generator, some, kept = torch.Generator().manual_seed(0), None, 0
     share = min(1.0, _EDGE_ENTRIES / most)
-    for rated, _, _ in batches:
+    for rated, *_ in batches:
         if len(rated) == 0:
             continue
         if some is None:
@@ -180,7 +197,8 @@ def coverage_range(
     For "cell" the range is one cell's, and "average" has no such law.
 
     Args:
-        n: The number of calibration samples.
+        n: The number of independent calibration samples. With clusters, give their number, and the
+            range is then only a guide.
         alpha: The allowed miss rate.
         probability: The share of calibration sets whose coverage lies in the range.
         test_samples: If given, the range is of the coverage measured on this many test samples.
@@ -223,7 +241,7 @@ def samples_needed(
     probability: Share = 0.9,
     confidence: Share | None = None,
 ) -> int:
-    """Find how many calibration samples a band with one radius needs.
+    """Find how many independent calibration samples, or clusters, a band with one radius needs.
 
     Args:
         alpha: The allowed miss rate.

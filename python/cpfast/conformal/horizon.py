@@ -8,7 +8,10 @@ from torch import Tensor
 from cpfast.arguments import Share, as_confidence, as_share
 from cpfast.arrays.convert import Data
 from cpfast.arrays.devices import ValueChecks
-from cpfast.conformal.ranks import conformal_rank, least_samples
+from cpfast.conformal.calibration.selection import select_radii
+from cpfast.conformal.guarantees import Cell
+from cpfast.conformal.ranks import least_samples
+from cpfast.conformal.spec import BandSpec
 from cpfast.errors import public, warn
 from cpfast.labels.dimensions import TIME, meanings
 from cpfast.labels.labels import COLUMNS, Labels
@@ -16,6 +19,8 @@ from cpfast.samples.batch import Batch
 from cpfast.samples.gather import gather
 from cpfast.samples.partitioned import for_each_field
 from cpfast.samples.predictions import Members, Quantiles
+from cpfast.samples.schema import Schema
+from cpfast.samples.strata import StrataOption
 
 
 @public
@@ -29,13 +34,15 @@ def trust_horizon(
     relative: bool = False,
     confidence: Share | None = None,
     mask: Data | None = None,
+    clusters: StrataOption = None,
     sample_dim: str | None = None,
     lead_dim: str | None = None,
 ) -> int:
     """Find for how many leads a new rollout's RMS error stays within `tolerance`.
 
     With probability at least 1 − α, a rollout that is exchangeable with these keeps within the
-    tolerance at every one of that many first leads.
+    tolerance at every one of that many first leads. Clusters, and dated rollouts that depend on
+    each other, are treated as by `calibrate`. For the latter the probability is about 1 − α.
 
     Args:
         pred: Rollouts that the model was not trained on, [n, lead, *rest]. The RMS is over `rest`.
@@ -49,6 +56,7 @@ def trust_horizon(
         confidence: As for `calibrate`: the probability with which the level 1 − α holds for this
             very set of rollouts, and not only on average over such sets.
         mask: True in the cells that count.
+        clusters: As for `calibrate`. The horizon is then for a rollout of a new cluster.
         sample_dim: The samples' dimension, for named arrays whose names do not tell.
         lead_dim: The leads' dimension, likewise.
 
@@ -65,7 +73,9 @@ def trust_horizon(
     level, checks = as_confidence(confidence), ValueChecks()
     if isinstance(pred, Quantiles):
         raise TypeError("Quantiles have no RMS error. Pass the median as pred.")
-    samples = gather(pred, truth, mask=mask, sample_dim=sample_dim, checks=checks)
+    samples = gather(
+        pred, truth, mask=mask, clusters=clusters, sample_dim=sample_dim, checks=checks
+    )
     batch = samples.on_grid("whose first axis holds points, where a rollout's holds its leads")
     batch, count = _leads_first(batch, samples.form.labels, lead_dim), samples.count
     found = torch.cat([_judge(batch.rows(rows), limit, relative) for rows in batch.pieces()])
@@ -73,17 +83,25 @@ def trust_horizon(
     # Each rollout's count, and whether it ended for lack of a truth.
     leads = within.long().cumprod(1).sum(1)
     cut = leads == observed.long().cumprod(1).sum(1)
-    rank = count - conformal_rank(count, miss, confidence=level)
-    bound = leads.sort().values[max(rank, 0)]
+    # The leads that a rollout loses are its score, and the radius is what a new one may lose.
+    lost = (batch.field[0] - leads).double()
+    scores = Batch(
+        lost.shape, lost.device, lost, torch.zeros_like(lost), clusters=batch.clusters,
+        names=batch.names, dates=batch.dates,
+    )  # fmt: skip
+    findings, radii = select_radii(BandSpec(Cell(Schema(()), confidence=level)), scores, [miss])
+    bound = (batch.field[0] - radii.sides[0][0, 0]).clamp(min=-1).long()
     cut_short = (cut & (leads <= bound) & (leads < batch.field[0])).sum()
-    horizon, lacking, seen = checks.read(torch.stack([bound, cut_short, observed.sum()]))
+    figures = [bound, cut_short, observed.sum(), radii.samples[0].long()]
+    horizon, lacking, seen, units = checks.read(torch.stack(figures))
     if not seen:
         raise ValueError("there is no observation: every truth is NaN or masked.")
-    if rank < 0:
+    if horizon < 0:
         asked = f"alpha = {float(miss):g}{'' if level is None else ' with this confidence'}"
+        unit = "clusters" if findings.spec.guarantee.clustered else "samples"
         warn(
-            f"{asked} needs at least {least_samples(miss, 1, level)} samples, so with "
-            f"{count} the horizon is 0. Add samples or raise alpha."
+            f"{asked} needs at least {least_samples(miss, 1, level)} {unit}, so with "
+            f"{units} the horizon is 0. Add {unit} or raise alpha."
         )
         return 0
     if lacking:

@@ -16,7 +16,8 @@ from cpfast.samples.strata import Label
 
 _FEW_CELLS = 64
 _FOLDED_CELLS = 8000
-_SUMMED, _BY_SAMPLE = ("cells", "widths", "groups"), ("samples", "events")
+_SUMMED, _BY_SAMPLE = ("cells", "widths", "groups"), ("samples", "events", "identities")
+UNKNOWN = -(2**63)
 
 
 class Counts(NamedTuple):
@@ -45,6 +46,8 @@ class Tally:
     """[2, n]: the same for each sample."""
     events: Tensor | None = None
     """[2, n, groups]: whether each event held and was observed, for fields judged together."""
+    identities: Tensor | None = None
+    """int64 [2, n] on the CPU: each sample's cluster or name, and its date's bits, or `UNKNOWN`."""
     strata: dict[Label, "Tally"] = field(default_factory=dict)
     """Those of each stratum's samples, if the band has strata."""
 
@@ -92,10 +95,15 @@ class TallyState:
     def add(self, tally: Tally) -> "TallyState":
         kept, device = self._tensors, self.device or tally.cells.device
         rows = slice(self.samples, self.samples + tally.samples.shape[1])
+        if "identities" not in kept and tally.identities is not None:
+            kept["identities"] = _unknown(rows.start)
+        elif "identities" in kept and tally.identities is None:
+            tally = replace(tally, identities=_unknown(rows.stop - rows.start))
         for name in (*_SUMMED, *_BY_SAMPLE):
             if (part := getattr(tally, name)) is None:
                 continue
-            part = part.to(device, torch.int64 if name == "cells" else part.dtype)
+            home = "cpu" if name == "identities" else device
+            part = part.to(home, torch.int64 if name == "cells" else part.dtype)
             if name in _SUMMED:
                 kept[name] = kept[name].add_(part) if name in kept else part.clone()
                 continue
@@ -116,6 +124,23 @@ class TallyState:
             for name, kept in self._tensors.items()
         }
         return replace(Tally.of(tensors), strata={k: x.finish() for k, x in self._strata.items()})
+
+
+def identities_of(batch: Batch) -> Tensor | None:
+    """As a tally keeps them. Names that recur are clusters, unless the clusters are given."""
+    keys = batch.names if batch.clusters is None else batch.clusters
+    if keys is None and batch.dates is None:
+        return None
+    identities = _unknown(batch.shape[0])
+    if keys is not None:
+        identities[0] = keys
+    if batch.dates is not None:
+        identities[1] = (batch.dates + 0.0).view(torch.int64)  # −0 has the bits of `UNKNOWN`.
+    return identities
+
+
+def _unknown(samples: int) -> Tensor:
+    return torch.full((2, samples), UNKNOWN, device="cpu")
 
 
 def count_within(

@@ -10,21 +10,32 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from cpfast import plots
 from cpfast.conformal.bands.band import Band, core_of
-from cpfast.conformal.bands.evaluation import Evaluation, tally_of
+from cpfast.conformal.bands.evaluation import Evaluation, measurement_of, tally_of
+from cpfast.conformal.verdict import Verdict
 from cpfast.plots.band import draw_band
 from cpfast.plots.band_view import place_of, title_of
 from cpfast.plots.canvas import BLUE, GREY, figure_and_axes
 from cpfast.reports.page import Finding, Gallery, Page, Picture, TextTable, to_png
-from cpfast.reports.verdict import Verdict, chance_shortfall, judge
+from cpfast.samples.strata import Label
 from cpfast.workflows.from_files import Evaluated
 
 MOST_CHANNELS = 4
 MOST_POINTS = 200
 
-_CLAIMS: dict[Verdict, str] = {
-    "reached": "The band reached its target of {}.",
-    "within chance": "The band's coverage is consistent with its target of {}.",
-    "too low": "The band fell short of its target of {}.",
+_FINDINGS: dict[Verdict, Finding] = {
+    "reached": Finding("The band reached its target of {}.", ""),
+    "within chance": Finding("The band's coverage is consistent with its target of {}.", ""),
+    "too low": Finding(
+        "The band fell short of its target of {}.",
+        " Check whether the test samples differ from those of the calibration.",
+    ),
+    "too few to tell": Finding(
+        "There are too few samples to tell whether the band keeps its target of {}.", ""
+    ),
+    "not held out": Finding(
+        "These samples cannot show whether the band keeps its target of {}.",
+        " A band covers its own calibration samples too well, so test it on other dates.",
+    ),
 }
 
 
@@ -39,8 +50,8 @@ def page_of(band: Band, evaluated: Evaluated, sources: dict[str, str]) -> Page:
         facts=sources | {"description": repr(band), "cpfast": version("cpfast")},
         notes=[
             "Coverage is the share of cases in which what the band promises came true. A missing "
-            "truth counts in no figure. The sampling errors take the samples to be independent, so "
-            "they are too small for forecasts that overlap in time."
+            "truth counts in no figure. The errors and ranges count the luck of the test samples "
+            "and of the calibration, and allow for clusters and for dependence in time."
         ],
     )
 
@@ -54,18 +65,7 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
             "A forecast fails where it is NaN or infinite. Each such value counts as a miss.",
         )
     if len(strata := result.by_stratum) > 1:
-        short = [
-            str(label)
-            for label, own in strata.items()
-            if label in band.strata and _verdict(band.strata[label], own)[0] == "too low"
-        ]
-        shares = [own.coverage for own in strata.values()]
-        yield Finding(
-            f"Coverage fell short in {len(short)} of the {len(strata)} strata: {', '.join(short)}."
-            if short
-            else f"None of the {len(strata)} strata fell short by more than its sampling error.",
-            f"Their coverage runs from {min(shares):.1%} to {max(shares):.1%}.",
-        )
+        yield _strata(strata)
     seen = [lead for lead in leads if not math.isnan(lead.coverage)]
     if len(seen) > 1:
         low, high = (pick(seen, key=lambda lead: lead.coverage) for pick in (min, max))
@@ -92,27 +92,33 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
         )
 
 
-def _verdict(band: Band, result: Evaluation) -> tuple[Verdict, float]:
-    counts = core_of(band).samples[core_of(band).samples > 0]
-    typical = int(counts.median()) * max(1, len(band.strata))
-    shortfall = chance_shortfall(band.alpha, result.standard_error, result.samples, typical)
-    return judge(result.coverage, band.alpha, shortfall), shortfall
-
-
 def _coverage(band: Band, result: Evaluation) -> Finding:
-    verdict, shortfall = _verdict(band, result)
-    evidence = f"Its coverage was {result.coverage:.1%}, on {result.samples:,} test sample"
-    evidence += "s." if result.samples > 1 else "."
-    floor = f"{max(0.0, 1 - band.alpha - shortfall):.1%}"
-    if verdict == "within chance":
-        evidence += f" With this many samples, chance alone can take it down to about {floor}."
-    elif verdict == "too low":
-        evidence += (
-            f" Chance alone would rarely take it below {floor}, so check whether the test samples "
-            "differ from those of the calibration."
-        )
-    claim = _CLAIMS[verdict].format(f"{100 * (1 - band.alpha):.4g}%")
-    return Finding(claim, f"{evidence} What it promises: {core_of(band).in_words()}.")
+    (claim, advice), (low, high) = _FINDINGS[result.verdict], result.likely_range
+    return Finding(
+        claim.format(f"{100 * (1 - band.alpha):.4g}%"),
+        f"Its coverage was {result.coverage:.1%}, on {measurement_of(result).basis}. Allowing for "
+        f"chance, that agrees with a level from {low:.1%} to {high:.1%}.{advice} What it promises: "
+        f"{core_of(band).in_words()}.",
+    )
+
+
+def _strata(strata: dict[Label, Evaluation]) -> Finding:
+    short, unsure = (
+        [str(label) for label, own in strata.items() if own.verdict == verdict]
+        for verdict in ("too low", "too few to tell")
+    )
+    shares = [own.coverage for own in strata.values()]
+    evidence = f"Their coverage runs from {min(shares):.1%} to {max(shares):.1%}."
+    if short:
+        claim = f"Coverage fell short in {len(short)} of the {len(strata)} strata: "
+        claim += f"{', '.join(short)}."
+    elif len(unsure) == len(strata):
+        return Finding(f"Each of the {len(strata)} strata has too few samples to tell.", evidence)
+    else:
+        claim = f"None of the {len(strata)} strata fell short by more than chance would explain."
+    if unsure:
+        evidence += f" There are too few samples to tell for {len(unsure)} of them."
+    return Finding(claim, evidence)
 
 
 def _by_lead_means(band: Band) -> str:
@@ -175,19 +181,21 @@ def _tables(evaluated: Evaluated) -> Iterator[TextTable]:
     parts = [("all", result), *((f"stratum {k}", x) for k, x in result.by_stratum.items())]
     yield TextTable(
         "Overall",
-        "The standard error is over the test samples, and leaves out the luck of the calibration.",
-        ("Samples", "Count", "Coverage", "Standard error", "Mean width", "Failed values"),
+        "A sound band's target lies in the likely range in about 95% of runs or more.",
+        ("Samples", "Verdict", "Count", "Coverage", "Likely range", "Mean width", "Failed values"),
         [
             (
                 name,
+                own.verdict,
                 f"{own.samples:,}",
                 _text(own.coverage, ".2%"),
-                _text(own.standard_error, ".2%"),
+                "{:.1%} to {:.1%}".format(*own.likely_range),
                 _text(own.mean_width, ".4g"),
                 f"{own.failed:,}",
             )
             for name, own in parts
         ],
+        labels=2,
     )
     if evaluated.leads:
         rows = [(str(i), _text(a, ".2%"), _text(b, ".4g")) for i, a, b in evaluated.leads]

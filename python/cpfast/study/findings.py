@@ -1,10 +1,9 @@
 """What a study found, in plain sentences that are computed from the content of results.json."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from cpfast.reports.page import Finding
-from cpfast.reports.verdict import chance_shortfall, judge
 
 Results = dict[str, Any]
 
@@ -32,12 +31,14 @@ def findings_of(results: Results) -> list[Finding]:
 
 def _coverage(results: Results) -> Finding:
     level = f"{100 * (1 - results['alpha']):.4g}%"
-    kept = [
-        words
-        for method, words in _METHODS.items()
-        if all(_keeps_level(results, trial) for trial in _trials(results, "methods", method))
-    ]
-    if len(kept) == len(_METHODS):
+    verdicts = {
+        words: _verdict(_trials(results, "methods", method)) for method, words in _METHODS.items()
+    }
+    kept = [words for words, verdict in verdicts.items() if verdict == "kept"]
+    if unsure := [words for words, verdict in verdicts.items() if verdict == "unsure"]:
+        claim = f"There are too few samples to tell whether {' or '.join(unsure)} reached {level}"
+        claim += " coverage."
+    elif len(kept) == len(_METHODS):
         claim = f"All three methods reached {level} coverage."
     elif kept:
         claim = f"Only {' and '.join(kept)} reached {level} coverage."
@@ -87,7 +88,6 @@ def _calibration(results: Results) -> Finding:
 def _rotation(results: Results) -> Iterator[Finding]:
     if not (turned := _trials(results, "rotation", "test")):
         return
-    kept = all(_keeps_level(results, trial) for trial in turned)
     evidence = (
         f"With the test data alone turned by 90°, the band held "
         f"{_covered(results, 'rotation', 'test')} of the values. Calibrated on turned data too, it "
@@ -102,10 +102,10 @@ def _rotation(results: Results) -> Iterator[Finding]:
             f" A monitor, which needs no truth, flagged {flagged} of the turned inputs and {plain} "
             "of the unchanged ones."
         )
-    yield Finding(
-        f"The band {'kept' if kept else 'lost'} its coverage when the test data was turned.",
-        evidence,
-    )
+    claim = f"The band {_verdict(turned)}"
+    if _verdict(turned) == "unsure":
+        claim = "There are too few samples to tell whether the band kept"
+    yield Finding(f"{claim} its coverage when the test data was turned.", evidence)
 
 
 def _widths(results: Results) -> Iterator[Finding]:
@@ -156,12 +156,12 @@ def _accuracy(results: Results) -> Finding:
     )
 
 
-def _keeps_level(results: Results, trial: Results) -> bool:
-    alpha, settings = results["alpha"], results["settings"]
-    error = trial["coverage_error"]
-    tested = 1 if error is None else settings["test"]
-    shortfall = chance_shortfall(alpha, error or 0.0, tested, settings["calibration"])
-    return judge(trial["coverage"], alpha, shortfall) != "too low"
+def _verdict(trials: list[Results]) -> Literal["kept", "lost", "unsure"]:
+    """What became of the coverage, for all the operators together."""
+    verdicts = {trial["verdict"] for trial in trials}
+    if "too low" in verdicts:
+        return "lost"
+    return "unsure" if "too few to tell" in verdicts else "kept"
 
 
 def _trials(results: Results, part: str, name: str) -> list[Results]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from statistics import NormalDist, fmean, pstdev
 from typing import Any
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cpfast.arguments import as_share
 from cpfast.conformal.bands.band import Band
 from cpfast.conformal.bands.evaluation import Evaluation
 from cpfast.conformal.calibration.calibrate import calibrate
 from cpfast.conformal.guarantees import Cell
 from cpfast.conformal.tally import count_within
+from cpfast.conformal.verdict import Target
 from cpfast.metrics import GaussianMetrics, gaussian_metrics
 from cpfast.samples.gather import gather
 from cpfast.study.experiment import Experiment
@@ -60,11 +63,12 @@ def score_methods(experiment: Experiment, cells: Tensor) -> dict[str, Trial]:
     """Table I: the three methods on the same test split."""
     trials = {}
     truths = [_only(cells, experiment.truth(split)) for split in ("calibration", "test")]
-    z = NormalDist().inv_cdf(1 - float(experiment.settings.band_alpha) / 2)
+    alpha = as_share(experiment.settings.band_alpha, "alpha")
+    z = NormalDist().inv_cdf(1 - float(alpha) / 2)
     for method in ("dropout", "ensemble"):
         fitting = (*experiment.spread(method, "calibration"), truths[0])
         mean, std = experiment.spread(method, "test")
-        evaluate = partial(_evaluate_bounds, mean - z * std, mean + z * std, truths[1])
+        evaluate = partial(_evaluate_bounds, mean - z * std, mean + z * std, truths[1], alpha)
         trials[method] = _judge(fitting, (mean, std, truths[1]), evaluate)
     return trials | {"conformal": _score_band(experiment, cells, "plain", "plain")}
 
@@ -174,12 +178,14 @@ def _score_protocol(experiment: Experiment, cells: Tensor, calibration: str, tes
     return replace(trial, figures=trial.figures | {"flagged": flagged})
 
 
-def _evaluate_bounds(lower: Tensor, upper: Tensor, truth: Tensor, *, mask: Tensor) -> Evaluation:
+def _evaluate_bounds(
+    lower: Tensor, upper: Tensor, truth: Tensor, alpha: Fraction, *, mask: Tensor
+) -> Evaluation:
     """Count as `Band.evaluate` does, so that every method is judged by the same code."""
     samples = gather(lower, truth, upper=upper, mask=mask)
     batch, by_cell = samples.whole(), Cell(samples.schema)
     counts = count_within(batch, batch.intervals(), by_cell.counted_together)
-    return Evaluation(by_cell, by_cell.tally_counts(counts), truth, labelled=False)
+    return Evaluation(by_cell, by_cell.tally_counts(counts), Target(alpha), truth, labelled=False)
 
 
 def _floored(mean: Tensor, std: Tensor, truth: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -201,14 +207,15 @@ def _judge(
     truth = tested[2]
     leads = torch.arange(truth.shape[1]).view(-1, *[1] * (truth.ndim - 2))
 
-    def figures(found: GaussianMetrics | None, mask: Tensor) -> dict[str, float | None]:
+    def figures(found: GaussianMetrics | None, mask: Tensor) -> dict[str, Any]:
         if found is None:
-            return dict.fromkeys((*FIGURES, "coverage", "coverage_error", "mean_width"))
+            return dict.fromkeys((*FIGURES, "coverage", "coverage_error", "mean_width", "verdict"))
         counted = evaluate(mask=mask)
         return {name: getattr(found, name) for name in FIGURES} | {
             "coverage": counted.coverage,
             "coverage_error": counted.standard_error if counted.samples > 1 else None,
             "mean_width": counted.mean_width,
+            "verdict": counted.verdict,
         }
 
     by_lead = [

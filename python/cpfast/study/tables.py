@@ -146,8 +146,8 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
             "Table I. Three ways to state uncertainty",
             "MA is the miscalibration area. RA is that area after isotonic recalibration, fitted "
             "on the test split as in the paper or, held out, on the calibration split. Coverage "
-            f"aims at {target}; ± is one standard error over the test trajectories, which leaves "
-            "out the luck of the calibration split.",
+            f"aims at {target}; ± is one standard error, which for the band also counts the luck "
+            "of the calibration split.",
             ("method", "operator", *PAPER_COLUMNS),
             list(_rows(operators, "methods", "method", METHODS)),
         ),

@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import signal, stats
 
 import cpfast
 
@@ -52,6 +52,38 @@ def test_leaving_one_out_misses_exactly_its_share(n, alpha, misses):
         for i in range(n)
     ]
     assert (lasts < found).sum() == misses
+
+
+@pytest.mark.parametrize("alpha", ["0.1", "0.25", "0.4"])
+@pytest.mark.parametrize("named", [False, True])
+def test_with_clusters_it_is_a_weighted_quantile(alpha, named):
+    rng = np.random.default_rng(0)
+    clusters = rng.permutation(np.repeat(np.arange(14), rng.integers(1, 6, 14)))
+    lasts = rng.permutation(len(clusters))
+    errors = 2.0 * (np.arange(len(lasts)) >= lasts[:, None])
+    weights = np.array([Fraction(1, 15 * int(size)) for size in np.bincount(clusters)[clusters]])
+    wanted = max(h for h in lasts if weights[lasts >= h].sum() >= 1 - Fraction(alpha))
+    options = {"clusters": clusters}
+    if named:
+        errors, options = xr.DataArray(errors, {"sample": clusters}, ("sample", "lead")), {}
+    assert cpfast.trust_horizon(errors, 0 * errors, 1, float(alpha), **options) == wanted
+    with pytest.warns(UserWarning, match="needs at least 19 clusters, so with 14"):
+        assert cpfast.trust_horizon(errors, 0 * errors, 1, **options) == 0
+
+
+def test_dated_rollouts_that_depend_on_each_other_keep_about_the_level():
+    noise = np.random.default_rng(0).normal(size=(150, 200))
+    levels = stats.norm.cdf(signal.lfilter([0.19**0.5], [1, -0.9], noise)[:, 100:])
+    days = {"init": np.arange(100).astype("M8[D]").astype("M8[ns]")}
+    misses = []
+    for own in levels:  # A new rollout lasts for a uniform share of the 200 leads.
+        errors = xr.DataArray(
+            2.0 * (np.arange(1, 201) > 200 * own[:, None]), days, ("init", "lead")
+        )
+        found = (cpfast.trust_horizon(x, 0 * x, 1) for x in (errors, errors.values))
+        misses.append([horizon / 200 for horizon in found])
+    dated, plain = np.mean(misses, 0)
+    assert 0.025 < dated < 0.055 < 0.065 < plain
 
 
 def test_with_confidence_it_is_the_last_count_that_the_binomial_law_allows():

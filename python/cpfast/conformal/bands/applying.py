@@ -11,7 +11,7 @@ import torch
 from cpfast.arrays.convert import Result
 from cpfast.arrays.devices import ValueChecks
 from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.bands.evaluation import Evaluation
+from cpfast.conformal.bands.evaluation import Evaluation, target_of
 from cpfast.conformal.bands.part import part_of
 from cpfast.conformal.bands.thresholds import Thresholds
 from cpfast.conformal.tally import Tally
@@ -26,6 +26,7 @@ from cpfast.samples.strata import listed
 
 _TALLY_BYTES = 100  # For each cell: a batch's counts and widths, and their totals.
 _SAMPLE_BYTES = 48  # For each test sample: its counts, and working out their spread.
+_IDENTITY_BYTES = 96  # For each one with a name or a cluster: those, and sorting by them.
 _GROUP_BYTES = 80  # For each group of each sample in a batch, as its event is judged.
 _FREED_BOUNDS = 12  # Those of earlier batches, which malloc may hold on to and not reuse.
 
@@ -75,12 +76,17 @@ class Applied:
         held = self.thresholds.contains(self.whole())
         return self.samples.form.restore(held, self.core.guarantee.event_axes)
 
-    def evaluate(self) -> Evaluation:
-        return self.evaluation(self.tally())
+    def evaluate(self, worth: float = 1.0) -> Evaluation:
+        return self.evaluation(self.tally(), worth)
 
-    def evaluation(self, tally: Tally) -> Evaluation:
-        form = self.samples.form
-        return Evaluation(self.core.guarantee, tally, form.example, form.is_labelled, self.checks)
+    def evaluation(self, tally: Tally, worth: float = 1.0) -> Evaluation:
+        """Calibration samples with unequal weights are `worth` only a share of their number."""
+        form, target = self.samples.form, target_of(self.core)
+        if worth != 1:
+            target = replace(target, independent=worth * self.core.independent)
+        return Evaluation(
+            self.core.guarantee, tally, target, form.example, form.is_labelled, self.checks
+        )
 
     def tally(self, *, events: bool = False) -> Tally:
         """With `events`, it says in which samples and groups the event held."""
@@ -88,7 +94,9 @@ class Applied:
         if self.budget is None:
             return count(self.whole())
         cells, strata = math.prod(self.samples.schema.field), len(self.core.strata)
-        fixed = cells * _TALLY_BYTES * (1 + strata) + self.samples.count * _SAMPLE_BYTES
+        named = any(self.samples.by_sample(name) is not None for name in ("clusters", "names"))
+        per_sample = _SAMPLE_BYTES + (_IDENTITY_BYTES if named else 0)
+        fixed = cells * _TALLY_BYTES * (1 + strata) + self.samples.count * per_sample
         more = _GROUP_BYTES / self.core.guarantee.counted_together
         with self._batches(fixed, 0, more) as batches:
             return Tally.total(count(batch) for _, batch in batches)

@@ -1,7 +1,7 @@
 """How a band did on test samples."""
 
-import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -11,8 +11,10 @@ from torch import Tensor
 from cpfast.arguments import as_count
 from cpfast.arrays.convert import Result, like
 from cpfast.arrays.devices import ValueChecks
+from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.tally import Tally
+from cpfast.conformal.verdict import Measurement, Target, Verdict
 from cpfast.errors import public
 from cpfast.samples.forms import form_of
 from cpfast.samples.partitioned import Key, Partitioned
@@ -24,7 +26,9 @@ class Evaluation:
     """Coverage and width, from `Band.evaluate`. Missing truths count in none of the figures.
 
     Attributes:
-        coverage: How often the event that the band guarantees held.
+        coverage: How often the event that the band guarantees held. Clusters weigh equally in it,
+            whether they were given or are samples with the same label. The widths, and the figures
+            by cell or along an axis, count each sample once.
 
     Examples:
         >>> band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)))  # a radius of 1
@@ -37,41 +41,73 @@ class Evaluation:
         self,
         guarantee: Guarantee,
         tally: Tally,
+        target: Target,
         example: object,
         labelled: bool,
         checks: ValueChecks | None = None,
     ) -> None:
-        self._guarantee, self._tally = guarantee, tally
+        self._guarantee, self._tally, self._target = guarantee, tally, target
         self._example = example.new_empty(0) if isinstance(example, Tensor) else None
         self._labels = guarantee.schema.labels if labelled else None
         totals = tally.samples
         if tally.groups is None and tally.cells.shape[1] < totals.shape[1]:
             totals = tally.cells[:2]  # The same sums, from fewer counts.
-        held, self._seen = (checks or ValueChecks()).read(totals.sum(1))
-        if self._seen == 0:
+        held, seen = (checks or ValueChecks()).read(totals.sum(1))
+        if seen == 0:
             raise ValueError(
                 "there is no observation: every truth is NaN or masked, or lies where "
                 "the band has no radius."
             )
-        self.coverage: float = held / self._seen
+        self.coverage: float = held / seen
+        keys = None if tally.identities is None else tally.identities[0]
+        if keys is not None and len(keys.unique()) < len(keys):
+            self.coverage = self._measured.coverage
 
     @cached_property
     def samples(self) -> int:
         """The test samples with any observation."""
         return int(self._tally.samples[1].count_nonzero())
 
-    @cached_property
-    def standard_error(self) -> float:
-        """The standard error of `coverage`, from its spread over the test samples.
+    @property
+    def independent_samples(self) -> float:
+        """How many independent samples the test is worth, given clusters and dependence in time.
 
-        It is NaN for a single sample, and it leaves out the luck of the calibration set.
+        Dated samples are put in time order. Others count as dependent only where neighbours in the
+        given order are far more alike than chance.
         """
-        if self.samples == 1:
-            return math.nan
-        held, seen = self._tally.samples.cpu().double()
-        # Samples are the independent units, and may differ in how much of them is observed.
-        spread = (held - self.coverage * seen).square().sum() * self.samples / (self.samples - 1)
-        return float(spread.sqrt() / self._seen)
+        return self._measured.independent
+
+    @property
+    def reused_samples(self) -> int:
+        """How many test samples have the date of a calibration sample. They flatter a band."""
+        return self._measured.reused
+
+    @property
+    def standard_error(self) -> float:
+        """A sound band's target lies within two of these of `coverage`, in about 95% of runs.
+
+        It counts the luck of the test samples and of the calibration set, and how far the rank
+        rounds the level up. It is NaN for a single sample or cluster.
+        """
+        return self._measured.standard_error
+
+    @property
+    def likely_range(self) -> tuple[float, float]:
+        """The targets that agree with `coverage`, with about 95% confidence.
+
+        Unlike `standard_error`, it serves few samples, and a coverage near 0 or 1.
+        """
+        return self._measured.likely_range
+
+    @property
+    def verdict(self) -> Verdict:
+        """How `coverage` stands to the target 1 − α.
+
+        It is "reached", "within chance", or "too low", which a sound band is in at most about 1 run
+        of 40. The strata share that risk. It is "too few to tell" if the samples cannot rule out a
+        gross shortfall, and "not held out" if over a tenth of them are `reused_samples`.
+        """
+        return self._measured.verdict
 
     @cached_property
     def failed(self) -> int:
@@ -91,10 +127,11 @@ class Evaluation:
     def by_stratum(self) -> dict[Label, "Evaluation"]:
         """An evaluation for each stratum with an observed test sample. Empty without strata."""
         tallies, named = self._tally.strata, self._labels is not None
+        seen = [label for label in in_order(tallies) if tallies[label].samples[1].any()]
+        targets = self._target.by_stratum(len(seen))
         return {
-            label: Evaluation(self._guarantee, tallies[label], self._example, named)
-            for label in in_order(tallies)
-            if tallies[label].samples[1].any()
+            label: Evaluation(self._guarantee, tallies[label], targets[label], self._example, named)
+            for label in seen
         }
 
     @property
@@ -137,10 +174,14 @@ class Evaluation:
         failures = f", {self.failed} failed forecasts" if self.failed else ""
         strata = ", ".join(f"{label!r} {x.coverage:.2%}" for label, x in self.by_stratum.items())
         return (
-            f"Evaluation({self._guarantee.name} coverage {self.coverage:.2%} "
-            f"± {self.standard_error:.2%} on {self.samples} samples, "
-            f"mean width {self.mean_width:.4g}{failures}{strata and f'; by stratum: {strata}'})"
+            f"Evaluation({self._guarantee.name} coverage {self._measured}, "
+            f"mean width {self.mean_width:.4g}{failures}{strata and f'; by stratum: {strata}'}; "
+            f"{self._measured.conclusion})"
         )
+
+    @cached_property
+    def _measured(self) -> Measurement:
+        return Measurement(self._guarantee, self._tally, self._target)
 
     def _as_given(self, values: Tensor, without: Collection[int]) -> Result:
         if self._labels is None:
@@ -186,17 +227,36 @@ class FieldEvaluations(dict[Key, Evaluation]):
     Attributes:
         coverage: How often the guaranteed event held. That is one number if the guarantee is for
             all fields together, and otherwise a dict with each field's.
+        standard_error: That of `coverage`, in the same form.
+        verdict: That on `coverage`, in the same form.
     """
 
-    def __init__(self, results: Mapping[Key, Evaluation], together: float | None) -> None:
+    def __init__(self, results: Mapping[Key, Evaluation], together: Measurement | None) -> None:
         super().__init__(results)
-        own = {key: result.coverage for key, result in results.items()}
-        self.coverage: Any = own if together is None else together
+        self._together = together
+        self.coverage: Any = self._figure("coverage")
+
+    @property
+    def standard_error(self) -> Any:
+        return self._figure("standard_error")
+
+    @property
+    def verdict(self) -> Any:
+        return self._figure("verdict")
 
     def __repr__(self) -> str:
-        apart = isinstance(self.coverage, dict)
-        head = "each field by itself" if apart else f"all fields held in {self.coverage:.2%}"
-        return listing_of(self, head)
+        if (together := self._together) is None:
+            return listing_of(self, "each field by itself")
+        return listing_of(self, f"all fields held in {together}; {together.conclusion}")
+
+    def _figure(self, name: str) -> Any:
+        if self._together is None:
+            return {key: getattr(result, name) for key, result in self.items()}
+        return getattr(self._together, name)
+
+
+def target_of(core: BandCore) -> Target:
+    return Target(core.alpha, core.samples, core.independent, core.dates, core.spec.strata)
 
 
 def evaluations_of(results: Partitioned[Evaluation], *, together: bool) -> Any:
@@ -208,8 +268,14 @@ def evaluations_of(results: Partitioned[Evaluation], *, together: bool) -> Any:
     # How often no field missed, among the samples and groups in which any was observed.
     events = [cast(Tensor, tally_of(result).events).cpu() for result in results.values()]
     held, seen = torch.stack(events, 1)
-    observed = int(seen.any(0).sum())
-    return FieldEvaluations(results, (observed - int((seen & ~held).any(0).sum())) / observed)
+    observed, first = seen.any(0), next(iter(results.values()))
+    counts = torch.stack([observed & ~(seen & ~held).any(0), observed]).sum(2)
+    tally = replace(first._tally, samples=counts)
+    return FieldEvaluations(results, Measurement(first._guarantee, tally, first._target))
+
+
+def measurement_of(evaluation: Evaluation) -> Measurement:
+    return evaluation._measured
 
 
 def tally_of(evaluation: Evaluation) -> Tally:

@@ -10,7 +10,7 @@ from cpfast.arrays.convert import Data
 from cpfast.conformal.bands.applying import Applied, apply_by_field, tallies_together
 from cpfast.conformal.bands.band import Band, FieldBands, cores_by_field
 from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.bands.evaluation import Evaluation, evaluations_of
+from cpfast.conformal.bands.evaluation import Evaluation, evaluations_of, target_of
 from cpfast.conformal.bands.part import part_of
 from cpfast.conformal.tally import Tally, TallyState
 from cpfast.errors import public
@@ -30,6 +30,8 @@ from cpfast.streaming.accumulator import (
 )
 from cpfast.streaming.distributed import Packet
 
+_FACTS = ("part", "tensors", "labelled", "clusters")
+
 
 @dataclass(eq=False)
 class _Field:
@@ -40,7 +42,13 @@ class _Field:
     """The positions in the band's field that the batches hold, as JSON has them."""
     tensors: bool
     labelled: bool
+    clusters: bool
     state: TallyState = field(default_factory=TallyState)
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """What every batch must repeat."""
+        return {"the part": self.part, "clusters": "given" if self.clusters else "left out"}
 
 
 @public
@@ -77,21 +85,26 @@ class Evaluator(Accumulator):
         mask: Data | None = None,
         weights: Data | None = None,
         strata: StrataOption = None,
+        clusters: StrataOption = None,
         history: Data | None = None,
     ) -> Self:
         """Add a batch [n, *field], with the arguments of `Band.evaluate`, and return self.
 
-        A batch that is refused changes nothing.
+        A batch that is refused changes nothing. Give `clusters` with every batch or with none. A
+        cluster may span batches, so its label must be the same in each.
         """
         applied = apply_by_field(
             self._cores, pred=pred, truth=truth, scale=scale, mask=mask, weights=weights,
-            strata=strata, history=history,
+            strata=strata, clusters=clusters, history=history,
         )  # fmt: skip
         tallies = tallies_together(applied) if self._together else applied.map(Applied.tally)
 
         def described(own: Applied) -> _Field:
             part = {dim: np.asarray(x).tolist() for dim, x in own.samples.part.items()}
-            return _Field(own.core, part, own.samples.schema.tensors, own.samples.form.is_labelled)
+            samples, clustered = own.samples, own.samples.by_sample("clusters") is not None
+            return _Field(
+                own.core, part, samples.schema.tensors, samples.form.is_labelled, clustered
+            )
 
         self._add(applied.map(described), tallies, "this batch")
         return self
@@ -108,7 +121,7 @@ class Evaluator(Accumulator):
         def evaluation(own: _Field) -> Evaluation:
             tally = own.state.finish()
             example = tally.cells if own.tensors else None
-            return Evaluation(own.core.guarantee, tally, example, own.labelled)
+            return Evaluation(own.core.guarantee, tally, target_of(own.core), example, own.labelled)
 
         return evaluations_of(self._fields.map(evaluation), together=self._together)
 
@@ -119,9 +132,7 @@ class Evaluator(Accumulator):
     def _add(self, fields: Partitioned[_Field], tallies: Partitioned[Tally], other: str) -> None:
         if self._samples:
             check_same_fields(self._fields, fields, other)
-            self._fields.map(
-                lambda x, y: check_alike({"the part": x.part}, {"the part": y.part}, other), fields
-            )
+            self._fields.map(lambda x, y: check_alike(x.shared, y.shared, other), fields)
         else:
             self._fields = fields
         self._fields.map(lambda own, tally: own.state.add(tally), tallies)
@@ -129,7 +140,7 @@ class Evaluator(Accumulator):
 
     def _packet(self) -> Packet:
         def packet(own: _Field) -> Packet:
-            facts = {"part": own.part, "tensors": own.tensors, "labelled": own.labelled}
+            facts = {name: getattr(own, name) for name in _FACTS}
             return Packet(facts, own.state.finish().tensors())
 
         facts, tensors = join_fields(self._fields.map(packet)) if self._samples else ({}, {})
@@ -153,7 +164,7 @@ class Evaluator(Accumulator):
         def described(own: Packet, core: BandCore) -> _Field:
             part = own.facts["part"]
             core = part_of(core, part) if part else core
-            return _Field(core, part, own.facts["tensors"], own.facts["labelled"])
+            return _Field(core, *(own.facts[name] for name in _FACTS))
 
         packets = split_fields(packet)
         self._add(

@@ -11,7 +11,7 @@ from cpfast import kernels
 from cpfast.arrays.devices import to_device
 from cpfast.conformal.spec import BandSpec
 from cpfast.conformal.tails import Tails
-from cpfast.conformal.tally import Counts, Tally, TallyState, count_within
+from cpfast.conformal.tally import Counts, Tally, TallyState, count_within, identities_of
 from cpfast.kernels import Meshes, Source
 from cpfast.kernels.device_cache import DeviceCache
 from cpfast.samples.batch import Batch
@@ -71,7 +71,9 @@ class GridThresholds:
         ]
 
     def tally(self, batch: Batch) -> Tally:
-        return self._guarantee.tally(self, batch)
+        tally = self._guarantee.tally(self, batch)
+        tally.identities = identities_of(batch)
+        return tally
 
     def contains(self, batch: Batch) -> Any:
         spanned = self._guarantee.event_axes
@@ -189,7 +191,9 @@ class SplitThresholds:
         total = state.finish()
         order = torch.from_numpy(labels.codes.argsort(kind="stable").argsort())
         samples = total.samples[:, to_device(order, batch.device)]
-        return replace(total, samples=samples, strata=strata or total.strata)
+        return replace(
+            total, samples=samples, identities=identities_of(batch), strata=strata or total.strata
+        )
 
     def _in_order(self, batch: Batch, work: Callable[[Thresholds, Batch], Sequence[Any]]) -> Any:
         parts = by_stratum(batch, self._labels_of(batch))
