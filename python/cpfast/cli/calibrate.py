@@ -12,6 +12,7 @@ from cpfast.cli.parsing import Number, one_of
 from cpfast.cli.reporting import report
 from cpfast.conformal.bands.band import core_of
 from cpfast.conformal.guarantees import GUARANTEES
+from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.tails import Tails
 from cpfast.scoring.names import BUILT_IN
 from cpfast.workflows.from_files import calibrate_files
@@ -43,6 +44,16 @@ def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> 
 @click.option("--fraction", type=Number(), help="The share of a group for --guarantee fraction.")
 @click.option("--tails", type=one_of(get_args(Tails)), default="symmetric", show_default=True)
 @click.option(
+    "--gaps",
+    type=one_of(get_args(GapRule)),
+    default="whole",
+    show_default=True,
+    help="Which samples count for a group: those with all its truths, or any.",
+)
+@click.option("--low", type=Number(), help="The least value that the quantity can take.")
+@click.option("--high", type=Number(), help="The largest value that the quantity can take.")
+@click.option("--period", type=Number(), help="For a quantity on a circle, such as 360.")
+@click.option(
     "--score",
     metavar="|".join(BUILT_IN),
     callback=_built_in_score,
@@ -58,6 +69,8 @@ def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -
     tiles of the field if need be, so they may be far larger than memory.
     """
     files, reading = take_inputs(options)
+    limits = options.pop("low"), options.pop("high")
+    options["limits"] = None if limits == (None, None) else limits
     band, given = calibrate_files(files, reading, out, over=",".join(over) or None, **options)
     radii = torch.stack([*core_of(band).radii])
     finite = radii[radii.isfinite()]

@@ -7,15 +7,16 @@ which is all of a band but its α and its radii.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, get_args
 
 from torch import Tensor
 
 from cpfast.arguments import Share, as_confidence, as_share
 from cpfast.arrays.convert import Data
-from cpfast.arrays.devices import ValueChecks
-from cpfast.conformal.coinciding import one_where_zero, warn_of_coinciding
+from cpfast.conformal.coinciding import floor_of, floored, needing_floor, with_spread
+from cpfast.conformal.domain import Domain, Limits
 from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
+from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
 from cpfast.conformal.tails import Tails, check_tails, scores_for
 from cpfast.fits.calls import refuse_meshes_for_fit
@@ -28,10 +29,10 @@ from cpfast.fits.fitted import (
     schema_of,
 )
 from cpfast.kernels import Meshes, ScoreKind, Source
-from cpfast.labels.dimensions import warn_of_stacked_members
 from cpfast.samples.batch import Batch
 from cpfast.samples.call import kept_copy
 from cpfast.samples.forms import Axes, Form
+from cpfast.samples.gather import Samples, gather
 from cpfast.samples.grids import broadcast
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Stored
@@ -39,6 +40,7 @@ from cpfast.samples.strata import Label
 from cpfast.scoring import ScoreOption, Scorer, as_scorer
 
 _MOST_AXES = 25
+_DOMAIN_COPIES = 6
 _SCORE_COPIES = 8  # The arrays that a score or its bounds pass through.
 
 
@@ -50,6 +52,9 @@ class BandKeywords(TypedDict, total=False):
     fraction: Share | None
     tails: Tails
     confidence: Share | None
+    gaps: GapRule
+    limits: Limits | None
+    period: float | None
     mask: Data | None
     weights: Data | None
     score: ScoreOption
@@ -62,8 +67,19 @@ class BandSpec:
     guarantee: Guarantee
     scorer: Scorer | None = None
     fitted: FittedScale | None = None
+    domain: Domain | None = None
     strata: tuple[Label, ...] | None = None
     """The labels that each have radii of their own, in order."""
+    floor: Tensor | None = None
+    """[*field]: the scale where members coincide. Without one it is 1."""
+    dates: Tensor | None = None
+    """The distinct ones of the calibration samples, in order."""
+    offset: bool = False
+    """Whether nearly all of the calibration samples' error was the same in each."""
+
+    @property
+    def needs_floor(self) -> bool:
+        return bool(self.schema.members) and self.fitted is None
 
     @property
     def schema(self) -> Schema:
@@ -108,21 +124,38 @@ class BandSpec:
         """What identifies a user's score, for scores of the dtype and device of `like`."""
         return self.scorer.probe(self.guarantee.example_field, like) if self.scorer else None
 
-    def scaled(self, batch: Batch) -> Batch:
-        """With the centre and the scale that the band works out for itself."""
-        if self.fitted is not None:
-            return apply_fit(self.fitted, batch)
-        if self.schema.members:
-            one_where_zero(batch.scale)
-        return batch
+    def centred(self, batch: Batch) -> Batch:
+        """With the centre and the spread of any members that the batch still holds."""
+        if batch.members is not None and self.domain is not None:
+            batch = replace(batch, members=self.domain.in_one_turn(batch.members))
+        return with_spread(batch, self.scorer if self.fitted is None else None)
 
-    def scaled_to_calibrate(self, batch: Batch, checks: ValueChecks | None = None) -> Batch:
+    def with_floor(self, spreads: Tensor, count: int) -> "BandSpec":
+        """From the summed spreads of so many samples."""
+        return replace(
+            self, floor=floor_of(spreads, count, self.guarantee.mask, self.guarantee.over)
+        )
+
+    def needing_floor(self, batch: Batch) -> Tensor:
+        """[n]: the centred samples with a score that depends on the floor."""
+        return needing_floor(batch.masked(self.guarantee.mask_on(batch.device)), self.scorer)
+
+    def scaled(self, batch: Batch) -> Batch:
+        """With the centre and the scale that the band works out, and truths moved in its domain."""
+        batch = self.centred(batch)
+        if self.fitted is not None:
+            batch = apply_fit(self.fitted, batch)
+        elif self.needs_floor:
+            batch = replace(batch, scale=floored(batch.scale, self.floor))
+        if self.domain is None:
+            return batch
+        self.domain.check_truth(batch.masked(self.guarantee.mask_on(batch.device)))
+        return self.domain.moved(batch)
+
+    def scaled_to_calibrate(self, batch: Batch) -> Batch:
         """The same, for samples that are to set a radius."""
         if self.fitted is not None:
             check_unseen(self.fitted, batch)
-        elif self.schema.members:
-            counted = batch.masked(self.guarantee.mask_on(batch.device)).mask
-            warn_of_coinciding(batch.scale, counted, self.guarantee.over, checks)
         return self.scaled(batch)
 
     def sources(self, batch: Batch) -> Sequence[Source | Meshes]:
@@ -131,9 +164,12 @@ class BandSpec:
 
     def copy_bytes(self, source: Stored) -> float:
         """What realigning, scoring and a fit add for each entry of a batch that is read."""
-        copies = (self.fitted is not None) + _SCORE_COPIES * (self.scorer is not None)
+        copies = (self.fitted is not None or self.needs_floor) + _SCORE_COPIES * (
+            self.scorer is not None
+        )
         if self.fitted is not None and self.fitted.method == "corrected":
             copies += 1 + bool(self.schema.quantiles)  # The predictions are moved.
+        copies += _DOMAIN_COPIES * (self.domain is not None)
         copies += len(source.arrays) * bool(self.schema.strata)  # A stratum's samples are gathered.
         return source.copy_bytes + copies * source.dtype.itemsize
 
@@ -161,6 +197,8 @@ class BandOptions(NamedTuple):
     fit_scale: ScaleMethod | FittedScale | None
     sample_dim: str | None
     confidence: Fraction | None
+    gaps: GapRule
+    domain: Domain | None
 
     @classmethod
     def check(
@@ -171,6 +209,9 @@ class BandOptions(NamedTuple):
         fraction: Share | None = None,
         tails: Tails = "symmetric",
         confidence: Share | None = None,
+        gaps: GapRule = "whole",
+        limits: Limits | None = None,
+        period: float | None = None,
         mask: object = None,
         weights: object = None,
         score: ScoreOption = None,
@@ -187,11 +228,26 @@ class BandOptions(NamedTuple):
                 _check_taken(option, kind)
         if tails != "symmetric":
             _check_taken("tails", kind, scorer)
+        if gaps not in get_args(GapRule):
+            raise ValueError(f"gaps is {gaps!r}. It must be 'whole' or 'observed'.")
+        if gaps != "whole" and "over" not in kind.takes:
+            raise ValueError(
+                f"gaps has no meaning for guarantee {kind.name!r}, under which each cell has its "
+                "own samples. Leave it out."
+            )
         if isinstance(fit_scale, FittedScale):
             check_fit_score(fit_scale, scorer)
         share = None if fraction is None else as_share(fraction, "fraction", one=True)
-        level = as_confidence(confidence)
-        return cls(kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level)
+        level, domain = as_confidence(confidence), Domain.check(limits, period)
+        if domain is not None and domain.period and (scorer or tails in ("lower", "upper")):
+            raise ValueError(
+                "with a period, the error is the distance round the circle and a band is an arc, "
+                "so it takes no other score and needs both of its bounds."
+            )
+        return cls(
+            kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level, gaps,
+            domain,
+        )  # fmt: skip
 
     @property
     def fitted(self) -> FittedScale | None:
@@ -202,10 +258,24 @@ class BandOptions(NamedTuple):
         """What a fitted scale asks of the samples."""
         return schema_of(self.fitted) if self.fitted else None
 
+    def domain_for(self, schema: Schema) -> Domain | None:
+        """A direction gets its period by itself, unless other options say how to measure it."""
+        free = self.scorer is None and self.tails in ("symmetric", "split")
+        return self.domain or (Domain.stated_by(schema.labels) if free else None)
+
+    def gather(self, *arrays: Any, **arguments: Any) -> Samples:
+        """The first samples. Members are kept if their plain mean and spread will not do."""
+        own_terms = self.scorer is not None and self.fit_scale is None
+        samples = gather(*arrays, keep_members=own_terms, **arguments)
+        if samples.schema.members and (domain := self.domain_for(samples.schema)) and domain.period:
+            return gather(*arrays, keep_members=True, **arguments)
+        return samples
+
     def keywords(self) -> dict[str, Any]:
         """Those that give these options again."""
         options = self._asdict()
-        scorer = options.pop("scorer")
+        scorer, domain = options.pop("scorer"), options.pop("domain")
+        options |= {"limits": domain and domain.limits, "period": domain and domain.period}
         return options | {"guarantee": self.guarantee.name, "score": scorer and scorer.option}
 
     def refuse_unfitted(self, reason: str) -> None:
@@ -248,15 +318,18 @@ class BandOptions(NamedTuple):
         )
         if schema.meshes:
             self._check_meshes(schema, axes)
-        warn_of_stacked_members(form.samples)
         mask, weights = (shared.get(name) for name in ("mask", "weights"))
         if mask is not None:
             mask = broadcast("mask", mask, (1, *field))[0].clone()
         if weights is not None:
             weights = check_weights(weights, field)
         schema = replace(schema, listed=False, origin="this band was calibrated")
-        guarantee = kind(schema, axes, None, weights, self.fraction, self.tails, self.confidence)
-        return BandSpec(guarantee.with_mask(mask), self.scorer, self.fitted)
+        guarantee = kind(
+            schema, axes, None, weights, self.fraction, self.tails, self.confidence, self.gaps
+        )
+        return BandSpec(
+            guarantee.with_mask(mask), self.scorer, self.fitted, self.domain_for(schema)
+        )
 
     def _check_meshes(self, schema: Schema, axes: tuple[int, ...]) -> None:
         if "meshes" not in self.guarantee.takes:
