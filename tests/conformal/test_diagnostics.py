@@ -65,6 +65,20 @@ def test_clusters_weigh_equally_in_each_bin(monkeypatch):
     assert (found.coverage.tolist(), found.entries.tolist()) == ([1 / 2, 5 / 8], [5, 5])
 
 
+@pytest.mark.parametrize("option", ["period", "limits"])
+def test_bins_add_up_to_the_evaluation_on_a_circle_and_within_limits(option):
+    rng = np.random.default_rng(0)
+    pred = rng.uniform(-40, 60, (80, 6))
+    truth = pred + 20 * rng.normal(size=pred.shape)
+    if option == "period":
+        pred, truth = pred % 360, truth % 360
+    truth = truth.clip(0)
+    band = cpfast.calibrate(pred, truth, 0.3, **{option: 360 if option == "period" else (0, None)})
+    found, whole = cpfast.coverage_by_difficulty(band, pred, truth), band.evaluate(pred, truth)
+    assert np.average(found.coverage, weights=found.entries) == pytest.approx(whole.coverage)
+    assert np.average(found.mean_width, weights=found.entries) == pytest.approx(whole.mean_width)
+
+
 def test_equal_difficulties_share_a_bin():
     pred, truth = np.zeros((30, 3)), np.ones((30, 3))
     band = cpfast.calibrate(pred, truth)

@@ -8,7 +8,8 @@ from scipy import signal, stats
 import cpfast
 
 GUARANTEES = ["cell", "joint", "fraction", "average", "l2"]
-UNIT = cpfast.calibrate(np.zeros((99, 2)), np.ones((99, 2)), 0.1)  # Its radius is 1.
+ONES = xr.DataArray(np.ones((99, 2)), dims=("sample", "x"))
+UNIT = cpfast.calibrate(0 * ONES, ONES, 0.1)  # Its radius is 1.
 
 
 def errors(rng, n, rho=0.0, shared=0.6):
@@ -99,7 +100,9 @@ def test_one_sample_or_one_cluster_is_too_few_to_tell(size):
 def test_a_band_that_breaks_down_midway_is_too_low():
     rng = np.random.default_rng(0)
     truth = errors(rng, 400) * np.where(np.arange(400) < 200, 1, 5)[:, None]
-    assert evaluate(calibrate(dated(errors(rng, 200))), dated(truth, 500)).verdict == "too low"
+    old = errors(rng, 100)
+    assert evaluate(calibrate(dated(old)), dated(truth, 500)).verdict == "too low"
+    assert evaluate(calibrate(old), truth).verdict == "too low"
 
 
 def test_sound_strata_are_seldom_too_low_and_a_narrow_one_is():

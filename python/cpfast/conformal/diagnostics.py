@@ -18,6 +18,7 @@ from cpfast.conformal.bands.band import Band, core_of
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.thresholds import Thresholds
 from cpfast.conformal.confidence import ConfidentRank, conformal_depths
+from cpfast.conformal.domain import Domain
 from cpfast.conformal.ranks import conformal_rank, least_samples
 from cpfast.errors import public
 from cpfast.samples.batch import Batch
@@ -133,31 +134,39 @@ def _entries(
     core: BandCore, whole: Batch, weights: Tensor | None = None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | float]]:
     """For each piece, the counted entries' difficulty, coverage, width and sample's weight."""
-    thresholds = core.thresholds
+    thresholds, domain = core.thresholds, core.spec.domain
     meshes = (slice(i, i + 1) for i in range(whole.shape[0]))
     for rows in meshes if whole.meshes else whole.pieces():
         batch = whole.rows(rows)
         grid = batch.mesh(0) if batch.meshes else batch
         grid = grid.masked(thresholds.has_radius(batch))
         grid = grid if grid.weights is None else grid.masked(grid.weights > 0)
-        lower, upper = _bounds(thresholds, batch)
+        lower, upper = _bounds(thresholds, batch, domain)
         width = rated = (upper - lower).clamp_(min=0)
         if grid.difficulty is not None:
             rated = grid.difficulty
-        elif grid.upper is None and core.spec.scorer is None:
+        elif grid.upper is None and core.spec.scorer is None and (domain is None or domain.period):
             # Around zero, equal widths are not set apart by the rounding of their bounds.
             zero = torch.zeros_like(lower)
-            low, high = _bounds(thresholds, replace(batch, pred=[*zero] if batch.meshes else zero))
+            centred = replace(batch, pred=[*zero] if batch.meshes else zero)
+            low, high = _bounds(thresholds, centred, domain)
             rated = (high - low).clamp_(min=0).where(~width.isnan(), torch.nan)
-        covered = (lower <= grid.truth) & (grid.truth <= upper)
+        truth = grid.truth if domain is None else domain.clamped(grid.truth)
+        if domain is not None and domain.period:
+            truth = domain.nearest(truth, (lower + upper) / 2)
+        covered = (lower <= truth) & (truth <= upper)
         counted = (grid.mask & ~grid.truth.isnan()).reshape(-1).nonzero()[:, 0]
         rated, covered, width = (tensor.reshape(-1)[counted] for tensor in (rated, covered, width))
         weight = 1.0 if weights is None else weights[rows][counted // grid.field.numel()]
         yield rated.double().nan_to_num_(torch.inf, torch.inf, -torch.inf), covered, width, weight
 
 
-def _bounds(thresholds: Thresholds, batch: Batch) -> list[Tensor]:
-    return [torch.stack(side) if batch.meshes else side for side in thresholds.bounds(batch)]
+def _bounds(thresholds: Thresholds, batch: Batch, domain: Domain | None) -> tuple[Tensor, Tensor]:
+    """An arc through zero ends in the next turn of its circle."""
+    lower, upper = (torch.stack(x) if batch.meshes else x for x in thresholds.bounds(batch))
+    if domain is not None and domain.period:
+        upper = upper.where(lower <= upper, upper + domain.period)
+    return lower, upper
 
 
 def _edges(batches: Iterator[tuple[Any, ...]], most: int, bins: int) -> Tensor:

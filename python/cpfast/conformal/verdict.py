@@ -171,8 +171,12 @@ class Measurement:
         """Without dates, the order may mean nothing, so the dependence must be beyond doubt."""
         if not (self._dated or are_dependent(centred_ranks((self._held / self._seen)[:, None]))):
             return 1.0
-        # Without a limit, a band that broke down midway would pass for one long spell of bad luck.
-        return min(correlation_time(self._residuals[:, None]), 2 * math.sqrt(self.units))
+        return min(correlation_time(self._residuals[:, None]), self._longest_spell)
+
+    @property
+    def _longest_spell(self) -> float:
+        """Without a limit, a band that broke down midway would pass for one spell of bad luck."""
+        return 2 * math.sqrt(self.units)
 
     @property
     def _residuals(self) -> NDArray[np.float64]:
@@ -188,16 +192,19 @@ class Measurement:
         if worth >= 2 and 0 < self.coverage < 1:
             doubt = worth / (worth - 1) * (stdtrit(worth - 1, risk) / ndtri(risk)) ** 2
             found = np.square(self._residuals).sum() / (self.coverage * (1 - self.coverage))
-            # Misses gather in a few bad samples, so a test that met few misses has met few of those.
+            # Misses gather in a few bad samples, of which a test with few misses has met too few.
             unmet = max(1.0, float(self._target.alpha) / (1 - self.coverage))
             squares = min(squares, doubt * unmet * found)
         events = self._tally.cells[1] if self._guarantee.covers_cells else self._tally.samples[1]
         per_unit = self.units * max(squares / seen.sum() ** 2, 1 / float(events.sum()))
-        calibration = max(luck.per_independent, luck.per_sample * self._correlation_time)
+        calibration = luck.per_independent
+        if self._target.dates is None and self._correlation_time < self._longest_spell:
+            # Undated calibration samples were not checked, and may have spells as the tests do.
+            calibration = max(calibration, luck.per_sample * self._correlation_time)
         return float(1 / (per_unit * (1 / worth + calibration)))
 
     def _limits(self, risk: float) -> tuple[float, float]:
-        """Clopper and Pearson's: the levels at which so high or so low a coverage has this risk."""
+        """Clopper and Pearson's: the levels at which so extreme a coverage has this risk."""
         from scipy.special import betaincinv
 
         trials = self._trials(risk)

@@ -138,7 +138,7 @@ class Recalibration:
 
     @property
     def _most(self) -> float:
-        """The largest coverage of a finite interval. Level 1 holds every truth, and says nothing."""
+        """The largest coverage of a finite interval. That of level 1 is infinite."""
         return float(self.coverages[self.levels < 1].max(initial=0.0))
 
     def _reaches(self, alpha: float) -> bool:

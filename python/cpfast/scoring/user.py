@@ -103,10 +103,10 @@ class UserScorer(Scorer):
             place = beyond.where(left_out, -torch.inf).reshape(-1).argmax()
             shown = (float(x.reshape(-1)[place]) for x in (pred, truth, radius, low, high))
             raise ValueError(
-                "{0}.bounds disagrees with its scores, so the band would cover too little. For a "
-                "pred of {1:.6g}, a truth of {2:.6g} scores {3:.6g}, but the bounds for that "
-                "radius are {4:.6g} and {5:.6g}. They must hold every truth that scores at most "
-                "the radius.".format(type(self.option).__name__, *shown)
+                "{}.bounds disagrees with its scores, so the band would cover too little. For a "
+                "pred of {:.6g}, a truth of {:.6g} scores {:.6g}, but the bounds for that radius "
+                "are {:.6g} and {:.6g}. They must hold every truth that scores at most the "
+                "radius.".format(type(self.option).__name__, *shown)
             )
 
     def _own_bounds(self, pred: Tensor, radius: Tensor) -> list[Tensor]:

@@ -73,7 +73,7 @@ def test_with_clusters_it_is_a_weighted_quantile(alpha, named):
 
 def test_dated_rollouts_that_depend_on_each_other_keep_about_the_level():
     noise = np.random.default_rng(0).normal(size=(150, 200))
-    levels = stats.norm.cdf(signal.lfilter([0.19**0.5], [1, -0.9], noise)[:, 100:])
+    levels = stats.norm.cdf(signal.lfilter([0.6], [1, -0.8], noise)[:, 100:])
     days = {"init": np.arange(100).astype("M8[D]").astype("M8[ns]")}
     misses = []
     for own in levels:  # A new rollout lasts for a uniform share of the 200 leads.
