@@ -51,6 +51,7 @@ nav:
       - guides/bands.md
       - guides/real-samples.md
       - guides/narrower-bands.md
+      - guides/evaluating.md
       - guides/trust.md
       - guides/drift.md
       - guides/meshes.md

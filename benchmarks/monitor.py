@@ -26,6 +26,7 @@ VISCOSITY, LEVEL, QUIET = 1e-4, 0.05, 50
 def histories(folder, samples, viscosity, seed):
     path = folder / f"viscosity-{viscosity:g}-seed-{seed}.h5"
     options = {"resolution": GRID, "frames": HISTORY, "viscosity": viscosity, "seed": seed}
+    options["solve_resolution"] = GRID
     with cpfast.generate_navier_stokes(path, samples, device="cpu", **options) as flow:
         return torch.as_tensor(flow[:])
 

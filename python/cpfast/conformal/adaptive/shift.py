@@ -146,7 +146,7 @@ class ShiftedBand:
         return self._applied(
             pred, truth, ratio=ratio, scale=scale, mask=mask, weights=weights, strata=strata,
             clusters=clusters, history=history, max_memory=max_memory,
-        ).evaluate()  # fmt: skip
+        ).evaluate(self._radii.worth)  # fmt: skip
 
     def __repr__(self) -> str:
         return f"Shifted{Band(self._radii.lightest)!r}"

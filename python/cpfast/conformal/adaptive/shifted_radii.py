@@ -55,7 +55,8 @@ class WeightedRadii:
             [alpha],
             keep_all=True,
         )
-        self._tau = found.tau
+        self._tau, shares = found.tau, ratios / ratios.amax()
+        self.worth = float(shares.mean().square() / shares.square().mean())  # Kish's.
         # Light new samples can have finite radii even from few samples, so only none is refused.
         why = spec.why_infinite
         check = partial(check_counts, alpha=Fraction(1, 2), why_infinite=why, checks=given.checks)
@@ -96,6 +97,8 @@ class ThinnedRadii:
     sample may stand for many inputs of the same ratio, so it must stay. The risk is lowered by
     the factor 1 − α instead, which is what one more covered sample can gain.
     """
+
+    worth = 1.0
 
     def __init__(self, given: CalibrationSet, alpha: Fraction) -> None:
         ratios = given.samples.by_sample("ratio")
