@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import Data
@@ -19,15 +18,17 @@ from cpfast.fits.corrected.options import (
 )
 from cpfast.fits.corrected.training import fit_correction
 from cpfast.fits.fingerprints import fingerprints
-from cpfast.fits.fitted import FittedScale, ScaleMethod, apply_fit, check_method
-from cpfast.fits.fitting import Fitting, errors_grow, found_nothing, is_held_out
-from cpfast.fits.order import Contents
+from cpfast.fits.fitted import MOVING_METHODS, FittedScale, ScaleMethod, apply_fit, check_method
+from cpfast.fits.fitting import Fitting, errors_grow, found_nothing
+from cpfast.fits.linear import Limits, check_limits
+from cpfast.fits.relations import Folds, Relations
 from cpfast.fits.space import Space
 from cpfast.samples.batch import Batch
 from cpfast.samples.forms import Axes, Form
 from cpfast.samples.gather import Samples, gather
 from cpfast.samples.partitioned import for_each_field
 from cpfast.samples.predictions import Prediction
+from cpfast.samples.strata import StrataOption
 from cpfast.scoring import ScoreOption, Scorer, as_scorer
 
 
@@ -40,6 +41,8 @@ def fit_scale(
     *,
     scale: Data | None = None,
     mask: Data | None = None,
+    clusters: StrataOption = None,
+    limits: Limits | None = None,
     space: Axes | None = None,
     periodic: bool | Axes = False,
     mesh: bool = False,
@@ -59,12 +62,19 @@ def fit_scale(
         pred: Predictions [n, *field], or a `Quantiles` pair, whose midpoint is used.
         truth: Of the same shape. Missing truths and failed forecasts are left out.
         method: "lead" is the mean error at each lead and channel, and "profile" that in each cell.
-            "std" is `scale`, smoothed and floored. "learned" is a small network on the prediction's
-            local slope, curvature and change. "corrected" is a larger network that also moves the
-            band's centre. If that does no better than "learned" on a held-out fifth of these
-            samples, you get "learned" and a warning.
+            "std" is `scale`, smoothed and floored. "linear" is a quick regression in each cell,
+            which moves the band's centre and follows `scale`. If the samples' dates cover the
+            year, it follows the season too, and then needs dates wherever it is used. "learned" is
+            a small network on the prediction's local slope, curvature and change. "corrected" is
+            a larger network that also moves the centre. If that does no better than "learned" on
+            a held-out fifth of these samples, you get "learned" and a warning.
         scale: The std of an ensemble, of dropout or of symmetries.
         mask: True where a cell counts. Values outside one without a sample axis are never read.
+        clusters: A label for each sample, as for `calibrate`. The networks are judged on other
+            clusters than they learn from. By default, shared frames and dates show which samples
+            belong together. Calibrate on other clusters than these.
+        limits: The band's (low, high), if it will have them. "linear" takes a truth at a limit,
+            such as no rain, for a value that may lie anywhere beyond it, and so may its centre.
         space: The axes of `pred` that are space. By default the last ones of at least 4 cells, up
             to three, but not the lead. Axis 1 is the lead if the field has three axes or more, if
             the method is "lead", or if errors double along it. A DataArray's names tell as well.
@@ -72,7 +82,7 @@ def fit_scale(
         mesh: The order of cells in space means nothing, so nothing is smoothed. All samples must
             share the one mesh.
         score: The band's, if it will have one. The scale then follows that score's size.
-            "corrected" takes no other score than "log".
+            "linear" and "corrected" take no other score than "log".
         sample_dim: As for `calibrate`. With DataArrays, `space` and `periodic` take names.
         history: For "corrected": the frames that the model started from, in the shape of `pred`
             but with any length on axis 1. The band then needs them as `history=` too.
@@ -97,7 +107,10 @@ def fit_scale(
         >>> band.evaluate(pred, truth).mean_width < plain.evaluate(pred, truth).mean_width / 2
         True
     """
-    samples = gather(pred, truth, scale=scale, mask=mask, history=history, sample_dim=sample_dim)
+    samples = gather(
+        pred, truth, scale=scale, mask=mask, history=history, clusters=clusters,
+        sample_dim=sample_dim,
+    )  # fmt: skip
     if samples.schema.meshes:
         refuse_meshes_for_fit()
     batch = samples.whole()
@@ -106,13 +119,25 @@ def fit_scale(
     refuse_unless_corrected(method, history=history, **training)
     options = TrainingOptions.check(symmetries, guarantee, iterations)
     layout = _space_for(batch, samples.form, method, space, periodic, mesh)
-    return _fit(batch, method, layout, samples.shared_mask(), as_scorer(score), options)
+    frames_of(batch, layout)  # This checks the history's shape.
+    limits, shared = check_limits(limits, batch), samples.shared_mask()
+    relations = Relations.of(batch, shared)
+    return _fit(batch, relations, method, layout, shared, as_scorer(score), options, limits)
 
 
 def fit_on_a_third(
-    samples: Samples, batch: Batch, method: ScaleMethod, scorer: Scorer | None, guarantee: str
+    samples: Samples,
+    batch: Batch,
+    method: ScaleMethod,
+    scorer: Scorer | None,
+    guarantee: str,
+    limits: Limits | None = None,
 ) -> tuple[FittedScale, Batch]:
-    """The fit, and the rest of the whole `batch`, which is left to set the radius."""
+    """The fit, and the rest of the whole `batch`, which is left to set the radius.
+
+    The rest has any clusters that were found. If the samples came in time order with no dates,
+    their positions are its dates.
+    """
     if (count := samples.count) < 3:
         raise ValueError(
             f"fit_scale={method!r} takes a third of the samples, and there are {count}. Give at "
@@ -120,15 +145,13 @@ def fit_on_a_third(
         )
     check_method(method, batch.scale is not None)
     refuse_unless_corrected(method, history=batch.history)
+    if batch.history is not None:  # Its shape is checked before it is split.
+        frames_of(batch, _space_for(batch, samples.form, method, None, False, False))
     mask = samples.shared_mask()
-    contents = Contents.of(batch, mask)
-    contents.warn_of_copies()
-    first, rest = contents.order(batch.strata).tensor_split([count // 3])
-    space = _space_for(batch.rows(first), samples.form, method, None, False, False)
-    if (frames := frames_of(batch, space)) is not None:
-        first, rest = contents.order(batch.strata, frames).tensor_split([count // 3])
+    first, relations, rest = Relations.of(batch, mask).split(batch)
+    space = _space_for(first, samples.form, method, None, False, False)
     options = TrainingOptions.check(guarantee="joint" if guarantee == "joint" else None)
-    return _fit(batch.rows(first), method, space, mask, scorer, options), batch.rows(rest)
+    return _fit(first, relations, method, space, mask, scorer, options, limits), rest
 
 
 def refuse_meshes_for_fit() -> None:
@@ -154,23 +177,25 @@ def _space_for(
 
 def _fit(
     batch: Batch,
+    relations: Relations,
     method: ScaleMethod,
     space: Space,
     mask: Tensor | None,
     scorer: Scorer | None,
     options: TrainingOptions,
+    limits: Limits | None,
 ) -> FittedScale:
     history = frames_of(batch, space)
-    if method == "corrected":
-        check_can_correct(space, scorer)
-    fitting = Fitting(batch, space, mask, scorer, history)
+    if method in MOVING_METHODS:
+        check_can_correct(method, space, scorer)
+    fitting = Fitting(batch, space, mask, scorer, relations)
     first: ScaleMethod = "learned" if method == "corrected" else method
     fitted = FittedScale(
-        first, space, batch.scale is not None, mask, fitting.parameters(first),
+        first, space, batch.scale is not None, mask, fitting.parameters(first, limits),
         fingerprints(space, batch.truth), None if scorer is None else scorer.name,
     )  # fmt: skip
     if method == "corrected":
-        fitted = _corrected(fitted, batch, history, fitting.order.cpu(), options)
+        fitted = _corrected(fitted, batch, history, fitting.folds, options)
     if shortfall := _shortfall(fitted, batch.shape[0]):
         warn(f"{shortfall}. The guarantee holds; more samples to fit on may give a narrower band.")
     return fitted
@@ -180,7 +205,7 @@ def _corrected(
     learned: FittedScale,
     batch: Batch,
     history: Tensor | None,
-    order: Tensor,
+    folds: Folds,
     options: TrainingOptions,
 ) -> FittedScale:
     def rival(some: Batch) -> Tensor:
@@ -190,8 +215,7 @@ def _corrected(
     mask = None if start._mask is None else start._mask.to(batch.device)
     logarithmic = start._score is not None
     frames = Frames(start._layout, batch, history, mask, start._parameters, logarithmic)
-    held_out = is_held_out(torch.arange(len(order), device="cpu"))
-    if parameters := fit_correction(frames, order, held_out, options, rival):
+    if parameters := fit_correction(frames, folds, options, rival):
         return replace(start, method="corrected", _parameters=parameters)
     return replace(start, _fell_back=True)
 

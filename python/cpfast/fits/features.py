@@ -1,5 +1,6 @@
 """What a fitted scale sees of a forecast. Nothing here looks at a truth or at another sample."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,12 +27,20 @@ def copy_of_centre(batch: Batch) -> Any:
     return centre_of(batch).clone()
 
 
+def moved(batch: Batch, shift: Tensor, scale: Tensor, logarithmic: bool) -> Batch:
+    """With this scale, and with the predictions moved by `shift`, which is overwritten."""
+    move = torch.mul if logarithmic else torch.add
+    shift = shift.exp_() if logarithmic else shift
+    upper = None if batch.upper is None else move(batch.upper, shift)
+    return replace(batch, pred=move(batch.pred, shift, out=shift), upper=upper, scale=scale)
+
+
 def forecast_of(batch: Batch, rows: slice | Tensor, mask: Tensor | None) -> Tensor:
     """The prediction and, if there is one, the std, stacked; NaN where failed or masked."""
     centre = centre_of(batch, rows)
     stds = [] if batch.scale is None else [batch.scale[rows].to(centre.dtype)]
-    both = torch.stack([centre, *stds])
-    return both.where(both.isfinite() if mask is None else both.isfinite() & mask, torch.nan)
+    both = torch.stack([centre, *stds]).nan_to_num_(torch.nan, torch.nan, torch.nan)
+    return both if mask is None else both.where(mask, torch.nan)
 
 
 def magnitudes(block: Block, forecast: Tensor, average: Tensor) -> Tensor:

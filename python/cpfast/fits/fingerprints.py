@@ -1,19 +1,12 @@
 """Recognising samples that a scale was fitted on, without keeping them."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from cpfast.fits.space import Space
+from cpfast.samples.shared_frames import LEAST_VALUES, cell_factors
 
-_PROBES, _LEAST_VALUES = 512, 8
-
-
-def cell_factors(field: Sequence[int], device: torch.device) -> Tensor:
-    """An odd number for each cell, the same on every run."""
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randint(2**62, tuple(field), generator=generator, device="cpu") | 1).to(device)
+_PROBES = 512
 
 
 def fingerprints(space: Space, truth: Tensor) -> Tensor:
@@ -34,7 +27,7 @@ def count_shared(space: Space, known: Tensor, truth: Tensor) -> int:
     """
     found = fingerprints(space, truth)
     kinds = len(found.unique())
-    if kinds >= _LEAST_VALUES:
+    if kinds >= LEAST_VALUES:
         found_set, known_set = found.sort().values, known.sort().values
     else:
         found_set, known_set = found, known
@@ -46,4 +39,4 @@ def count_shared(space: Space, known: Tensor, truth: Tensor) -> int:
 
 def _is_distinctive(values: Tensor) -> bool:
     values = values[values.isfinite() & (values != 0)]
-    return len(values[:: max(1, len(values) // _PROBES)].float().unique()) >= _LEAST_VALUES
+    return len(values[:: max(1, len(values) // _PROBES)].float().unique()) >= LEAST_VALUES

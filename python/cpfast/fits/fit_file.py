@@ -7,6 +7,7 @@ import numpy as np
 
 from cpfast.fits.fitted import FittedScale, check_method
 from cpfast.fits.fitting import parameter_shapes
+from cpfast.fits.linear import follows_season
 from cpfast.fits.space import Space
 from cpfast.samples.forms import Form
 from cpfast.storage.entries import read_flag, read_labels, read_tensor, write_labels, write_tensor
@@ -25,6 +26,8 @@ def write_fitted_scale(file: h5py.Group, fitted: FittedScale | None) -> None:
         group.attrs["history_frames"] = fitted._history
     if fitted._fell_back:
         group.attrs["fell_back"] = True
+    if follows_season(fitted._parameters):
+        group.attrs["seasonal"] = True
     write_labels(group, space.labels)
     write_tensor(group, "fingerprints", fitted._fingerprints)
     for name, tensor in (fitted._parameters | {"mask": fitted._mask}).items():
@@ -44,10 +47,12 @@ def read_fitted_scale(file: h5py.Group, field: tuple[int, ...]) -> FittedScale |
     history = group.attrs.get("history_frames", 0)
     if not isinstance(history, int | np.integer) or history < 0:
         raise OSError(f"history_frames is {history!r}, where a count belongs")
-    fell_back = "fell_back" in group.attrs and read_flag(group, "fell_back")
+    fell_back, seasonal = (
+        name in group.attrs and read_flag(group, name) for name in ("fell_back", "seasonal")
+    )
+    shapes = parameter_shapes(method, space, takes_scale, int(history), seasonal)
     parameters = {
-        name: read_tensor(group, name, (1, *shape), "f")[0]
-        for name, shape in parameter_shapes(method, space, takes_scale, int(history)).items()
+        name: read_tensor(group, name, (1, *shape), "f")[0] for name, shape in shapes.items()
     }
     mask = read_tensor(group, "mask", (1, *field), "b")[0] if "mask" in group else None
     prints = read_tensor(group, "fingerprints", (group["fingerprints"].size,), "i")

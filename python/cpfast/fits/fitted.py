@@ -16,6 +16,7 @@ from cpfast.fits.corrected.layout import Layout
 from cpfast.fits.features import copy_of_centre, features, forecast_of, relative
 from cpfast.fits.fingerprints import count_shared
 from cpfast.fits.fitting import found_nothing
+from cpfast.fits.linear import follows_season, linear_batch
 from cpfast.fits.network import predict
 from cpfast.fits.space import Block, Space
 from cpfast.kernels.device_cache import DeviceCache
@@ -27,7 +28,9 @@ from cpfast.samples.schema import Schema
 from cpfast.scoring import Scorer
 from cpfast.streaming.accumulator import fingerprint
 
-ScaleMethod = Literal["lead", "profile", "std", "learned", "corrected"]
+ScaleMethod = Literal["lead", "profile", "std", "linear", "learned", "corrected"]
+MOVING_METHODS = ("linear", "corrected")
+"""Those that move the centre of a band."""
 
 
 @public
@@ -83,7 +86,7 @@ class FittedScale:
         """Give the centre for new predictions. The arguments are those of a call.
 
         Returns:
-            The predictions, moved by the "corrected" fit. Other methods leave them as they are.
+            The predictions, moved by a "linear" or "corrected" fit. Others leave them as they are.
         """
         samples = gather(pred, expect=schema_of(self), scale=scale, history=history)
         return samples.form.restore(copy_of_centre(apply_fit(self, samples.whole())))
@@ -124,6 +127,8 @@ class FittedScale:
         fitted = {
             name: parameter.to(device) for name, parameter in (self._parameters | constants).items()
         }
+        if self.method == "linear":
+            fitted = {name: parameter.to(dtype) for name, parameter in fitted.items()}
         base = (fitted["level"] * fitted.get("pattern", 1.0)).to(dtype)
         return base, fitted, None if self._mask is None else self._mask.to(device)
 
@@ -160,7 +165,9 @@ def apply_fit(fitted: FittedScale, batch: Batch) -> Batch:
     base, parameters, mask = fitted._cache.get(dtype, device, lambda: fitted._placed(device, dtype))
     if fitted.method in ("lead", "profile"):
         return replace(batch, scale=base.expand(batch.shape))
-    if fitted.method == "corrected":
+    if fitted.method == "linear":
+        found = linear_batch(parameters, batch, fitted._score is not None)
+    elif fitted.method == "corrected":
         reader = Frames(fitted._layout, batch, frames, mask, parameters, fitted._score is not None)
         found = corrected_batch(reader, int(fitted._parameters["smoothing"].argmax()))
     else:
@@ -190,7 +197,9 @@ def check_fit_score(fitted: FittedScale, scorer: Scorer | None) -> None:
 
 
 def outcome_of(fitted: FittedScale) -> str:
-    """What a repr adds about a fit that fell short of its method."""
+    """What a repr adds about a fit that needs dates, or that fell short of its method."""
+    if follows_season(fitted._parameters):
+        return ", which follows the season"
     nothing = ", which found nothing" if found_nothing(fitted.method, fitted._parameters) else ""
     return f"{nothing}, as a fallback from the corrected fit" if fitted._fell_back else nothing
 
@@ -214,5 +223,5 @@ def check_method(method: object, has_std: bool) -> None:
     if method in ("lead", "profile") and has_std:
         raise ValueError(
             f"method {method!r} would ignore scale, or the spread of Members. Leave it "
-            "out, or choose 'std' or 'learned'."
+            "out, or choose 'std', 'linear' or 'learned'."
         )

@@ -16,7 +16,8 @@ from cpfast.fits.features import (
     magnitudes,
     relative,
 )
-from cpfast.fits.order import Contents
+from cpfast.fits.linear import Limits, Regression, linear_shapes
+from cpfast.fits.relations import Relations
 from cpfast.fits.space import SMOOTHINGS, Block, Space
 from cpfast.samples.batch import Batch
 from cpfast.scoring import Scorer
@@ -31,10 +32,12 @@ _FLOORS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0, 4.0, 100.0)
 
 
 def parameter_shapes(
-    method: str, space: Space, has_std: bool, history: int
+    method: str, space: Space, has_std: bool, history: int, seasonal: bool = False
 ) -> dict[str, tuple[int, ...]]:
     if method == "corrected":
         return correction_shapes(Layout(space, has_std, history))
+    if method == "linear":
+        return linear_shapes(space, has_std, seasonal)
     slices = space.slice_shape
     shapes = {"level": slices}
     if method in ("profile", "learned"):
@@ -51,8 +54,8 @@ def found_nothing(method: str, fitted: dict[str, Tensor]) -> bool:
     """Whether the part of the fit that the method is named for is a constant."""
     if method == "learned":
         return not fitted["output"][:-1].any()
-    if method == "corrected":
-        return False  # It would have fallen back.
+    if method in ("corrected", "linear"):
+        return False  # The first would have fallen back, and the second always has a slope.
     if method == "std":
         return bool(fitted["floor"] == _FLOORS[-1])
     part = fitted["level" if method == "lead" else "pattern"]
@@ -71,11 +74,6 @@ def errors_grow(batch: Batch) -> bool:
             end[rows] = part.flatten(1).nanmean(1)
     early, late = _median(means, 1).flatten().tolist()
     return bool(late > 2 * early)
-
-
-def is_held_out(places: Tensor) -> Tensor:
-    """Which places in a `Fitting`'s order judge a network, and do not train it."""
-    return places % 5 == 1
 
 
 def _median(values: Tensor, dim: int) -> Tensor:
@@ -100,11 +98,11 @@ class Fitting:
         space: Space,
         mask: Tensor | None,
         scorer: Scorer | None,
-        history: Tensor | None,
+        relations: Relations,
     ) -> None:
         self._batch, self._space, self._scorer = batch, space, scorer
         self._mask = None if mask is None else mask.to(batch.device)
-        self.order = Contents.of(batch, mask).order(history=history).to(batch.device)
+        self.order = relations.order.to(batch.device)
         self._blocks = [*space.blocks(batch.device)]
         self._generator = torch.Generator().manual_seed(0)
         sizes = self._means(_errors).view(len(self.order), -1).nanmean(1)
@@ -115,9 +113,14 @@ class Fitting:
             )
         # Unlike a hash, this order is the same in any units.
         self.order = self.order[sizes.nan_to_num(torch.inf).argsort(stable=True)]
+        self.folds, self._redundancy = relations.folds(self.order.cpu()), relations.redundancy
 
-    def parameters(self, method: str) -> dict[str, Tensor]:
+    def parameters(self, method: str, limits: Limits | None) -> dict[str, Tensor]:
         fitted = {"level": self._typical(_errors)[0]}
+        if method == "linear":
+            samples = self._batch, self._space, self._mask, self.order
+            regression = Regression(*samples, fitted["level"], limits, self._scorer is not None)
+            return regression.parameters(self._redundancy)
         if method in ("profile", "learned"):
             fitted["pattern"] = self._pattern(fitted["level"])
         if method == "std":
@@ -177,7 +180,7 @@ class Fitting:
             sums[2] += ratios.square_().nansum(0)
         count, mean = sums[0], sums[1] / sums[0]
         noise = (sums[2] / count - mean.square()).clamp(min=0) / (count - 1)
-        noise = noise.where(count > 1, torch.nan)
+        noise = noise.where(count > 1, torch.nan) * self._redundancy
         signal = self._space.mean((mean - 1).square() - noise).clamp(min=0)
         trust = signal / (signal + self._space.mean(noise * count) / count)
         return (1 + trust * (mean - 1)).nan_to_num(1.0).clamp(min=0.05)
@@ -214,9 +217,14 @@ class Fitting:
                 count_features(self._space, self._batch.scale is not None),
                 fitted["level"] * fitted["pattern"],
             )
+            rows = self.order.cpu()[samples]
+            training, checking = (
+                torch.isin(rows, part).nonzero()[:, 0]
+                for part in (self.folds.training, self.folds.held_out)
+            )
             with torch.enable_grad():
                 layers = network.train(
-                    inputs, errors, is_held_out(samples), _QUANTILE, self._generator
+                    inputs, errors, training, checking, _QUANTILE, self._generator
                 )
         return fitted | layers
 

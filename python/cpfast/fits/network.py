@@ -31,9 +31,14 @@ def predict(layers: dict[str, Tensor], inputs: Tensor) -> Tensor:
 
 
 def train(
-    inputs: Tensor, errors: Tensor, held_out: Tensor, quantile: float, generator: torch.Generator
+    inputs: Tensor,
+    errors: Tensor,
+    training: Tensor,
+    checking: Tensor,
+    quantile: float,
+    generator: torch.Generator,
 ) -> dict[str, Tensor]:
-    """Minimise the pinball loss, and keep the layers that did best on the `held_out` rows.
+    """Minimise the pinball loss, and keep the layers that did best on the `checking` rows.
 
     Training starts from a constant, which therefore stays if the features tell nothing.
     """
@@ -47,7 +52,6 @@ def train(
         factors = predict(layers, inputs[rows])
         return (factors + (errors[rows] - factors).relu() / (1 - quantile)).mean()
 
-    training, checking = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
     if len(training) == 0 or len(checking) == 0:
         return {name: layer.detach() for name, layer in layers.items()}
     best, least = layers, torch.inf

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.errors import warn
-from cpfast.fits.fingerprints import cell_factors
 from cpfast.samples.batch import CPU_ENTRIES, Batch
+from cpfast.samples.shared_frames import cell_factors
 from cpfast.samples.strata import Strata
 
 _MULTIPLIERS = (0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35)
@@ -27,8 +26,6 @@ class Contents(NamedTuple):
     """A hash of the values that ignores their places, so that transposing the field keeps it."""
     places: np.ndarray
     """A hash of which value lies where."""
-    varied: np.ndarray
-    """Whether the values differ from each other."""
 
     @classmethod
     def of(cls, batch: Batch, mask: Tensor | None) -> "Contents":
@@ -38,7 +35,7 @@ class Contents(NamedTuple):
         arrays += [(tensor, shared) for tensor in (batch.pred, batch.upper, batch.scale)]
         given = [(array, counted) for array, counted in arrays if array is not None]
         factors = cell_factors(batch.field, batch.device).view(-1)
-        found = factors.new_empty((3, len(given), batch.shape[0]))
+        found = factors.new_empty((2, len(given), batch.shape[0]))
         for i, (array, counted) in enumerate(given):
             for rows in batch.pieces():
                 part = array[rows] if counted is None else array[rows].where(counted[rows], np.nan)
@@ -60,32 +57,28 @@ class Contents(NamedTuple):
         shuffled = torch.randperm(len(ordered), generator=generator, device="cpu")
         return torch.from_numpy(ordered)[shuffled]
 
-    def warn_of_copies(self) -> None:
-        """Constant fields recur by nature, also beside an array that all samples share."""
-        own = (self.places != self.places[:, :1]).any(1)
-        own[0] = True
-        varied = self.places[:, self.varied[own].any(0)]
-        if copies := varied.shape[1] - np.unique(varied, axis=1).shape[1]:
-            warn(
-                f"{copies} of the {self.places.shape[1]} samples repeat another exactly. "
-                "Copies void the guarantee, since the scale is then fitted on samples that also "
-                "set the radius. Remove them, unless they are independent and equal by chance."
-            )
+    def of_clusters(self, codes: np.ndarray) -> "Contents":
+        """With a column for each of the clusters, which `codes` numbers from 0."""
+        sums = np.zeros((2, len(self.values), codes.max() + 1), np.int64)
+        np.add.at(sums, (..., codes), np.stack(self))
+        return Contents(*sums)
 
 
 def _hashes(samples: Tensor) -> np.ndarray:
     factors = cell_factors(samples.shape[1:], samples.device).view(-1)
     parts = samples.split(max(1, CPU_ENTRIES // len(factors)))
-    return torch.cat([_describe(part.flatten(1), factors)[1] for part in parts]).cpu().numpy()
+    return (
+        torch.cat([_describe(part.reshape(len(part), -1), factors)[1] for part in parts])
+        .cpu()
+        .numpy()
+    )
 
 
 def _describe(samples: Tensor, factors: Tensor) -> Tensor:
-    """The three parts of `Contents` for samples [n, cells]."""
-    least = samples.nan_to_num(torch.inf, torch.inf, -torch.inf).amin(1)
-    most = samples.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(1)
+    """The two parts of `Contents` for samples [n, cells]."""
     # Adding 0 turns −0 into 0.
     bits = samples.double().nan_to_num(_MISSING, torch.inf, -torch.inf).add_(0.0).view(torch.int64)
     for multiplier in _MULTIPLIERS:
         bits.bitwise_xor_(bits >> 31).mul_(multiplier)
     bits.bitwise_xor_(bits >> 31)
-    return torch.stack([bits.sum(1), bits.mul_(factors).sum(1), (least < most).long()])
+    return torch.stack([bits.sum(1), bits.mul_(factors).sum(1)])

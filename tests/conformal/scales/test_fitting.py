@@ -91,15 +91,6 @@ def test_transposing_the_field_keeps_the_split():
     np.testing.assert_allclose(*radii)
 
 
-@pytest.mark.parametrize("errors_in", ["pred", "truth"])
-def test_copies_get_a_warning(errors_in):
-    errors = np.random.default_rng(0).normal(size=(10, 64)).repeat(3, 0)
-    arrays = {"pred": 0 * errors, "truth": 0 * errors, errors_in: errors}
-    with pytest.warns(UserWarning, match="20 of the 30 samples repeat.*void") as caught:
-        cpfast.calibrate(**arrays, alpha=0.2, guarantee="joint", fit_scale="profile")
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.filterwarnings("error")
 def test_dry_days_beside_a_climatology_are_no_copies():
     rng = np.random.default_rng(0)

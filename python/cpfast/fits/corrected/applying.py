@@ -1,14 +1,12 @@
 """A fitted correction, applied to new forecasts."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from cpfast.fits.corrected.frames import Frames
 from cpfast.fits.corrected.layout import Layout
 from cpfast.fits.corrected.unet import UNet
-from cpfast.fits.features import count_magnitudes
+from cpfast.fits.features import count_magnitudes, moved
 from cpfast.fits.space import SMOOTHINGS, batch_cells
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
@@ -66,7 +64,4 @@ def corrected_batch(frames: Frames, smoothing: int) -> Batch:
     scale *= (fitted["level"] * fitted["pattern"]).to(dtype)
     if frames.mask is not None:
         shift.masked_fill_(~frames.mask, 0.0)
-    move = torch.mul if frames.logarithmic else torch.add
-    shift = shift.exp_() if frames.logarithmic else shift
-    upper = None if batch.upper is None else move(batch.upper, shift)
-    return replace(batch, pred=move(batch.pred, shift, out=shift), upper=upper, scale=scale)
+    return moved(batch, shift, scale, frames.logarithmic)

@@ -49,13 +49,13 @@ def refuse_unless_corrected(method: str, **options: object) -> None:
             )
 
 
-def check_can_correct(space: Space, scorer: Scorer | None) -> None:
+def check_can_correct(method: str, space: Space, scorer: Scorer | None) -> None:
     if scorer is not None and scorer.name != "log":
         raise ValueError(
-            f"the 'corrected' fit does not go with a score of {scorer.name}, which does "
+            f"the {method!r} fit does not go with a score of {scorer.name}, which does "
             "not say which way to move the centre. Choose 'learned', or leave score out."
         )
-    if len(space.grid) > _MOST_SPACE_AXES:
+    if method == "corrected" and len(space.grid) > _MOST_SPACE_AXES:
         raise ValueError(
             f"the 'corrected' fit takes up to {_MOST_SPACE_AXES} space axes, and space is "
             f"{space.axes}. Name fewer; the others are then channels."

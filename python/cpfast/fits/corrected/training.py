@@ -15,6 +15,7 @@ from cpfast.fits.corrected.options import Symmetry, TrainingOptions
 from cpfast.fits.corrected.unet import Layers, UNet
 from cpfast.fits.corrected.validation import Judge, Verdict
 from cpfast.fits.corrected.whitening import Whitening
+from cpfast.fits.relations import Folds
 from cpfast.fits.space import SMOOTHINGS
 from cpfast.samples.batch import Batch
 
@@ -30,35 +31,33 @@ _FOR_CELLS, _FOR_WHOLE_GROUPS = (2, 0.98), (3, 0.998)
 
 def fit_correction(
     frames: Frames,
-    order: Tensor,
-    held_out: Tensor,
+    folds: Folds,
     options: TrainingOptions,
     rival: Callable[[Batch], Tensor],
 ) -> dict[str, Tensor] | None:
     """The parameters, or None if the scale `rival` does as well on the held-out samples.
 
-    `frames` has the learned fit's parameters, and `held_out` marks places in `order`.
+    `frames` has the learned fit's parameters.
     """
     layout, device = frames.layout, frames.batch.device
     for symmetry in options.symmetries:
         _check_symmetry(symmetry, frames)
-    if int(held_out.sum()) < 2:
+    if len(folds.held_out) < 2:
         return None
     fitted = frames.fitted | constants_for(layout)
     frames = replace(
         frames, fitted={name: parameter.to(device) for name, parameter in fitted.items()}
     )
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False), torch.no_grad():
-        seen, unseen = (order[part].to(device) for part in (~held_out, held_out))
-        found = _Training(frames, seen, unseen, options).run(rival)
+        placed = Folds(*(rows.to(device) for rows in folds))
+        found = _Training(frames, placed, options).run(rival)
     return found and {name: found[name].cpu() for name in correction_shapes(layout)}
 
 
 class _Training:
-    def __init__(
-        self, frames: Frames, rows: Tensor, held_out: Tensor, options: TrainingOptions
-    ) -> None:
-        self._frames, self._rows, self._held_out, self._options = frames, rows, held_out, options
+    def __init__(self, frames: Frames, folds: Folds, options: TrainingOptions) -> None:
+        self._frames, self._options = frames, options
+        self._rows, self._held_out = folds.training, folds.held_out
         self._power, self._quantile = _FOR_WHOLE_GROUPS if options.whole_groups else _FOR_CELLS
         self._generator = torch.Generator().manual_seed(0)
         layout = frames.layout
@@ -66,7 +65,7 @@ class _Training:
         # Six frames of 64 × 64. Smaller frames come in larger batches, and still take less time.
         entries = layout.channels * math.prod(self._part)
         self._batch = min(_MOST_FRAMES, max(1, round(384 / math.sqrt(entries))))
-        self._biases, self._halves = self._describe_samples()
+        self._biases, self._halves = self._describe_samples(folds.halves)
         self._whitening = self._whiten()
 
     def run(self, rival: Callable[[Batch], Tensor]) -> dict[str, Tensor] | None:
@@ -163,7 +162,7 @@ class _Training:
     def _draw(self, count: int) -> int:
         return int(torch.randint(count, (), generator=self._generator, device="cpu"))
 
-    def _describe_samples(self) -> tuple[Tensor, Tensor]:
+    def _describe_samples(self, own_halves: Tensor) -> tuple[Tensor, Tensor]:
         """Add each cell's mean error and mean anomaly, and the history's units, to the frames.
 
         A network would trust a mean error that holds the very errors it is to predict. So each
@@ -174,7 +173,7 @@ class _Training:
         sums = rows.new_zeros((2, 2, 2, layout.leads, layout.entries), dtype=torch.float32)
         at_once = max(1, frames_at_once(layout, rows.device) // layout.leads)
         for half, lead in itertools.product(range(2), range(layout.leads)):
-            for part in rows[half::2].split(at_once * layout.leads):
+            for part in filter(len, rows[own_halves == half].split(at_once * layout.leads)):
                 leads = torch.full_like(part, lead)
                 found = frames.errors(part, leads), frames.anomalies(part, leads[:, None])[:, 0]
                 both = torch.stack(found).flatten(2)
@@ -187,7 +186,7 @@ class _Training:
         if frames.history is not None:
             frames.fitted["history"] = self._history_units()
         halves = rows.new_full(frames.batch.shape[:1], 2)
-        halves[rows] = 1 - torch.arange(len(rows), device=rows.device) % 2
+        halves[rows] = 1 - own_halves
         return means[:3], halves
 
     def _history_units(self) -> Tensor:
