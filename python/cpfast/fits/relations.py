@@ -72,10 +72,12 @@ class Relations:
         return min(count, count / len(np.unique(self.places)) * max(1, self.gap))
 
     def split(self, batch: Batch) -> tuple[Batch, "Relations", Batch]:
-        """A third of the clusters to fit on, their relations, and the rest."""
-        chosen = _first_third(self.places)
+        """About a third of the clusters to fit on, their relations, and the rest."""
+        # A series that is short for its memory has few independent samples to spare.
+        parts = 4 if 9 * self.gap > self.places.max() + 1 else 3
+        chosen = _first_part(self.places, parts)
         if self.gap and batch.strata is not None and self.clusters is None:
-            chosen = self._sparing_strata(chosen, batch.strata.codes)
+            chosen = self._sparing_strata(chosen, batch.strata.codes, parts)
         first = self._apart(chosen)
         seen = np.setdiff1d(self.hashes[first], [0])
         others = ~chosen & ~np.isin(self.hashes, seen).any(1)
@@ -120,20 +122,20 @@ class Relations:
         least = min(self.gap + 1, np.sort(distances[chosen])[chosen.sum() // 3])
         return np.logical_and(chosen, distances >= least)
 
-    def _sparing_strata(self, chosen: _Mask, strata: NDArray[Any]) -> _Mask:
+    def _sparing_strata(self, chosen: _Mask, strata: NDArray[Any], parts: int) -> _Mask:
         """Where one block would take most of a stratum, each stratum gives a block of its own."""
         sizes = np.bincount(strata)
         if not (np.bincount(strata, chosen) > 2 / 3 * sizes).any():
             return chosen
         chosen = chosen.copy()
         for own in (strata == code for code in sizes.nonzero()[0]):
-            chosen[own] = _first_third(self.places[own])
+            chosen[own] = _first_part(self.places[own], parts)
         return chosen
 
 
-def _first_third(places: NDArray[Any]) -> _Mask:
+def _first_part(places: NDArray[Any], parts: int) -> _Mask:
     kinds, ranks = np.unique(places, return_inverse=True)
-    return np.less(ranks, max(1, len(kinds) // 3))
+    return np.less(ranks, max(1, len(kinds) // parts))
 
 
 def _clusters_and_frames(

@@ -53,8 +53,9 @@ def test_the_order_of_samples_changes_nothing(seed, method, field, kind):
     for rows in (np.arange(30), rng.permutation(30)):
         (given, extra), (new, new_extra) = arguments(rows), arguments(np.arange(30))
         band = cpfast.calibrate(
-            given, truth[rows], 0.3, guarantee="joint", mask=mask[rows], fit_scale=method, **extra
-        )
+            given, truth[rows], 0.3, guarantee="joint", mask=mask[rows], gaps="observed",
+            fit_scale=method, **extra,
+        )  # fmt: skip
         fitted = cpfast.fit_scale(given, truth[rows], method, mask=mask[rows], **extra)
         found.append([*band.interval(new, **new_extra), fitted(new, **new_extra)])
     np.testing.assert_array_equal(*found)
