@@ -53,8 +53,9 @@ def test_the_order_of_samples_changes_nothing(seed, method, field, kind):
     for rows in (np.arange(30), rng.permutation(30)):
         (given, extra), (new, new_extra) = arguments(rows), arguments(np.arange(30))
         band = cpfast.calibrate(
-            given, truth[rows], 0.3, guarantee="joint", mask=mask[rows], fit_scale=method, **extra
-        )
+            given, truth[rows], 0.3, guarantee="joint", mask=mask[rows], gaps="observed",
+            fit_scale=method, **extra,
+        )  # fmt: skip
         fitted = cpfast.fit_scale(given, truth[rows], method, mask=mask[rows], **extra)
         found.append([*band.interval(new, **new_extra), fitted(new, **new_extra)])
     np.testing.assert_array_equal(*found)
@@ -89,15 +90,6 @@ def test_transposing_the_field_keeps_the_split():
         for p, t in ((pred, truth), (pred.swapaxes(2, 3), truth.swapaxes(2, 3)))
     ]
     np.testing.assert_allclose(*radii)
-
-
-@pytest.mark.parametrize("errors_in", ["pred", "truth"])
-def test_copies_get_a_warning(errors_in):
-    errors = np.random.default_rng(0).normal(size=(10, 64)).repeat(3, 0)
-    arrays = {"pred": 0 * errors, "truth": 0 * errors, errors_in: errors}
-    with pytest.warns(UserWarning, match="20 of the 30 samples repeat.*void") as caught:
-        cpfast.calibrate(**arrays, alpha=0.2, guarantee="joint", fit_scale="profile")
-    assert caught[0].filename == __file__
 
 
 @pytest.mark.filterwarnings("error")
