@@ -21,6 +21,7 @@ from cpfast.conformal.guarantees.groups import check_axes, check_weights
 from cpfast.conformal.tails import Tails, check_tails, scores_for
 from cpfast.fits.calls import refuse_meshes_for_fit
 from cpfast.fits.fitted import (
+    MOVING_METHODS,
     FittedScale,
     ScaleMethod,
     apply_fit,
@@ -167,7 +168,7 @@ class BandSpec:
         copies = (self.fitted is not None or self.needs_floor) + _SCORE_COPIES * (
             self.scorer is not None
         )
-        if self.fitted is not None and self.fitted.method == "corrected":
+        if self.fitted is not None and self.fitted.method in MOVING_METHODS:
             copies += 1 + bool(self.schema.quantiles)  # The predictions are moved.
         copies += _DOMAIN_COPIES * (self.domain is not None)
         copies += len(source.arrays) * bool(self.schema.strata)  # A stratum's samples are gathered.

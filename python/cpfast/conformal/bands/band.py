@@ -177,7 +177,7 @@ class Band:
         The guarantee is for the band around this centre, which need not contain `pred` itself.
 
         Returns:
-            The predictions, moved by the band's "corrected" fit. Without one, they are returned as
+            The predictions, moved by a "linear" or "corrected" fit. Without one, they come back as
             they are. Of `Quantiles` it is the midpoint, and of `Members` the mean.
 
         Examples:

@@ -10,7 +10,7 @@ from cpfast.fits.fitted import FittedScale
 from cpfast.fits.space import Space
 from cpfast.labels.labels import Labels
 
-_BY_CELL = ("level", "pattern", "typical", "average")  # Of a fitted scale's parameters.
+_BY_CELL = ("level", "pattern", "typical", "average", "shift", "variance")  # Of a fit.
 
 
 class Change(ABC):
@@ -81,6 +81,7 @@ def axes_read(fitted: FittedScale) -> set[int]:
     return {
         "lead": set(),
         "profile": set(),
+        "linear": set(),
         "std": {*space.axes},
         "learned": {*space.axes, *[1] * space.has_leads},
     }.get(fitted.method, {*range(1, len(space.field) + 1)})

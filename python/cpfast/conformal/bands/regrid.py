@@ -79,7 +79,7 @@ class _Grid(Change):
         return replace(labels, sizes=dict(zip(labels.dims, self.new, strict=True)), coords=coords)
 
     def _check_fit(self, fitted: FittedScale, space: Space) -> None:
-        if fitted.method not in ("lead", "profile", "std"):
+        if fitted.method not in ("lead", "profile", "std", "linear"):
             raise ValueError(
                 f"the band's {fitted.method!r} fit_scale reads the differences between "
                 "neighbouring cells, which change with the grid. Calibrate with "

@@ -93,7 +93,9 @@ class CalibrationSet:
             return spec, spec.scaled_to_calibrate(batch)
         if (domain := spec.domain) is not None and domain.period:
             batch = domain.moved(batch)
-        fitted, rest = fit_on_a_third(self.samples, batch, method, spec.scorer, spec.guarantee.name)
+        fitted, rest = fit_on_a_third(
+            self.samples, batch, method, spec.scorer, spec.guarantee.name, domain and domain.limits
+        )
         spec = replace(spec, fitted=fitted)
         return spec, spec.scaled(rest)
 
