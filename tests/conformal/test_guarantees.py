@@ -59,6 +59,7 @@ def test_the_radius_meets_its_definition(backend, guarantee, seed, over, missing
     truth[rng.random(truth.shape) < missing] = np.nan
     truth[0, 0, 0] = 1
     options = options_for(guarantee, over, rng.integers(1, 4, (2, 3)) if weighted else None)
+    options["gaps"] = "whole" if guarantee == "cell" else "observed"
     band = cpfast.calibrate(backend.put(np.zeros_like(truth)), backend.put(truth), alpha, **options)
     weights = np.ones((2, 3)) if options["weights"] is None else options["weights"]
     for index in np.ndindex(band.radius.shape):
@@ -117,6 +118,7 @@ def test_leave_one_out_with_gaps_failures_and_weights(guarantee, tails, quantile
     pred[3, 0, 0] = np.nan
     pred = cpfast.Quantiles(pred - 1, np.ones_like(pred)) if quantiles else pred
     options = options_for(guarantee, weights=rng.random((4, 5))) | {"tails": tails}
+    options["gaps"] = "observed"
     options["mask"] = np.arange(5) != 2
     if guarantee == "l2" and (quantiles or tails != "symmetric"):
         with pytest.raises(ValueError, match="ball"):
@@ -137,7 +139,7 @@ def test_average_stays_safe_when_samples_share_no_common_size():
     rng = np.random.default_rng(0)
     truth = rng.random((40, 400))
     truth[rng.random(truth.shape) < rng.random((40, 1))] = np.nan
-    band = cpfast.calibrate(np.zeros_like(truth), truth, 0.1, guarantee="average")
+    band = cpfast.calibrate(np.zeros_like(truth), truth, 0.1, guarantee="average", gaps="observed")
     missed = sum(1 - share_within(each, np.ones(400), band.radius) for each in truth)
     assert Fraction(3) < missed <= Fraction(31, 10)
 

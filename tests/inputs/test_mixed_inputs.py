@@ -100,5 +100,4 @@ def test_any_plain_forecast_follows_its_table_of_truths_into_the_order_of_the_ba
 
     pred, truth = given([0, 1, 2])
     band = cpfast.calibrate(pred if kind == "members" else values[:, 1], truth, 0.2)
-    by_cell = band.evaluate(*given([2, 0, 1])).coverage_by_cell
-    assert by_cell.to_dict() == dict.fromkeys("abc", 33 / 40)
+    assert band.evaluate(*given([2, 0, 1])).coverage_by_cell.tolist() == [33 / 40] * 3

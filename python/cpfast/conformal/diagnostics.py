@@ -18,10 +18,10 @@ from cpfast.conformal.bands.band import Band, core_of
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.thresholds import Thresholds
 from cpfast.conformal.confidence import ConfidentRank, conformal_depths
-from cpfast.conformal.domain import Domain
 from cpfast.conformal.ranks import conformal_rank, least_samples
 from cpfast.errors import public
 from cpfast.samples.batch import Batch
+from cpfast.samples.domain import Domain
 from cpfast.samples.identities import clusters_among
 from cpfast.samples.predictions import Prediction
 from cpfast.samples.strata import StrataOption

@@ -14,7 +14,6 @@ from torch import Tensor
 from cpfast.arguments import Share, as_confidence, as_share
 from cpfast.arrays.convert import Data
 from cpfast.conformal.coinciding import floor_of, floored, needing_floor, with_spread
-from cpfast.conformal.domain import Domain, Limits
 from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
@@ -32,6 +31,7 @@ from cpfast.fits.fitted import (
 from cpfast.kernels import Meshes, ScoreKind, Source
 from cpfast.samples.batch import Batch
 from cpfast.samples.call import kept_copy
+from cpfast.samples.domain import Domain, Limits
 from cpfast.samples.forms import Axes, Form
 from cpfast.samples.gather import Samples, gather
 from cpfast.samples.grids import broadcast

@@ -20,10 +20,10 @@ from cpfast.fits.corrected.training import fit_correction
 from cpfast.fits.fingerprints import fingerprints
 from cpfast.fits.fitted import MOVING_METHODS, FittedScale, ScaleMethod, apply_fit, check_method
 from cpfast.fits.fitting import Fitting, errors_grow, found_nothing
-from cpfast.fits.linear import Limits, check_limits
 from cpfast.fits.relations import Folds, Relations
 from cpfast.fits.space import Space
 from cpfast.samples.batch import Batch
+from cpfast.samples.domain import Domain, Limits
 from cpfast.samples.forms import Axes, Form
 from cpfast.samples.gather import Samples, gather
 from cpfast.samples.partitioned import for_each_field
@@ -120,7 +120,9 @@ def fit_scale(
     options = TrainingOptions.check(symmetries, guarantee, iterations)
     layout = _space_for(batch, samples.form, method, space, periodic, mesh)
     frames_of(batch, layout)  # This checks the history's shape.
-    limits, shared = check_limits(limits, batch), samples.shared_mask()
+    if domain := Domain.check(limits, None):
+        domain.check_truth(batch)
+    limits, shared = domain and domain.limits, samples.shared_mask()
     relations = Relations.of(batch, shared)
     return _fit(batch, relations, method, layout, shared, as_scorer(score), options, limits)
 

@@ -16,10 +16,11 @@ from cpfast.fits.features import (
     magnitudes,
     relative,
 )
-from cpfast.fits.linear import Limits, Regression, linear_shapes
+from cpfast.fits.linear import Regression, linear_shapes
 from cpfast.fits.relations import Relations
 from cpfast.fits.space import SMOOTHINGS, Block, Space
 from cpfast.samples.batch import Batch
+from cpfast.samples.domain import Limits
 from cpfast.scoring import Scorer
 
 Measure = Callable[[Block, Tensor, Tensor], Tensor]

@@ -15,8 +15,7 @@ from cpfast.fits.features import LARGEST_RATIO, centre_of, forecast_of, moved
 from cpfast.fits.space import Space
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
-
-Limits = tuple[float | None, float | None]
+from cpfast.samples.domain import Limits
 
 _LEAST_DATES, _LONGEST_BREAK = 24, 1 / 3  # Of a year. With less, a harmonic would extrapolate.
 _MOST_PASSES, _LEAST_GAIN = 30, 1e-3  # Of the log-likelihood of one entry.
@@ -35,28 +34,6 @@ def linear_shapes(space: Space, has_std: bool, seasonal: bool) -> dict[str, tupl
 
 def follows_season(fitted: dict[str, Tensor]) -> bool:
     return "variance" in fitted and len(fitted["variance"]) > 2
-
-
-def check_limits(limits: Limits | None, batch: Batch) -> Limits | None:
-    """As two floats or None, with every truth that counts between them."""
-    if limits is None:
-        return None
-    try:
-        low, high = (None if limit is None else float(limit) for limit in limits)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"limits is {limits!r}. It must be (low, high), each a number or None."
-        ) from None
-    least, most = -math.inf if low is None else low, math.inf if high is None else high
-    if not least < most:
-        raise ValueError(f"limits is {limits!r}. The first must be below the second.")
-    outside = (batch.truth < least) | (batch.truth > most)
-    if count := int((outside if batch.mask is None else outside & batch.mask).sum()):
-        raise ValueError(
-            f"truth has {count} values outside the limits {limits!r}. Widen the limits, or clip "
-            "the truth to them."
-        )
-    return low, high
 
 
 def shift_and_scale(

@@ -85,7 +85,11 @@ def test_the_average_guarantee_against_exact_fractions(seed, new):
     scores, ratio, area = rng.random((12, 2, 5)), rng.integers(1, 5, 12), rng.integers(1, 4, 5)
     scores[rng.random(scores.shape) < 0.3], scores[0, 0] = np.nan, np.nan
     alpha = Fraction(211, 1009)  # No sum of these shares meets it exactly.
-    radius = shifted(scores, alpha, ratio, guarantee="average", over=2, weights=area).at(new).radius
+    radius = (
+        shifted(scores, alpha, ratio, guarantee="average", over=2, weights=area, gaps="observed")
+        .at(new)
+        .radius
+    )
     for group, found in zip(scores.transpose(1, 0, 2), radius.ravel(), strict=True):
         wholes = ~np.isnan(group) @ area
         allowed = alpha * int(ratio[wholes > 0].sum() + new) - new

@@ -24,7 +24,7 @@ def test_radii_do_not_depend_on_the_working_set(seed, options, room, alpha, tied
     truth[rng.random(truth.shape) < 0.1], truth[:, 1], truth[0, 0, :4] = np.nan, np.nan, np.inf
     ratio = rng.lognormal(size=24) * (rng.random(24) < 0.9)
     if "guarantee" in options:
-        options = options | {"weights": rng.random(20)}
+        options = options | {"weights": rng.random(20), "gaps": "observed"}
 
     def radii():
         band = cpfast.calibrate_shifted(np.zeros_like(truth), truth, alpha, ratio=ratio, **options)

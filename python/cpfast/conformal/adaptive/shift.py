@@ -11,12 +11,12 @@ from cpfast.conformal.bands.band import Band
 from cpfast.conformal.bands.evaluation import Evaluation
 from cpfast.conformal.bands.thresholds import SplitThresholds
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
-from cpfast.conformal.domain import Limits
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.tails import Tails
 from cpfast.errors import public
 from cpfast.fits.fitted import FittedScale
 from cpfast.samples.by_sample import as_ratios
+from cpfast.samples.domain import Limits
 from cpfast.samples.forms import Axes, Form
 from cpfast.samples.partitioned import for_each_field
 from cpfast.samples.predictions import Prediction

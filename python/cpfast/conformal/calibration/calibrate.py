@@ -25,7 +25,6 @@ from cpfast.conformal.calibration.together import (
     check_together,
     cores_together,
 )
-from cpfast.conformal.domain import Limits
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.conformal.spec import BandKeywords, BandSpec
@@ -35,6 +34,7 @@ from cpfast.fits.fitted import FittedScale, ScaleMethod
 from cpfast.kernels import Rank, ScoreKind
 from cpfast.kernels.operations.select import are_plain, select_errors
 from cpfast.samples.batch import Batch
+from cpfast.samples.domain import Limits
 from cpfast.samples.fields import check_sample_dims, in_one_order
 from cpfast.samples.forms import Axes
 from cpfast.samples.gather import Samples

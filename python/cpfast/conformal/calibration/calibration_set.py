@@ -81,7 +81,9 @@ class CalibrationSet:
             return side_by_side(self.spec.strata, state.radii(alphas, found))
 
         found, tiles = self.by_tile(radii_of, alphas)
-        return cores_of(found, alphas, join_tiles(self.spec, tiles))
+        return cores_of(
+            found, alphas, join_tiles(self.spec, (tiles.pop() for _ in range(len(tiles))))
+        )
 
     def whole(self) -> tuple[BandSpec, Batch]:
         """With any scale fitted, and the samples that are left to set the radii."""
@@ -185,7 +187,7 @@ class CalibrationSet:
         state = sides * guarantee.state_bytes(alpha, count, itemsize) * len(spec.strata or [None])
         if keep_all:  # As they come, and joined.
             state = 2 * sides * count * itemsize * guarantee.parts / guarantee.group
-        fixed = 2 * math.prod(spec.radius_shape) * (len(alphas) * sides * itemsize + 8)
+        fixed = math.prod(spec.radius_shape) * (len(alphas) * sides * itemsize + 8)
         fixed += math.prod(guarantee.field) * (bool(guarantee.over) + 24 * spec.needs_floor)
         fixed += sum(3 * x.nbytes for x in (guarantee.mask, guarantee.weights) if x is not None)
         # A fitted scale and a user's score may read any cell of a sample.

@@ -20,13 +20,13 @@ from cpfast.conformal.calibration.together import (
     check_together,
     cores_together,
 )
-from cpfast.conformal.domain import Limits
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.spec import BandKeywords, BandOptions
 from cpfast.conformal.tails import Tails
 from cpfast.errors import public
 from cpfast.fits.fitted import FittedScale
 from cpfast.forks import locked
+from cpfast.samples.domain import Limits
 from cpfast.samples.fields import check_sample_dims, in_one_order
 from cpfast.samples.forms import Axes
 from cpfast.samples.partitioned import Partitioned, by_field, split_arguments

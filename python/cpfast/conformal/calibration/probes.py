@@ -62,8 +62,8 @@ class Probes:
     ) -> tuple[float, Fraction] | None:
         """If neighbours in time depend on each other: how many are worth one, and `Dependence.tau`.
 
-        The second is smaller if a pool averages over cells that err apart. It is also less by a
-        half, which rounding the rank up adds again.
+        The second exceeds 1 by only three quarters as much, since misses are rarer than the top
+        fifth and recur less. It is smaller still if a pool averages over cells that err apart.
         """
         count = len(scores)
         distinct = np.sort(np.unique(self.groups, return_index=True)[1])
@@ -85,7 +85,7 @@ class Probes:
         missed, by_cell = in_order(large, groups), in_order(large, range(len(used)))
         time = round(correlation_time(missed), 2)
         share = np.nanmean((missed - 0.2) ** 2) / np.nanmean((by_cell - 0.2) ** 2)
-        return time, max(Fraction(1), Fraction(round(100 * time * min(1.0, share)) - 50, 100))
+        return time, max(Fraction(1), Fraction(round(25 + 75 * time * min(1.0, share)), 100))
 
     def _scores(self, source: Source, columns: NDArray[Any]) -> Tensor:
         device = source.truth.device
