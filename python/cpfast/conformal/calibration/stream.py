@@ -34,7 +34,9 @@ from cpfast.streaming.distributed import Packet
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 _FLAGS = ("scaled", "quantiles", "meshes", "own_weights", "strata", "keeps_members")
-_BEFORE_FORMAT_4 = {"gaps": "whole", "limits": None, "period": None, "keeps_members": False}
+_BEFORE_FORMAT_4 = {"gaps": "whole", "keeps_members": False} | dict.fromkeys(
+    ["limits", "period", "the period"]
+)
 _MASK = "the mask without a sample axis"
 
 
@@ -118,6 +120,8 @@ class Stream:
             return self.merging(other.packet(packet.facts["samples"]))
         mask = None if self.state is not None else tensors.get("mask")
         state = self._state_for(schema, form_of(schema.labels), mask, *like)
+        if self.state is None and self.options.domain is None and not settings.get("the period"):
+            state = state.blank(replace(state.spec, domain=None))  # As before format 4.
         check_alike(_settings_of(state), _BEFORE_FORMAT_4 | settings)
         check_same_labels(state.spec.schema.labels, tensors.get("labels"), schema.field)
         waiting, spreads = Waiting.of(tensors, schema.field, state.like.device), None
@@ -276,6 +280,7 @@ def _settings_of(state: RadiusState, *, with_field: bool = True) -> dict[str, An
         "field": [*schema.field],
         "the labelling": labels_fingerprint(schema.labels),
         "over": [*guarantee.over],
+        "the period": state.spec.domain and state.spec.domain.period,
         "weights": fingerprint(guarantee.weights),
         _MASK: fingerprint(guarantee.mask),
     }
