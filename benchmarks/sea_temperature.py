@@ -45,7 +45,7 @@ def figures(lower, upper, truth):
     return ((lower <= truth) & (truth <= upper))[seen].mean(), (upper - lower).clip(0)[seen].mean()
 
 
-def track(band, pred, truth, step):
+def track(band, pred, truth, step="auto"):
     online = cpfast.OnlineBand(band, delays=range(1, pred.shape[1] + 1), step=step)
     bounds = []
     for forecast, following in zip(pred, truth[:, 0], strict=True):
@@ -55,7 +55,7 @@ def track(band, pred, truth, step):
 
 
 def compare(band, pred, truth):
-    steps = {"default step": None, "step of ½ radius": band.radius / 2, "automatic step": "auto"}
+    steps = {"step of ½ radius": band.radius / 2, "automatic step": "auto"}
     tracked = {name: track(band, pred, truth, step) for name, step in steps.items()}
     return {"static band": np.stack(band.interval(pred))} | tracked
 

@@ -63,7 +63,7 @@ def test_each_tail_is_tracked_by_itself(tails, below, above):
 
 
 def test_land_masks_and_failed_forecasts():
-    online = OnlineBand(band_of_radius_one((4,), mask=np.arange(4) > 0))
+    online = OnlineBand(band_of_radius_one((4,), mask=np.arange(4) > 0), step=0.1)
     online.issue(np.array([0, 0, np.nan, 0]))
     online.observe(np.zeros(4), mask=np.arange(4) < 3)
     np.testing.assert_allclose(online.band.radius, [np.nan, 0.975, 1.075, 1])
@@ -125,28 +125,65 @@ def test_the_automatic_step_against_a_list_of_open_forecasts(delays, times):
     leads = len(delays)
     online = OnlineBand(band_of_radius_one((leads,), scale=1), delays=delays, step="auto")
     radii, sizes, counts, waiting = np.ones(leads), np.ones(leads), np.zeros(leads), {}
+    factor = 1.0
     for time, (issued, truth) in enumerate(times):
         if issued:
-            pred, scale = time % 3 / 7, 1 + time % 2
+            pred, scale, shown = time % 3 / 7, 1 + time % 2, radii * factor ** np.sign(radii)
             online.issue(np.full(leads, pred), scale=scale)
-            waiting |= {(time + d - 1, i): (pred, scale, radii[i]) for i, d in enumerate(delays)}
+            waiting |= {(time + d - 1, i): (pred, scale, shown[i]) for i, d in enumerate(delays)}
         online.observe(np.array(truth))
+        excess = 0
         for lead in range(leads):
             if (time, lead) in waiting and not np.isnan(truth):
                 pred, scale, radius = waiting[time, lead]
                 score = abs(truth - pred) / scale
                 counts[lead] += 1
                 sizes[lead] = np.clip(score, sizes[lead], 2 * sizes[lead])
-                radii[lead] += sizes[lead] / counts[lead] ** 0.5 * ((score > radius) - 0.25)
-    assert online.band.radius == pytest.approx(radii)
+                radii[lead] += sizes[lead] / 4 / counts[lead] ** 0.5 * ((score > radius) - 0.25)
+                excess += ((score > radius) - 0.25) / leads
+        factor = np.clip(factor * np.exp(excess and excess / counts.mean() ** 0.5), 0.1, 10)
+    assert online.band.radius == pytest.approx(radii * factor ** np.sign(radii))
 
 
-def test_the_automatic_step_follows_what_the_default_cannot_in_any_unit():
+def test_the_default_recovers_from_doubled_errors_within_thirty_steps():
+    errors = np.random.default_rng(0).normal(size=(130, 200))
+    online = OnlineBand(cpfast.calibrate(0 * errors[:100], errors[:100], 0.1))
+    for error in 2 * errors[100:]:
+        online.issue(np.zeros(200))
+        online.observe(error)
+    assert 0.87 < online.coverage < 0.9
+
+
+def test_each_cell_keeps_its_own_bound_whatever_the_others_do():
+    """The others always fail, which drives the shared factor up for good."""
+    count, online = 600, OnlineBand(band_of_radius_one((20,), 0.5))
+    for truth in np.random.default_rng(0).uniform(-1, 1, (count, 20)):
+        online.issue(np.where(np.arange(20), np.nan, 0))
+        online.observe(truth)
+    assert online.coverage_by_cell[0] == pytest.approx(0.5, abs=0.1)
+
+
+def test_an_older_automatic_step_stays_as_it_was(tmp_path):
+    """It has no shared factor. The radii are those that version 2 reached."""
+    online = OnlineBand.load(Path(__file__).parents[2] / "fixtures" / "v2" / "online-auto.h5")
+    for time in range(4):
+        online.issue(np.zeros((2, 1, 3)), scale=1)
+        online.observe(np.array([[0.1, -1, 3]]) * time)
+        online.save(tmp_path / "online.h5", overwrite=True)
+        online = OnlineBand.load(tmp_path / "online.h5")
+    assert online.band.radius.ravel() == pytest.approx(
+        [0.1830765, 0.1895704, 0.1892177, 0.3233546, 1.2622258, 1.8437066]
+    )
+
+
+def test_the_automatic_step_follows_what_a_small_step_cannot_in_any_unit():
     rng, count, unit = np.random.default_rng(0), 500, np.logspace(-6, 6, 40)
     past = unit * rng.uniform(-1, 1, (99, 1, 40))
     truths = unit * rng.uniform(-1, 1, (count, 40)) * np.linspace(1, 20, count)[:, None]
     band = cpfast.calibrate(0 * past, past, 0.1)
-    fixed, automatic = (OnlineBand(band, delays=[1], step=step) for step in (None, "auto"))
+    fixed, automatic = (
+        OnlineBand(band, delays=[1], step=step) for step in (band.radius / 10, None)
+    )
     for truth in truths:
         for online in (fixed, automatic):
             online.issue(np.zeros((1, 40)))
@@ -202,7 +239,8 @@ def test_the_automatic_step_grows_with_the_bands_own_score(given, options):
     lower, upper = online.issue(given(pred[0]))
     online.observe(truth[0])
     missed = (truth[0] < lower) | (truth[0] > upper)
-    change = online.band.radius / band.radius - 1
+    factor = np.exp(missed.mean() - 0.25)
+    change = 4 * (online.band.radius / factor / band.radius - 1)
     assert change[~missed] == pytest.approx(-0.25)
     assert 0.75 + 1e-6 < change[missed].min() <= change.max() < 1.5 + 1e-6
 
@@ -218,7 +256,8 @@ def test_failed_forecasts_and_radii_of_zero_leave_the_automatic_step_sound():
     online = OnlineBand(cpfast.calibrate(0 * past, past, 0.25), step="auto")
     online.issue(np.array([0, np.nan, 0]))
     online.observe(np.array([0.5, 0, -np.inf]))
-    assert online.band.radius.tolist() == [0.75, 1.75, 1.75]
+    own = np.array([0, 1, 1]) + 0.75 / 4
+    assert online.band.radius == pytest.approx(own * np.exp(0.75))
 
 
 def test_threads_lose_no_frame():
@@ -230,16 +269,16 @@ def test_threads_lose_no_frame():
 
     with ThreadPoolExecutor(4) as pool:
         [*pool.map(turn, range(400))]
-    judged = int(online._counts()[1, 0, 0])
+    judged = int(online._latest()[0].counts[1, 0])
     assert (online.time, online.band.radius[0]) == (400, 1 + 0.75 * judged)
 
 
-def test_the_automatic_step_on_sea_temperature(public_data):
+def test_the_default_on_sea_temperature(public_data):
     script = runpy.run_path(Path(__file__).parents[3] / "benchmarks" / "sea_temperature.py")
     band, _, pred, truth = script["experiment"](public_data / "climpred")
-    coverage, width = script["figures"](*script["track"](band, pred, truth, "auto"), truth)
-    assert coverage >= 0.87
-    assert width <= 2.8
+    coverage, width = script["figures"](*script["track"](band, pred, truth), truth)
+    assert coverage >= 0.88
+    assert width <= 2.7
 
 
 def test_the_band_as_it_stands_promises_nothing_once_it_has_moved(tmp_path):

@@ -1,6 +1,8 @@
 """Per-cell quantile tracking (Gibbs and Candès 2021; Angelopoulos et al. 2023)."""
 
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -10,6 +12,15 @@ from torch import Tensor
 
 from cpfast.arguments import as_count
 from cpfast.arrays.convert import Data, Result
+from cpfast.conformal.adaptive.dates import Dates, dates_of, has_leads, lead_axis
+from cpfast.conformal.adaptive.online_file import (
+    read_pending,
+    read_queues,
+    read_tracker,
+    write_pending,
+    write_tracker,
+)
+from cpfast.conformal.adaptive.pending import Entry, Pending, in_turns
 from cpfast.conformal.adaptive.tracker import Tracker
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.band import Band, core_of
@@ -21,19 +32,22 @@ from cpfast.conformal.bands.band_file import (
     write_band,
 )
 from cpfast.conformal.bands.core import BandCore
-from cpfast.errors import public
+from cpfast.errors import public, warn
 from cpfast.forks import Guarded, lock_of
 from cpfast.labels.labels import check_climatology, has_names
 from cpfast.labels.quantities import QUANTITY
 from cpfast.labels.tables import is_table
-from cpfast.samples.forms import LabelledForm, form_of
+from cpfast.labels.valid_times import Timeline
+from cpfast.samples.aligning import as_lazy
+from cpfast.samples.call import is_labelled
+from cpfast.samples.forms import Form, LabelledForm, form_of
 from cpfast.samples.gather import Samples, gather
 from cpfast.samples.partitioned import Partitioned, by_stratum
 from cpfast.samples.predictions import Prediction
 from cpfast.samples.schema import Schema
 from cpfast.samples.strata import StrataOption
 from cpfast.scoring import ScoreOption
-from cpfast.storage.entries import create_file, open_file, read_tensor, write_tensor
+from cpfast.storage.entries import create_file, open_file, read_flag, read_tensor, write_tensor
 from cpfast.storage.files import PathLike
 
 _MAX_DELAY = 10_000
@@ -43,27 +57,29 @@ _MAX_DELAY = 10_000
 class OnlineBand(Guarded):
     """A "cell" band that adapts to forecasts in time order, with no need for exchangeability.
 
-    At each time, `issue` a forecast, and then `observe` the next frame. A radius rises by
-    step · (1 − α) with each miss and falls by step · α with each hit. Threads may share it.
+    `issue` each forecast, and `observe` the truths as they come. A radius rises by step · (1 − α)
+    with each miss and falls by step · α with each hit. Arrays with dates are matched by them, and
+    a forecast's bounds depend on no truth from after its start. Threads may share it.
 
     The guarantee holds in the long run, for any sequence, and says nothing of a single forecast.
-    Suppose that a cell's scores and its first radius r lie between 0 and B. After T truths, its
-    missed share is within (B / step + delay) / T of α with a fixed step, and within
-    2 (1 + delay) B / (r √T) of α with the automatic one.
+    Suppose that a cell's scores and its first radius r lie between 0 and B, and that at most d of
+    its forecasts wait at once. After T truths, its missed share is within (40 + d) B / (r √T) of α
+    with the automatic step, and within (B / step + d) / T of α with a fixed one.
 
     Args:
         band: A "cell" band, which gives α, the first radii, and all its options. With strata,
             each has its own radii, and T counts the truths of its own forecasts.
-        delays: For each lead on the field's first axis, the number of `observe` calls after which
-            its truth is in, such as `range(1, 11)`. Without it the whole field is one frame.
-        step: A number or an array that broadcasts to the field, in the radius's units. By default
-            it is a tenth of each first radius. With "auto" there is nothing to tune: a cell's step
-            at its T-th truth is its largest score so far, divided by √T.
+        delays: For arrays without dates: for each lead, the number of `observe` calls after which
+            its truth is in, such as `range(1, 11)`. The leads are the field's first axis, unless
+            a dimension is named for them. With neither, the whole field is one frame.
+        step: By default it is automatic, and needs no tuning: each cell's step follows its scores
+            and decays, and all cells learn a common factor from each other's misses. A fixed step
+            is a number or an array that broadcasts to the field, in the radius's units.
 
     Examples:
         >>> errors = np.random.default_rng(0).normal(size=(600, 8))
         >>> band = cpfast.calibrate(0 * errors[:100], errors[:100], 0.1)
-        >>> online = cpfast.OnlineBand(band, step="auto")
+        >>> online = cpfast.OnlineBand(band)
         >>> for error in 5 * errors[100:]:
         ...     lower, upper = online.issue(np.zeros(8))
         ...     online.observe(error)
@@ -77,23 +93,40 @@ class OnlineBand(Guarded):
         band: Band,
         *,
         delays: Iterable[int] | None = None,
-        step: float | Data | Literal["auto"] | None = None,
+        step: float | Data | Literal["auto"] | None = "auto",
     ) -> None:
-        self._first = core = _check_band(band)
+        core = _check_band(band)
+        labels = core.spec.schema.labels
+        if has_names(step) or is_table(step):
+            step = form_of(labels).place("step", step)
+        axis, counts = lead_axis(labels), None
+        if delays is not None:
+            axis = axis or 0
+            counts = _check_delays(delays, core.guarantee.field, axis)
+        self._begin(core, axis, counts, "auto" if step is None else step)
+
+    def _begin(
+        self, core: BandCore, axis: int | None, delays: list[int] | None, step: float | Data | str
+    ) -> None:
+        self._first, self._axis, self._delays = core, axis, delays
         field, labels = core.guarantee.field, core.spec.schema.labels
-        self._delays = None if delays is None else _check_delays(delays, field)
-        frame, counts = field[delays is not None :], self._delays or [1]
         if labels is not None:
             # A truth may have another name than its forecasts.
             stated = {key: x for key, x in labels.stated.items() if key in QUANTITY}
-            labels = replace(labels, stated=stated).only(labels.dims[delays is not None :])
-        self._frames = Schema(frame, labels, origin="the band has frames")
-        if has_names(step) or is_table(step):
-            step = form_of(core.spec.schema.labels).place("step", step)
-        self._trackers = Partitioned(core.strata or {None: core}, "stratum").map(
-            lambda own: Tracker(own, counts, (len(counts), *frame), step)
+            labels = replace(labels, stated=stated)
+        self._paired = Schema(field, labels, origin="the band was calibrated")
+        kept = [place for place in range(len(field)) if place != axis]
+        self._frames = Schema(
+            tuple(field[place] for place in kept),
+            None if labels is None else labels.only([labels.dims[place] for place in kept]),
+            origin="the band has frames",
         )
-        self._time = 0
+        self._strata = Partitioned(core.strata or {None: core}, "stratum")
+        self._trackers = [*self._strata.map(lambda own: Tracker.of(own, axis, step)).values()]
+        self._pending = Pending(
+            ~torch.cat([x.by_lead(x.radius[:1]) for x in self._trackers]).isnan()
+        )
+        self._line: Timeline | None = None
 
     @property
     def band(self) -> Band:
@@ -101,35 +134,29 @@ class OnlineBand(Guarded):
 
         Once a radius has moved it has no guarantee, since the long-run one needs the tracking.
         """
-        with lock_of(self):
-            radii, moved = (
-                torch.stack([x.radii for x in self._trackers.values()], 1),
-                self._counts().any(),
-            )
-        spec = (
-            self._first.spec.changed(caveat="adapted", confidence=None)
-            if moved
-            else self._first.spec
-        )
+        trackers, spec = self._latest(), self._first.spec
+        radii = torch.stack([tracker.radii for tracker in trackers], 1)
+        if _counts(trackers).any():
+            spec = spec.changed(caveat="adapted", confidence=None)
         return Band(replace(self._first, spec=spec, radii=[*radii]))
 
     @property
     def time(self) -> int:
-        """How many frames have been observed."""
-        return self._time
+        """How many frames have been observed. A date counts once."""
+        return self._pending.time
 
     @property
     def coverage(self) -> float:
         """The covered share of all truths so far, and NaN before the first."""
-        covered, observed = self._counts().flatten(1).sum(1).double()
+        covered, observed = _counts(self._latest()).reshape(2, -1).sum(1).double()
         return float(covered / observed)
 
     @property
     def coverage_by_cell(self) -> Result:
         """Each cell's covered share so far, in the field's shape, and NaN before any truth."""
-        covered, observed = self._counts().double()
+        covered, observed = _counts(self._latest()).double()
         core = next(iter(self._first.strata.values()), self._first)
-        return core.shown((covered / observed).view(core.guarantee.field))
+        return core.shown(covered / observed)
 
     @torch.inference_mode(False)
     def issue(
@@ -142,10 +169,12 @@ class OnlineBand(Guarded):
     ) -> tuple[Result, Result]:
         """Give bounds for one forecast, and keep them until its truths come.
 
-        A second forecast before the next `observe` replaces the first.
+        The newest forecast may be issued again, which replaces it wherever no truth has come.
+        Without dates, that is until the next `observe`. Issuing an older one again changes nothing.
 
         Args:
-            pred: One forecast, of the field's shape.
+            pred: One forecast, of the field's shape. Its dates are its start plus its leads, as
+                for `pair`, or else its coordinate "valid_time".
             scale: Its scale, if the band was calibrated with one.
             strata: Its label, if the band has strata.
             history: The frames that it started from, if the band's fit had those.
@@ -156,34 +185,65 @@ class OnlineBand(Guarded):
         applied = Applied.of(
             self._first, pred, single=True, parts=False, scale=scale, strata=strata, history=history
         )  # fmt: skip
-        _check_one("pred", "forecast", applied.samples)
-        batch = applied.whole()
+        samples = applied.samples
+        dates = self._dates("pred", samples.form, self._axis)
+        if samples.count > 1 or not (dates or samples.form.single):
+            raise _not_one("pred", "forecast", samples)
+        if dates and np.isnan(dates.valid).any():
+            raise ValueError("pred has a missing start or lead, so no truth could meet it.")
+        batch, start = applied.whole(), dates.start if dates else math.nan
         (label,) = by_stratum(batch, batch.strata)
+        stratum = [*self._strata].index(label)
         with lock_of(self):
-            for tracker in self._trackers.values() if label is not None else ():
-                tracker.withdraw()
-            lower, upper = map(applied.samples.form.restore, self._trackers[label].issue(batch))
+            pending = self._pending
+            self._keep_line("pred", dates)
+            if not dates or pending.is_new(start):
+                self._learn(pending.release(start if dates else math.inf))
+            bounds, values = self._trackers[stratum].issue(batch)
+            valid = dates.valid[0].tolist() if dates else [math.nan] * len(values)
+            delays = self._delays or [int(self._axis is None)] * len(values)
+            due = [delay and pending.time + delay for delay in delays]
+            leads = enumerate(zip(valid, due, values, strict=True))
+            pending.add([Entry(stratum, lead, start, *rest) for lead, rest in leads])
+        lower, upper = map(samples.form.restore, bounds)
         return lower, upper
 
     @torch.inference_mode(False)
     def observe(self, truth: Data, *, mask: Data | None = None) -> None:
-        """Take the next frame, and update the radius of each lead that was forecast for it.
+        """Take truths, and update the radius of each lead that was forecast for them.
+
+        Truths with dates may come late, in any order and more than once. Each cell of a forecast
+        meets the first value that comes for its date. It stops waiting once 30 later forecasts and
+        30 later truths have come.
 
         Args:
-            truth: One frame: the field without its first axis, or all of it if there are no
-                `delays`. NaN updates nothing, so pass a frame of NaN for a time without data.
+            truth: With dates, a frame, a record of many frames, or truths by start and lead as
+                `pair` gives them. Without, the next frame, which is the field less its leads.
+                NaN updates nothing, so that is the frame for a time without data.
             mask: True in the cells that count.
         """
-        samples = gather(truth=truth, mask=mask, expect=self._frames, single=True)
-        _check_one("truth", "frame", samples)
-        given = samples.form.given if isinstance(samples.form, LabelledForm) else None
-        check_climatology(self._first.spec.schema.labels, given)
-        batch = samples.whole()
-        seen = batch.truth if batch.mask is None else batch.truth.where(batch.mask, torch.nan)
+        labels = self._paired.labels
+        named = self._axis is not None and labels is not None and is_labelled(truth)
+        paired = named and has_leads(as_lazy("truth", truth).labels)
+        expect = self._paired if paired else self._frames
+        samples = gather(truth=truth, mask=mask, expect=expect, single=True)
+        dates = self._dates("truth", samples.form, self._axis if paired else None)
+        if not dates and paired:
+            raise ValueError(
+                "truth has leads but no dates. It must be one frame, of shape "
+                f"{self._frames.field}."
+            )
+        if not (dates or samples.form.single):
+            raise _not_one("truth", "frame", samples)
+        check_climatology(
+            labels, samples.form.given if isinstance(samples.form, LabelledForm) else None
+        )
         with lock_of(self):
-            for tracker in self._trackers.values():
-                tracker.advance(seen)
-            self._time += 1
+            self._keep_line("truth", dates)
+            if dates:
+                self._observe_dated(samples, dates, paired)
+            else:
+                self._learn(self._pending.take_next(self._read(samples).reshape(-1)))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the whole state, with the forecasts that await their truths, as one HDF5 file.
@@ -194,12 +254,17 @@ class OnlineBand(Guarded):
         """
         with lock_of(self), create_file(path, "online", overwrite=overwrite) as file:
             write_band(self._first, file.create_group("band"))
-            file.attrs["time"] = self._time
+            file.attrs.update(time=self.time, automatic=self._trackers[0].automatic)
+            if self._axis is not None:
+                file.attrs["lead_axis"] = self._axis
+            if self._line is not None:
+                file.attrs.update(timeline=self._line.kind, time_unit=self._line.unit)
             if self._delays is not None:
                 write_tensor(file, "delays", torch.tensor(self._delays, device="cpu"))
-            for label, group in create_groups(file, self._trackers).items():
-                for name, tensor in self._trackers[label].state.items():
-                    write_tensor(group, name, tensor)
+            groups = create_groups(file, self._strata).values()
+            for group, tracker in zip(groups, self._trackers, strict=True):
+                write_tracker(group, tracker)
+            write_pending(file, self._pending)
 
     @classmethod
     @torch.inference_mode(False)
@@ -224,49 +289,127 @@ class OnlineBand(Guarded):
         """
         device = check_load(device, score)
         with open_file(path, "online", verify=verify) as file:
-            core, groups, delays = (
-                read_band(file["band"], device, score),
-                read_groups(file, "stratum"),
-                None,
+            core, attrs = _check_band(Band(read_band(file["band"], device, score))), file.attrs
+            stored, field = read_groups(file, "stratum"), core.guarantee.field
+            groups, queued = (
+                [stored[label] for label in core.strata or [None]],
+                "waiting" not in file,
             )
-            first = next(iter(groups.values()))
+            axis, delays = attrs.get("lead_axis", 0 if "delays" in file else None), None
+            if axis not in (None, *range(len(field))):
+                raise OSError(f"lead_axis is {axis!r}, and the field is {field}")
+            axis = None if axis is None else int(axis)
             if "delays" in file:
-                delays = read_tensor(file, "delays", core.guarantee.field[:1], "i").tolist()
-                if first["due"].shape[:1] != (max(delays),):
-                    raise OSError("its delays do not match the forecasts that it holds")
-            online = cls(Band(core), delays=delays, step="auto" if "forecasts" in first else 1.0)
-            if not isinstance(time := file.attrs["time"], np.integer) or time < 0:
+                delays = read_tensor(file, "delays", (field[axis or 0],), "i").tolist()
+                delays = _check_delays(delays, field, axis or 0)
+            if not isinstance(time := attrs["time"], np.integer) or time < 0:
                 raise OSError(f"time is {time!r}, where a count belongs")
-            online._time = int(time)
-            for label, tracker in online._trackers.items():
-                for name, blank in tracker.state.items():
-                    kind = {"due": "b", "counts": "i"}.get(name, "f")
-                    tracker.state[name] = read_tensor(groups[label], name, blank.shape, kind).to(
-                        blank
-                    )
-            covered, observed = online._counts()
-            if not bool(((covered >= 0) & (covered <= observed) & (observed <= time)).all()):
+            automatic = "forecasts" in groups[0] if queued else read_flag(file, "automatic")
+            online = cls.__new__(cls)
+            online._begin(core, axis, delays, "auto" if automatic else 1.0)
+            online._trackers = trackers = [
+                read_tracker(group, blank, framed=queued and not delays)
+                for group, blank in zip(groups, online._trackers, strict=True)
+            ]
+            blank, parts = replace(online._pending, time=int(time)), len(trackers[0].parts)
+            online._pending = (
+                read_queues(groups, blank, parts, max(delays or [1]), online._frames.field)
+                if queued
+                else read_pending(file, blank, 2 + parts)
+            )
+            if "timeline" in attrs:
+                kind, unit = str(attrs["timeline"]), str(attrs["time_unit"])
+                online._line = Timeline(kind, np.empty(0), np.empty(0), unit)
+            covered, observed = _counts(trackers)
+            most = math.inf if online._line else time
+            if not bool(((covered >= 0) & (covered <= observed) & (observed <= most)).all()):
                 raise OSError("its counts do not fit one another and its time")
         return online
 
     def __repr__(self) -> str:
-        automatic = any("forecasts" in tracker.state for tracker in self._trackers.values())
         return (
             f"OnlineBand(tracking {1 - float(self._first.alpha):.10g} in each cell of field "
-            f"{self._first.guarantee.field}; coverage {self.coverage:.2%} at time {self._time}"
-            f"{', automatic step' if automatic else ''})"
+            f"{self._first.guarantee.field}; coverage {self.coverage:.2%} at time {self.time}"
+            f"{', automatic step' if self._trackers[0].automatic else ''})"
         )
 
-    def _counts(self) -> Tensor:
-        return torch.stack([tracker.state["counts"] for tracker in self._trackers.values()]).sum(0)
+    def _dates(self, name: str, form: Form, axis: int | None) -> Dates | None:
+        """Where counting the frames works too, only a calendar overrides it."""
+        dates = None
+        with suppress(*[ValueError] if self._delays else []):  # Such as leads that have no unit.
+            dates = dates_of(name, form, axis)
+        if self._delays or self._axis is None:
+            return dates if dates and dates.line.kind.endswith("dates") else None
+        if dates is None:
+            raise ValueError(
+                f"{name} has no dates, and the band has leads, whose truths come at different "
+                "times. Give forecasts a coordinate 'init' and truths a coordinate 'time', or say "
+                "when each lead's truth is in, as in OnlineBand(band, delays=range(1, 11))."
+            )
+        return dates
 
+    def _keep_line(self, name: str, dates: Dates | None) -> None:
+        if dates is None:
+            return
+        if self._line is None:
+            self._line = replace(dates.line, values=np.empty(0), numbers=np.empty(0))
+        if not dates.line.fits(self._line):
+            raise ValueError(
+                f"the times of {name} are {dates.line.description}, but the earlier ones were "
+                f"{self._line.description}. Bring them to one kind; for calendars, see "
+                ".convert_calendar."
+            )
 
-def _check_one(name: str, kind: str, samples: Samples) -> None:
-    if not samples.form.single:
-        raise ValueError(
-            f"{name} has an axis of {samples.count} samples. It must be one {kind}, of shape "
-            f"{samples.schema.field}."
+    def _read(self, samples: Samples) -> Tensor:
+        batch = samples.whole()
+        seen = batch.truth if batch.mask is None else batch.truth.where(batch.mask, torch.nan)
+        return seen.to(self._pending.tracked.device, batch.dtype)
+
+    def _observe_dated(self, samples: Samples, dates: Dates, paired: bool) -> None:
+        pending, valid = self._pending, dates.valid
+        if not len(present := valid[~np.isnan(valid)]):
+            raise ValueError("every time of truth is missing, so it matches no forecast.")
+        # Of a long record, only what is awaited is read.
+        wanted = np.isin(valid, [present.max(), *(entry.date for entry in pending.waiting)])
+        rows = np.flatnonzero(wanted.any(1))
+        seen = self._read(
+            samples if len(rows) == len(valid) else samples.rows(torch.from_numpy(rows))
         )
+        seen = self._trackers[0].by_lead(seen) if paired else seen.reshape(len(rows), 1, -1)
+        frames = [(float(valid[rows[i], j]), seen[i, j]) for i, j in np.argwhere(wanted[rows])]
+        self._learn(pending.take_dated(present.tolist(), frames))
+        passed = any(entry.date < pending.observed[-1] for entry in pending.waiting)
+        if passed and not pending.arrived and not _counts(self._trackers).any():
+            warn(
+                "no truth has met a forecast yet, though later dates have come. If the record "
+                "stamps its periods otherwise, give the forecasts a coordinate 'valid_time'."
+            )
+
+    def _learn(self, entries: Iterable[Entry]) -> None:
+        self._trackers = _after(self._trackers, entries)
+
+    def _latest(self) -> list[Tracker]:
+        """With every truth so far, also those that no forecast has known yet."""
+        with lock_of(self):
+            return _after(self._trackers, self._pending.arrived)
+
+
+def _after(trackers: list[Tracker], entries: Iterable[Entry]) -> list[Tracker]:
+    trackers = [*trackers]
+    for turn in in_turns(entries):
+        trackers[turn[0].stratum] = trackers[turn[0].stratum].learn(turn)
+    return trackers
+
+
+def _counts(trackers: list[Tracker]) -> Tensor:
+    return torch.stack([tracker.counts for tracker in trackers]).sum(0)
+
+
+def _not_one(name: str, kind: str, samples: Samples) -> ValueError:
+    return ValueError(
+        f"{name} has an axis of {samples.count} samples. It must be one {kind}, of shape "
+        f"{samples.schema.field}."
+    )
 
 
 def _check_band(band: Band) -> BandCore:
@@ -284,14 +427,14 @@ def _check_band(band: Band) -> BandCore:
     return core
 
 
-def _check_delays(delays: Iterable[int], field: tuple[int, ...]) -> list[int]:
+def _check_delays(delays: Iterable[int], field: tuple[int, ...], axis: int) -> list[int]:
     if not isinstance(delays, Iterable):
         raise TypeError(f"delays is {delays!r}. Give one a lead, such as range(1, 11).")
     counts = [as_count(delay, "an entry of delays") for delay in delays]
-    if (len(counts),) != field[:1]:
+    if (len(counts),) != field[axis : axis + 1]:
         raise ValueError(
             f"delays has {len(counts)} entries, but the band's field is {field}. Give one "
-            "for each lead on its first axis."
+            f"for each lead on its axis {axis}."
         )
     if max(counts) > _MAX_DELAY:
         raise ValueError(

@@ -1,6 +1,8 @@
-"""One stratum's moving radii, and the forecasts that await their truths."""
+"""One stratum's moving radii."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -8,99 +10,115 @@ from torch import Tensor
 
 from cpfast import kernels
 from cpfast.arrays.convert import Data, as_tensor
+from cpfast.conformal.adaptive.pending import Entry
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.thresholds import grid_thresholds
 from cpfast.samples.batch import Batch
 from cpfast.samples.grids import broadcast
 
+_OWN_SHARE = 0.25  # Of its largest score that a cell steps by, as the shared factor does the rest.
+_LARGEST_FACTOR = 10  # A limit keeps each cell's own guarantee, whatever the other cells do.
 
+
+@dataclass(frozen=True, eq=False)
 class Tracker:
-    """`cells` is the field's shape, with a first axis for the leads even if it has none."""
+    """It is never changed. Its tensors have the field's shape after their first axis."""
 
-    def __init__(
-        self, core: BandCore, delays: list[int], cells: tuple[int, ...], step: Any
-    ) -> None:
-        self._core, self._delays = core, delays
-        radii, longest = torch.stack([*core.radii]).double(), max(delays)
-        self.state = {
-            "radius": radii.reshape(-1, *cells),
-            "step": _check_step(step, radii).reshape(-1, *cells),
-            # [lower and upper, observations until due, *cells]; NaN bounds are failed forecasts.
-            "bounds": radii.new_zeros((2, longest, *cells)),
-            "due": radii.new_zeros((longest, len(delays)), dtype=torch.bool),
-            "counts": radii.new_zeros((2, *cells), dtype=torch.int64),
-        }
-        schema = core.spec.schema
-        held = {"pred": True, "upper": schema.quantiles, "scale": schema.scaled or core.spec.fitted}
-        self._parts = [name for name, present in held.items() if present]
-        if isinstance(step, str):
-            # "step" is then the largest score so far, and finding scores takes the forecasts.
-            self.state["forecasts"] = radii.new_ones((len(self._parts), longest, *cells))
+    core: BandCore
+    lead_axis: int | None
+    automatic: bool
+    radius: Tensor
+    """Each cell's own, for each side."""
+    step: Tensor
+    """If it is automatic, the largest score so far."""
+    counts: Tensor
+    """The covered and the observed truths."""
+    shared: Tensor | None
+    """For each side, the logarithm of the factor that all cells share, if there is one."""
+
+    @classmethod
+    def of(cls, core: BandCore, lead_axis: int | None, step: float | Data | str) -> "Tracker":
+        radii, automatic = torch.stack([*core.radii]).double(), isinstance(step, str)
+        counts = radii.new_zeros((2, *radii.shape[1:]), dtype=torch.int64)
+        shared = radii.new_zeros(len(radii)) if automatic else None
+        return cls(core, lead_axis, automatic, radii, _check_step(step, radii), counts, shared)
 
     @property
     def radii(self) -> Tensor:
-        """A copy, [sides, *field]."""
-        radii = self.state["radius"].to(self._core.radii[0].dtype, copy=True)
-        return radii.view(len(radii), *self._core.guarantee.field)
+        """A copy, with the shared factor. That divides a negative radius, which widens it too."""
+        radii = self.radius
+        if self.shared is not None:
+            radii = radii * (self.shared.view(-1, *[1] * (radii.ndim - 1)) * radii.sign()).exp()
+        return radii.to(self.core.radii[0].dtype, copy=True)
 
-    def issue(self, batch: Batch) -> Sequence[Tensor]:
-        """Give the bounds of one forecast, and keep them."""
-        state, bounds = self.state, grid_thresholds(self._core.spec, [*self.radii]).bounds(batch)
-        slots, leads = [delay - 1 for delay in self._delays], [*range(len(self._delays))]
-        issued = [*zip(state["bounds"], bounds, strict=True)]
-        if "forecasts" in state:
-            issued += zip(state["forecasts"], map(batch.by_cell.get, self._parts), strict=True)
-        for kept, values in issued:
-            kept[slots, leads] = values.to(kept.device).double().reshape(kept[0].shape)
-        state["due"][slots, leads] = True
-        return bounds
+    @property
+    def parts(self) -> list[str]:
+        """What it needs of a forecast to find its scores, which set the automatic step."""
+        spec = self.core.spec
+        held = {"pred": True, "upper": spec.schema.quantiles}
+        held["scale"] = spec.schema.scaled or spec.fitted is not None
+        return [name for name, present in held.items() if present and self.automatic]
 
-    def withdraw(self) -> None:
-        """Forget a forecast that was issued since the last frame."""
-        self.state["due"][[delay - 1 for delay in self._delays], [*range(len(self._delays))]] = (
-            False
-        )
+    def by_lead(self, values: Tensor) -> Tensor:
+        """[k, *field] as [k, leads, the cells of a frame]."""
+        moved = values[:, None] if self.lead_axis is None else values.movedim(1 + self.lead_axis, 1)
+        return moved.reshape(*moved.shape[:2], -1)
 
-    def advance(self, seen: Tensor) -> None:
-        """Take the next frame, [1, *frame]."""
-        state = self.state
-        seen = seen.to(state["radius"].device)
-        due = state["due"][0].view(-1, *[1] * (seen.ndim - 1))
-        counted = due & ~seen.isnan() & ~state["radius"][0].isnan()
-        within = torch.stack([state["bounds"][0, 0] <= seen, seen <= state["bounds"][1, 0]])
+    def issue(self, batch: Batch) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The bounds of one forecast, and for each lead the values of its entry."""
+        bounds = grid_thresholds(self.core.spec, [*self.radii]).bounds(batch)
+        kept = torch.cat([*bounds, *(batch.by_cell[name] for name in self.parts)])
+        return bounds, [x.clone() for x in self.by_lead(kept.to(self.radius.device)).unbind(1)]
+
+    def learn(self, entries: Sequence[Entry]) -> "Tracker":
+        """The tracker after one turn of entries that have met their truths."""
+        lower, upper, *forecast, truth = self._on_field(entries)
+        tracked = ~self.radius[0].isnan()
+        counted = tracked & ~truth.isnan()
+        within = torch.stack([lower <= truth, truth <= upper])
         covered = within.all(0, keepdim=True)
-        hits = within if self._core.guarantee.tails == "split" else covered
-        counts, step = state["counts"] + torch.stack([covered[0] & counted, counted]), state["step"]
-        if "forecasts" in state:
+        hits = within if self.core.guarantee.tails == "split" else covered
+        excess = ((~hits).double() - float(self.core.alpha) / len(hits)) * counted
+        counts = self.counts + torch.stack([covered[0] & counted, counted])
+        size = step = self.step
+        if self.automatic:
             # One wild score at most doubles the step, and a failed forecast leaves it.
-            sizes = self._scores(seen.where(counted, torch.nan)).abs().nan_to_num(0.0, 0.0)
-            state["step"] = sizes.clamp(step, 2 * step)
-            state["forecasts"] = state["forecasts"].roll(-1, 1)
-            step = state["step"] / counts[1].double().sqrt()
-        change = step * ((~hits).double() - float(self._core.alpha) / len(hits))
-        state["radius"] = state["radius"] + change.where(counted, 0.0)
-        state["counts"] = counts
-        state["bounds"] = state["bounds"].roll(-1, 1)
-        state["due"] = torch.cat([state["due"][1:], torch.zeros_like(state["due"][:1])])
+            scores = self._scores(forecast, truth.where(counted, torch.nan))
+            size = scores.abs().nan_to_num(0.0, 0.0).clamp(step, 2 * step)
+            step = size / counts[1].double().sqrt()
+        if (shared := self.shared) is not None:
+            # The mean excess over the field, by the root of the mean count of truths.
+            step, totals = _OWN_SHARE * step, excess.reshape(len(hits), -1).sum(1)
+            shared = shared + totals / (tracked.sum().double() * counts[1].sum()).clamp(1).sqrt()
+            shared = shared.clamp(-math.log(_LARGEST_FACTOR), math.log(_LARGEST_FACTOR))
+        radius = self.radius + (step * excess).where(counted, 0.0)
+        return replace(self, radius=radius, step=size, counts=counts, shared=shared)
 
-    def _scores(self, truths: Tensor) -> Tensor:
-        """Of the forecasts that are due, [sides, leads, *frame]."""
-        shape, dtype = torch.Size((1, *self._core.guarantee.field)), self._core.radii[0].dtype
-        parts = dict(zip(self._parts, self.state["forecasts"][:, 0], strict=True)) | {
-            "truth": truths
-        }
-        arrays: dict[str, Any] = {name: x.to(dtype).reshape(shape) for name, x in parts.items()}
-        sources = self._core.spec.sources(Batch(shape, truths.device, **arrays))
+    def _on_field(self, entries: Sequence[Entry]) -> Tensor:
+        """[arrays, *field], with NaN where there is no entry."""
+        shape, axis = [*self.radius.shape[1:]], self.lead_axis
+        leads, arrays = 1 if axis is None else shape.pop(axis), len(entries[0].values)
+        values = self.radius.new_full((arrays, leads, math.prod(shape)), torch.nan)
+        for entry in entries:
+            values[:, entry.lead, entry.places] = entry.values.double()
+        values = values.view(arrays, leads, *shape)
+        return values[:, 0] if axis is None else values.movedim(1, 1 + axis)
+
+    def _scores(self, forecast: Sequence[Tensor], truth: Tensor) -> Tensor:
+        """[sides, *field]"""
+        given = zip([*self.parts, "truth"], [*forecast, truth], strict=True)
+        arrays: dict[str, Any] = {name: x.to(self.core.radii[0].dtype)[None] for name, x in given}
+        sources = self.core.spec.sources(Batch(arrays["truth"].shape, truth.device, **arrays))
         scores = [kernels.scores(cast(kernels.Source, side)) for side in sources]
-        return torch.stack(scores).view(-1, *truths.shape).double()
+        return torch.stack(scores).view(-1, *truth.shape).double()
 
 
-def _check_step(step: float | Data | str | None, radii: Tensor) -> Tensor:
-    if isinstance(step, str) and step != "auto":
-        raise ValueError(f"step is {step!r}. It must be a number, an array or 'auto'.")
-    if step is None or isinstance(step, str):
+def _check_step(step: float | Data | str, radii: Tensor) -> Tensor:
+    if isinstance(step, str):
+        if step != "auto":
+            raise ValueError(f"step is {step!r}. It must be a number, an array or 'auto'.")
         sizes = radii.abs().where(radii != 0, torch.nan)
-        steps = sizes.where(~sizes.isnan(), sizes.nanmean()) / (10 if step is None else 1)
+        steps = sizes.where(~sizes.isnan(), sizes.nanmean())
         if bool(steps.isnan().any()):
             raise ValueError("every radius is 0, which suggests no step. Give step= a number.")
         return steps
