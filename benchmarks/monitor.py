@@ -1,4 +1,5 @@
-"""Which shifts of Navier-Stokes histories the monitor flags, and what it costs.
+"""Which shifts of Navier-Stokes histories the monitor flags, what it costs, and how
+its alarm fares on dependent streams.
 
     python benchmarks/monitor.py [FOLDER]
 
@@ -9,18 +10,23 @@ import copy
 import math
 import statistics
 import time
+import warnings
 from collections import Counter
 from itertools import compress
 from pathlib import Path
 
 import click
+import numpy as np
 import torch
+import xarray as xr
+from scipy.signal import lfilter
 
 import cpfast
 from support.public_fno import PublicFNO
 
 REFERENCE, UNCHANGED, SHIFTED, HISTORY, GRID = 110, 110, 30, 10, 64
 VISCOSITY, LEVEL, QUIET = 1e-4, 0.05, 50
+DAYS, SHIFT = 365, 4
 
 
 def histories(folder, samples, viscosity, seed):
@@ -79,11 +85,39 @@ def print_costs(reference):
         print(f"{name}: {cpu_milliseconds(job, len(some)):.2f} ms a sample on one thread")
 
 
+def daily(rng, days, cells, correlation):
+    """A dated AR(1) record of variance 1."""
+    noise = rng.normal(size=(days + 200, cells))
+    values = lfilter([(1 - correlation**2) ** 0.5], [1, -correlation], noise, axis=0)[200:]
+    return xr.DataArray(values, {"time": xr.date_range("2000", periods=days)}, ("time", "x"))
+
+
+def print_dependent(streams):
+    print("\n| ρ | reference days | cells | false alarms | shifts noticed | days until then |")
+    print("|--:|--:|--:|--:|--:|--:|")
+    rng = np.random.default_rng(0)
+    cases = [(0, 100, 16), (0.5, 60, 1), (0.8, 100, 1), (0.8, 100, 16), (0.8, 365, 16)]
+    for correlation, days, cells in [*cases, (0.95, 100, 16), (0.95, 730, 16)]:
+        false, delays = 0, []
+        for seed in range(streams):
+            record = daily(rng, days + DAYS, cells, correlation)
+            with warnings.catch_warnings(action="ignore"):
+                monitor = cpfast.Monitor(record[:days], seed=seed)
+            shifted = copy.copy(monitor)
+            false += monitor.update(record[days:])
+            if shifted.update(record[days : days + 100] + SHIFT):
+                delays.append(shifted.alarm_time)
+        delay = statistics.median_high(delays) if delays else ""
+        shares = f"{false / streams:.1%} | {len(delays) / streams:.0%}"
+        print(f"| {correlation} | {days} | {cells} | {shares} | {delay} |", flush=True)
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="runs/monitor")
 @click.option("--draws", type=click.IntRange(min=1), default=8, show_default=True)
 @click.option("--seed", type=click.IntRange(min=0), default=100, show_default=True)
-def main(folder, draws, seed):
+@click.option("--streams", type=click.IntRange(min=1), default=200, show_default=True)
+def main(folder, draws, seed, streams):
     folder.mkdir(parents=True, exist_ok=True)
     pool = histories(folder, REFERENCE + UNCHANGED, VISCOSITY, seed)
     solved = {
@@ -111,6 +145,7 @@ def main(folder, draws, seed):
         cause = f"`{causes[name].most_common(1)[0][0]}`" if share > 0.2 else ""
         print(f"| {name} | {share:.1%} | {cause} | {'none' if delay == math.inf else delay} |")
     print_costs(pool[:REFERENCE])
+    print_dependent(streams)
 
 
 if __name__ == "__main__":

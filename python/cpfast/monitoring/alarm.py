@@ -25,9 +25,13 @@ class Alarm:
     at most `false_alarm`. The stake at time t is about 20 / t², so a quiet time of t costs
     2 log t of evidence.
 
+    If only scores that lie k apart are independent, each gain is raised to the power 1 / k. That
+    is the geometric mean of the bets on k thinned streams, and so at most their arithmetic mean.
+
     Attributes:
         scores: All so far, the reference's included, in rising order.
         log_stakes: For each exponent, the logarithm of what its stakes are worth now.
+        clock: The sum of the bets' weights, which is the stakes' time.
         raised_at: The time at which it went off, or 0.
     """
 
@@ -39,14 +43,17 @@ class Alarm:
     )
     time: int = 0
     raised_at: int = 0
+    clock: float = 0.0
 
-    def add(self, score: float) -> None:
-        before = _unstaked(self.time)
-        stake = math.log((before - _unstaked(self.time + 1)) / len(EXPONENTS))
-        gains = np.log(EXPONENTS) + (EXPONENTS - 1) * math.log(self.p_value(score))
-        self.log_stakes = np.logaddexp(self.log_stakes, stake) + gains
-        bisect.insort(self.scores, score)
-        self.time += 1
+    def add(self, score: float, *, weight: float = 1, inputs: int = 1) -> None:
+        """Bet on a score that stands for so many `inputs`, with a `weight` from 0 to 1."""
+        if (stake := _unstaked(self.clock) - _unstaked(self.clock + weight)) > 0:
+            gains = np.log(EXPONENTS) + (EXPONENTS - 1) * math.log(self.p_value(score))
+            staked = np.logaddexp(self.log_stakes, math.log(stake / len(EXPONENTS)))
+            self.log_stakes = staked + weight * gains
+            bisect.insort(self.scores, score)
+            self.clock += weight
+        self.time += inputs
         if not self.raised_at and self.log_wealth >= -math.log(self.false_alarm):
             self.raised_at = self.time
 
@@ -59,8 +66,8 @@ class Alarm:
 
     @property
     def log_wealth(self) -> float:
-        return float(np.logaddexp.reduce(self.log_stakes, initial=math.log(_unstaked(self.time))))
+        return float(np.logaddexp.reduce(self.log_stakes, initial=math.log(_unstaked(self.clock))))
 
 
-def _unstaked(time: int) -> float:
+def _unstaked(time: float) -> float:
     return _HALF_STAKED / (_HALF_STAKED + time)

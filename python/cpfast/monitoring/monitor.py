@@ -1,34 +1,29 @@
 """Whether new inputs are like those that a band was calibrated on."""
 
-import math
-from array import array
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cpfast.arguments import Share, as_count, as_share
 from cpfast.arrays.convert import Data, Result
 from cpfast.arrays.devices import to_device
-from cpfast.errors import public, warn
-from cpfast.fits.order import Contents
+from cpfast.errors import public
 from cpfast.fits.space import Space
 from cpfast.forks import lock_of
 from cpfast.kernels.device_cache import DeviceCache
-from cpfast.monitoring.alarm import Alarm
 from cpfast.monitoring.monitor_file import MonitorState, read_monitor, write_monitor
 from cpfast.monitoring.novelty import Inputs, Novelty
+from cpfast.monitoring.reference import Reference
 from cpfast.samples.batch import Batch
 from cpfast.samples.forms import Axes, Form
 from cpfast.samples.gather import gather
+from cpfast.samples.identities import clusters_among
 from cpfast.samples.schema import Schema
+from cpfast.samples.strata import StrataOption
 from cpfast.storage.files import PathLike
-
-_LEAST_FITTED = 5
-_RANKED_FOR_5_PERCENT = 19
-LEAST_FOR_5_PERCENT = _LEAST_FITTED + _RANKED_FOR_5_PERCENT
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +56,14 @@ class Monitor:
     at most t, for every t and every size of reference. A small p-value says that the band's
     guarantee may not apply. A large one does not prove that it applies. Threads may share it.
 
+    Where neighbouring reference samples are more alike than chance, by their dates or else in
+    their order, the monitor allows for that. Its bounds are then approximate, and it says so.
+
     Args:
         reference: The model's inputs for the calibration samples, [n, *field]. About half of them
-            fit the scores, and new inputs are ranked among the others, whatever their order.
+            fit the scores, and new inputs are ranked among the others.
+        clusters: A label for each sample, as for `calibrate`. Samples of one cluster may depend
+            on each other, and the p-values are for an input of a new cluster.
         mask: True in the cells that count. All samples share it; mark other gaps with NaN.
         features: Your own numbers for each sample, [n] or [n, k], such as a Reynolds number.
             The methods then need them too.
@@ -89,6 +89,7 @@ class Monitor:
         *,
         mask: Data | None = None,
         features: Data | None = None,
+        clusters: StrataOption = None,
         space: Axes | None = None,
         periodic: bool | Axes = False,
         mesh: bool = False,
@@ -103,6 +104,7 @@ class Monitor:
             reference,
             mask=mask,
             features=features,
+            clusters=clusters,
             names={"pred": "reference"},
             sample_dim=sample_dim,
         )
@@ -113,18 +115,19 @@ class Monitor:
                 "that only some samples lack."
             )
         layout = Space.check(batch.field, space, periodic, mesh, given.form)
-        fitted, ranked = _split(batch, counted)
+        split = Reference.split(batch, counted)
         placed = None if counted is None else to_device(counted, batch.device)
-        samples = Inputs(layout, placed, batch.pred, batch.features, fitted)
-        novelty = Novelty.fit(samples)
+        samples = Inputs(layout, placed, batch.pred, batch.features, split.fitted)
+        novelty, held_out = Novelty.fit(samples, split.folds)
         if bool(novelty.cells.mean.isnan().all()):
             raise ValueError(
-                f"the {len(fitted)} samples of reference that fit the scores have no "
+                f"the {len(split.fitted)} samples of reference that fit the scores have no "
                 "value that is finite and not masked."
             )
-        scores = novelty(samples._replace(rows=ranked)).amax(1).sort().values
-        alarm = Alarm(risk, seed, array("d", scores.tolist()))
-        self.__setstate__(MonitorState(novelty, counted, scores, alarm))
+        scores = novelty(samples._replace(rows=split.ranked)).amax(1)
+        stream = split.stream(scores, held_out.amax(1), risk, seed)
+        scores, order = scores.sort()
+        self.__setstate__(MonitorState(novelty, counted, scores, split.shares[order], stream))
 
     def p_value(self, x: Data, *, features: Data | None = None) -> Result:
         """Measure how ordinary each new input is. The stream of `update` is not used or changed.
@@ -137,7 +140,7 @@ class Monitor:
             Each input's p-value, in float64. It is the share of the ranked reference samples, with
             the input itself, that are at least as unusual as the input.
         """
-        parts, form = self._score(x, features)
+        parts, form, _ = self._score(x, features)
         return form.restore(self._rank(parts))
 
     def explain(self, x: Data, *, features: Data | None = None) -> Explanation:
@@ -150,7 +153,7 @@ class Monitor:
         Returns:
             Each p-value and the part that drove it, such as "spectrum" or "cells".
         """
-        parts, form = self._score(x, features)
+        parts, form, _ = self._score(x, features)
         names = self._novelty.parts
         return Explanation(
             form.restore(self._rank(parts)),
@@ -158,39 +161,49 @@ class Monitor:
             {name: form.restore(parts[:, i].clone()) for i, name in enumerate(names)},
         )
 
-    def update(self, x: Data, *, features: Data | None = None) -> bool:
+    def update(
+        self, x: Data, *, features: Data | None = None, clusters: StrataOption = None
+    ) -> bool:
         """Add inputs to the stream, in time order.
 
         While the stream is exchangeable with the reference, the alarm ever goes off with
-        probability at most `false_alarm`, however long the stream runs.
+        probability at most `false_alarm`, however long the stream runs. If the reference's samples
+        depend on each other, each input counts for less, and the bound is approximate.
 
         Args:
             x: New inputs, [n, *field], or one field.
             features: Their features, if the reference had any.
+            clusters: Their clusters, whose labels hold from call to call. A cluster counts once,
+                when the next one begins. Without labels, runs of inputs are taken for clusters
+                as large as the reference's.
 
         Returns:
             Whether the alarm is on. Once on, it stays on.
         """
-        parts, _ = self._score(x, features)
+        parts, _, batch = self._score(x, features, clusters)
+        keys, dates = (
+            None if given is None else given.tolist()
+            for given in (clusters_among(batch.clusters, batch.names), batch.dates)
+        )
         with lock_of(self):
-            for score in parts.amax(1).tolist():
-                self._alarm.add(score)
-            return self._alarm.raised_at > 0
+            self._stream.add(parts.amax(1).tolist(), keys, dates)
+            return self.alarm_time is not None
 
     @property
     def time(self) -> int:
         """How many inputs `update` has taken."""
-        return self._alarm.time
+        with lock_of(self):
+            return self._stream.time
 
     @property
     def alarm_time(self) -> int | None:
         """The `time` at which the alarm went off, or None."""
-        return self._alarm.raised_at or None
+        return self._stream.alarm.raised_at or None
 
     @property
     def least_p_value(self) -> float:
         """The p-value of an input that is more unusual than all the ranked reference samples."""
-        return 1 / (len(self._scores) + 1)
+        return 1 / float(self._places[0])
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write one HDF5 file, with the state of the alarm. It holds no reference sample.
@@ -220,26 +233,37 @@ class Monitor:
         space = self._novelty.space
         field = space.field if space.labels is None else space.labels.sizes
         alarm = f"alarm at input {self.alarm_time} of" if self.alarm_time else "no alarm in"
+        stream, units, samples = self._stream, int(self._places[0]) - 1, len(self._scores)
+        among = f"{samples} reference samples{f' in {units} clusters' if units < samples else ''}"
+        if stream.span > 1:
+            among += f", where it takes about {stream.span:.1f} in a row to count as one"
+        bound = "about" if stream.span > 1 or stream.size > 1 else "at most"
         return (
-            f"Monitor(field {field}, ranked among {len(self._scores)} reference samples; {alarm} "
-            f"{self.time} so far, with a chance of at most {float(self._alarm.false_alarm):g} of "
-            "ever a false one)"
+            f"Monitor(field {field}, ranked among {among}; {alarm} {self.time} so far, with a "
+            f"chance of {bound} {float(stream.alarm.false_alarm):g} of ever a false one)"
         )
 
     def __getstate__(self) -> MonitorState:
         with lock_of(self):
-            alarm = replace(self._alarm, scores=self._alarm.scores[:])
-        return MonitorState(self._novelty, self._mask, self._scores, alarm)
+            stream = copy.deepcopy(self._stream)
+        return MonitorState(self._novelty, self._mask, self._scores, self._shares, stream)
 
     def __setstate__(self, state: MonitorState) -> None:
-        self._novelty, self._mask, self._scores, self._alarm = state
+        self._novelty, self._mask, self._scores, self._shares, self._stream = state
+        # The weight of the ranked samples from each one on, and of the new input.
+        self._places = torch.cat([self._shares, self._shares.new_ones(1)]).flip(0).cumsum(0).flip(0)
+        self._places[0] = self._places[0].round()
         self._cache = DeviceCache()
 
-    def _score(self, x: Any, features: Data | None) -> tuple[Tensor, "_BySample"]:
+    def _score(
+        self, x: Any, features: Data | None, clusters: StrataOption = None
+    ) -> tuple[Tensor, "_BySample", Batch]:
         """Each part's score, [n, parts] on the CPU."""
         space = self._novelty.space
         expect = Schema(space.field, space.labels, origin="the reference came")
-        given = gather(x, expect=expect, features=features, names={"pred": "x"}, single=True)
+        given = gather(
+            x, expect=expect, features=features, clusters=clusters, names={"pred": "x"}, single=True
+        )
         batch, count, mask = given.whole(), given.count, self._mask
         device, own = batch.device, batch.features
         cloud = self._novelty.clouds.get("features")
@@ -259,11 +283,10 @@ class Monitor:
         parts = self._novelty(
             Inputs(space, placed, batch.pred, own, torch.arange(count, device="cpu"))
         )
-        return parts, _BySample(given.form, len(space.field), device)
+        return parts, _BySample(given.form, len(space.field), device), batch
 
     def _rank(self, parts: Tensor) -> Tensor:
-        places = len(self._scores) + 1
-        return (places - torch.searchsorted(self._scores, parts.amax(1))).double() / places
+        return self._places[torch.searchsorted(self._scores, parts.amax(1))] / self._places[0]
 
 
 @dataclass(frozen=True)
@@ -277,25 +300,3 @@ class _BySample:
     def restore(self, values: Tensor) -> Result:
         values = to_device(values, self.device)
         return self.form.restore(values, range(1, self.field_axes + 1))
-
-
-def _split(batch: Batch, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The rows that fit the scores, and those that are ranked."""
-    count = batch.shape[0]
-    ranked = max(math.ceil(count / 2), min(_RANKED_FOR_5_PERCENT, count - _LEAST_FITTED))
-    if count - ranked < _LEAST_FITTED:
-        raise ValueError(
-            f"reference has {count} samples. It needs at least {2 * _LEAST_FITTED}, and "
-            "100 or more to notice faint shifts."
-        )
-    if ranked < _RANKED_FOR_5_PERCENT:
-        warn(
-            f"with {count} reference samples no p-value is below 1/{ranked + 1}. Reaching "
-            f"0.05 takes {LEAST_FOR_5_PERCENT}."
-        )
-    contents = Contents.of(batch, mask)
-    if (features := batch.features) is not None:
-        of_features = Contents.of(Batch(features.shape, features.device, pred=features), None)
-        contents = Contents(*map(np.concatenate, zip(contents, of_features, strict=True)))
-    order = contents.order()
-    return order[ranked:], order[:ranked]

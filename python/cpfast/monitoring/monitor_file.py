@@ -12,13 +12,15 @@ from torch import Tensor
 from cpfast.fits.space import Space
 from cpfast.monitoring.alarm import EXPONENTS, Alarm
 from cpfast.monitoring.novelty import CELL_PARTS, Cells, Novelty, slices_and_cells, vector_lengths
+from cpfast.monitoring.stream import Stream
 from cpfast.monitoring.summaries import Cloud
 from cpfast.samples.forms import Form
 from cpfast.storage.entries import read_labels, read_share, read_tensor, write_labels, write_tensor
 from cpfast.storage.files import PathLike, create_stored, open_stored
 
-KIND, VERSION = "monitor", 2
+KIND, VERSION = "monitor", 3
 _COUNTS = ("seed", "time", "raised_at")
+_TIMES = ("span", "pace", "last_date", "open_date")
 
 
 class MonitorState(NamedTuple):
@@ -27,12 +29,14 @@ class MonitorState(NamedTuple):
     novelty: Novelty
     mask: Tensor | None
     scores: Tensor
-    alarm: Alarm
+    shares: Tensor
+    """For each of those, its share of its cluster."""
+    stream: Stream
 
 
 def write_monitor(path: PathLike, parts: MonitorState, *, overwrite: bool) -> None:
-    novelty, mask, scores, alarm = parts
-    space = novelty.space
+    novelty, mask, scores, shares, stream = parts
+    space, alarm = novelty.space, stream.alarm
     with create_stored(path, KIND, VERSION, overwrite=overwrite) as file:
         axes = {"field_shape": space.field, "space": space.axes, "periodic": space.periodic}
         file.attrs.update({name: np.array(numbers, np.int64) for name, numbers in axes.items()})
@@ -48,6 +52,8 @@ def write_monitor(path: PathLike, parts: MonitorState, *, overwrite: bool) -> No
         write_tensor(file, "reference_scores", scores)
         write_tensor(file, "all_scores", torch.from_numpy(np.array(alarm.scores)))
         write_tensor(file, "log_stakes", torch.from_numpy(alarm.log_stakes))
+        write_tensor(file, "reference_shares", shares)
+        _write_stream(file.create_group("stream"), stream)
 
 
 def read_monitor(path: PathLike, *, verify: bool) -> MonitorState:
@@ -67,14 +73,40 @@ def read_monitor(path: PathLike, *, verify: bool) -> MonitorState:
         mask = read_tensor(file, "mask", (1, *field), "b")[0] if "mask" in file else None
         scores = read_tensor(file, "reference_scores", (file["reference_scores"].size,), "f")
         counts = {name: int(attrs[name]) for name in _COUNTS}
-        every = read_tensor(file, "all_scores", (len(scores) + counts["time"],), "f")
+        every = read_tensor(file, "all_scores", (file["all_scores"].size,), "f")
         alarm = Alarm(
             read_share("false_alarm", attrs["false_alarm"]),
             scores=array("d", every.tolist()),
             log_stakes=read_tensor(file, "log_stakes", EXPONENTS.shape, "f").numpy(),
+            clock=counts["time"],
             **counts,
         )
-    return MonitorState(Novelty(space, cells, clouds, typical), mask, scores, alarm)
+        shares, stream = torch.ones_like(scores), Stream(alarm)
+        if "stream" in file:
+            shares = read_tensor(file, "reference_shares", scores.shape, "f")
+            stream = _read_stream(file["stream"], alarm)
+    return MonitorState(Novelty(space, cells, clouds, typical), mask, scores, shares, stream)
+
+
+def _write_stream(group: h5py.Group, stream: Stream) -> None:
+    group.attrs.update({name: getattr(stream, name) for name in _TIMES})
+    group.attrs.update(size=stream.size, clock=stream.alarm.clock)
+    if stream.open_key is not None:
+        group.attrs["open_key"] = stream.open_key
+    group["open_scores"] = np.array(stream.open_scores, float)
+    group["closed_keys"] = np.array(sorted(stream.closed_keys), np.int64)
+
+
+def _read_stream(group: h5py.Group, alarm: Alarm) -> Stream:
+    attrs = group.attrs
+    span, pace, last_date, open_date = (float(attrs[name]) for name in _TIMES)
+    scores, keys = (
+        read_tensor(group, name, (group[name].size,), kind).tolist()
+        for name, kind in (("open_scores", "f"), ("closed_keys", "i"))
+    )
+    key = int(attrs["open_key"]) if "open_key" in attrs else None
+    alarm = replace(alarm, clock=float(attrs["clock"]))
+    return Stream(alarm, int(attrs["size"]), span, pace, last_date, open_date, scores, key, {*keys})
 
 
 def _read_cloud(file: h5py.Group, name: str, length: int) -> Cloud:

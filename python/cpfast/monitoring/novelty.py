@@ -19,7 +19,6 @@ from cpfast.monitoring.summaries import TINY, Cloud, Spectrum
 CELL_PARTS = ("cells", "peak", "missing")
 # For each part that is a vector: a difference that is too small to matter, in its own units.
 VECTOR_PARTS = {"spectrum": 1e-3, "moments": 1e-3, "change": 1e-3, "features": 0.0}
-_FOLDS = 5
 _LEAST_SPREAD = 1e-3
 
 
@@ -104,10 +103,10 @@ class Novelty:
         return (*CELL_PARTS, *self.clouds)
 
     @classmethod
-    def fit(cls, samples: Inputs) -> "Novelty":
+    def fit(cls, samples: Inputs, folds: Tensor) -> tuple["Novelty", Tensor]:
+        """With the parts of these samples, in the order of `folds`, each scored by the others."""
         cells = Cells(*(part.cpu() for part in Cells.fit(samples)))
         _, vectors = cls(samples.space, cells, {}, cells.mean.new_empty(2, 0))._measure(samples)
-        folds = torch.arange(len(samples.rows), device="cpu") % _FOLDS
         held_out = []
         for left_out in folds == folds.unique()[:, None]:
             others = Cells.fit(samples._replace(rows=samples.rows[~left_out]))
@@ -124,12 +123,17 @@ class Novelty:
         # For a Gaussian, this multiple of the mean excess over the median is the std.
         spread = (logs - median).relu().mean(0) * math.sqrt(2 * math.pi) + _LEAST_SPREAD
         clouds = {name: Cloud.fit(vector, VECTOR_PARTS[name]) for name, vector in vectors.items()}
-        return cls(samples.space, cells, clouds, torch.stack([median, spread]))
+        novelty = cls(samples.space, cells, clouds, torch.stack([median, spread]))
+        return novelty, novelty._standard(logs)
 
     def __call__(self, samples: Inputs) -> Tensor:
-        """[n, parts] on the CPU. Rounding makes equal samples tie, as the p-values need."""
+        """[n, parts] on the CPU."""
         by_cells, vectors = self._measure(samples)
         logs = _logs(by_cells, [cloud(vectors[name]) for name, cloud in self.clouds.items()])
+        return self._standard(logs)
+
+    def _standard(self, logs: Tensor) -> Tensor:
+        """Rounding makes equal samples tie, as the p-values need."""
         median, spread = self.typical
         standard = ((logs - median) / spread * 2**20).round() / 2**20
         return standard.where(logs > 0, -math.inf)

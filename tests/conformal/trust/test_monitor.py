@@ -182,8 +182,11 @@ def test_threads_lose_no_input(monitor):
         serial.update(x)
     with ThreadPoolExecutor(4) as pool:
         found = [*pool.map(lambda _: (monitor.update(x), monitor.p_value(x)), range(24))]
-    assert monitor._alarm.scores == serial._alarm.scores
-    assert (monitor.time, monitor._alarm.log_wealth) == (192, serial._alarm.log_wealth)
+    assert monitor._stream.alarm.scores == serial._stream.alarm.scores
+    assert (monitor.time, monitor._stream.alarm.log_wealth) == (
+        192,
+        serial._stream.alarm.log_wealth,
+    )
     assert all(p.tolist() == serial.p_value(x).tolist() for _, p in found)
 
 
@@ -197,7 +200,10 @@ def test_a_saved_monitor_goes_on_alike(options, tmp_path):
     second = Monitor.load(tmp_path / "monitor.h5")
     np.testing.assert_equal(*(vars(each.explain(x, features=own)) for each in (first, second)))
     assert all(each.update(x[52:], features=own[52:]) for each in (first, second))
-    assert (repr(first), first._alarm.log_wealth) == (repr(second), second._alarm.log_wealth)
+    assert (repr(first), first._stream.alarm.log_wealth) == (
+        repr(second),
+        second._stream.alarm.log_wealth,
+    )
     with pytest.raises(FileExistsError):
         first.save(tmp_path / "monitor.h5")
 
@@ -207,7 +213,7 @@ def test_version_1_opens_and_scores_as_it_did():
     x = np.sin(np.arange(30 * 8.0) ** 2).reshape(30, 2, 4)
     assert set(np.rint(20 * monitor.p_value(x[:24]))) >= set(range(2, 21))
     scores = np.max([*monitor.explain(x).parts.values()], 0)
-    assert all(np.isclose(scores, each, atol=1e-5).any() for each in monitor._alarm.scores)
+    assert all(np.isclose(scores, each, atol=1e-5).any() for each in monitor._stream.alarm.scores)
     assert (monitor.time, monitor.update(9 * x)) == (6, True)
 
 
