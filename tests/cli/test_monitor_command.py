@@ -51,6 +51,16 @@ def test_the_stream_goes_on_between_commands_and_the_alarm_sets_the_exit_code(ru
     assert repr(cpfast.Monitor.load("monitor.h5")) == repr(python)
 
 
+def test_clusters_come_from_a_file(run, inputs):
+    labels = np.arange(90) // 2
+    np.savetxt("runs.txt", labels, "%d")
+    run("monitor fit inputs.nc --samples :60 --clusters runs.txt --out monitor.h5")
+    run("monitor check monitor.h5 inputs.nc --samples 60:70 --clusters runs.txt --update")
+    found = cpfast.Monitor.load("monitor.h5")
+    assert "38 reference samples in 19 clusters" in repr(found)
+    assert (found.time, found._stream.alarm.clock) == (10, 4)
+
+
 def test_faults_are_named(run, inputs):
     assert "is also the input" in run("monitor fit inputs.nc --out inputs.nc --overwrite", code=1)
     assert "at least 10" in run("monitor fit inputs.nc --samples :5 --out monitor.h5", code=1)

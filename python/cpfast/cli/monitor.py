@@ -20,6 +20,11 @@ from cpfast.workflows.monitoring import check_files, fit_monitor
 ALARM = 3
 _MOST_LISTED = 20
 _SHARE = Number(click.FloatRange(0, 1, min_open=True, max_open=True))
+_clusters_option = click.option(
+    "--clusters",
+    metavar="FILE",
+    help="Which samples depend on each other: a label a line, or a coordinate of the samples.",
+)
 
 
 @click.group(cls=StrictGroup)
@@ -37,6 +42,7 @@ def monitor() -> None:
     "--false-alarm", type=_SHARE, default=0.01, show_default=True,
     help="A bound on the chance of ever raising a false alarm.",
 )  # fmt: skip
+@_clusters_option
 @layout_options
 @span_options
 @json_option
@@ -59,6 +65,7 @@ def fit(out: Path, as_json: bool, **options: Any) -> None:
     is_flag=True,
     help=f"Add INPUTS to the stream in MONITOR, and exit with code {ALARM} if the alarm is on.",
 )
+@_clusters_option
 @layout_options
 @span_options
 @json_option

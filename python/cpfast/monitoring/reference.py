@@ -178,7 +178,7 @@ def _by_contents(
     if (features := batch.features) is not None:
         of_features = Contents.of(Batch(features.shape, features.device, pred=features), None)
         contents = Contents(*map(np.concatenate, zip(contents, of_features, strict=True)))
-    sums = np.zeros((3, len(contents.values), total), np.int64)
+    sums = np.zeros((len(contents), len(contents.values), total), np.int64)
     np.add.at(sums.T, units, np.stack(contents).T)
     order = Contents(*sums).order().numpy()
     ranked = max(math.ceil(total / 2), min(RANKED_FOR_5_PERCENT, total - LEAST_FITTED))

@@ -23,12 +23,13 @@ class Checked(NamedTuple):
 
 def fit_monitor(files: Files, out: Path, *, overwrite: bool, **options: Any) -> Monitor:
     """Save a monitor of the inputs in `files.pred`, which are read whole."""
-    check_output(out, files.arguments.values(), overwrite=overwrite)
+    check_output(out, files.read, overwrite=overwrite)
     with open_inputs(files) as inputs:
-        reference, mask = inputs.arguments["pred"], inputs.arguments.get("mask")
+        given = dict(inputs.arguments)
+        reference = given.pop("pred")
         size = math.prod(reference.shape) * reference.dtype.itemsize
         check_memory("the reference", size, "Choose a few hundred with --samples.")
-        monitor = Monitor(reference, mask=mask, space=range(3, len(reference.shape)), **options)
+        monitor = Monitor(reference, space=range(3, len(reference.shape)), **given, **options)
     with _locked(out):
         monitor.save(out, overwrite=overwrite)
     return monitor
@@ -55,7 +56,7 @@ def _locked(path: Path) -> AbstractContextManager[object]:
 def _check(monitor: Monitor, files: Files, *, update: bool, quiet: bool) -> Checked:
     checked = Checked(monitor, [], [])
     with open_inputs(files) as inputs:
-        pred = inputs.arguments["pred"]
+        pred, clusters = inputs.arguments["pred"], inputs.arguments.get("clusters")
         (dim, count), *_ = pred.labels.sizes.items()
         rows = max(1, BATCH_BYTES // (math.prod(pred.shape[1:]) * pred.dtype.itemsize))
         with progress_bar(total=count, desc="monitor", unit="sample", disable=quiet or None) as bar:
@@ -65,6 +66,6 @@ def _check(monitor: Monitor, files: Files, *, update: bool, quiet: bool) -> Chec
                 checked.p_values.extend(found.p_value.tolist())
                 checked.causes.extend(found.cause)
                 if update:
-                    monitor.update(some)
+                    monitor.update(some, clusters=clusters and clusters[start : start + rows])
                 bar.update(len(found.cause))
     return checked

@@ -245,6 +245,26 @@ def test_the_automatic_step_grows_with_the_bands_own_score(given, options):
     assert 0.75 + 1e-6 < change[missed].min() <= change.max() < 1.5 + 1e-6
 
 
+@pytest.mark.parametrize("step", ["auto", 3.0])
+@pytest.mark.parametrize("options", [{"period": 360}, {"limits": (0, 360)}], ids=str)
+def test_what_is_counted_on_a_circle_or_within_limits_is_what_was_issued(options, step):
+    rng, hits = np.random.default_rng(0), []
+    pred = rng.uniform(-20, 20, (160, 30)) % 360
+    truth = pred + rng.normal(size=pred.shape) * np.repeat([10, 20], 80)[:, None]
+    truth = truth % 360 if "period" in options else truth.clip(0, 360)
+    online = OnlineBand(cpfast.calibrate(pred[:80], truth[:80], 0.2, **options), step=step)
+    for forecast, seen in zip(pred[80:], truth[80:], strict=True):
+        lower, upper = online.issue(forecast)
+        online.observe(seen)
+        wraps = (lower > upper) & ("period" in options)
+        hits.append(
+            np.where(wraps, (lower <= seen) | (seen <= upper), (lower <= seen) & (seen <= upper))
+        )
+    assert online.coverage == pytest.approx(np.mean(hits))
+    assert online.coverage == pytest.approx(0.8, abs=0.06)
+    assert online.band.radius.max() < 45
+
+
 def test_several_fields_are_refused():
     bands = cpfast.calibrate({"u": np.zeros((19, 2))}, {"u": np.ones((19, 2))})
     with pytest.raises(TypeError, match=r"several fields.*band\[key\]"):

@@ -12,7 +12,7 @@ from cpfast import kernels
 from cpfast.arrays.convert import Data, as_tensor
 from cpfast.conformal.adaptive.pending import Entry
 from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.bands.thresholds import grid_thresholds
+from cpfast.conformal.bands.thresholds import GridThresholds, grid_thresholds
 from cpfast.samples.batch import Batch
 from cpfast.samples.grids import broadcast
 
@@ -52,12 +52,18 @@ class Tracker:
         return radii.to(self.core.radii[0].dtype, copy=True)
 
     @property
+    def on_circle(self) -> bool:
+        return bool(self.core.spec.domain and self.core.spec.domain.period)
+
+    @property
     def parts(self) -> list[str]:
-        """What it needs of a forecast to find its scores, which set the automatic step."""
+        """What it needs of a forecast for the automatic step's scores, or to unwrap a truth."""
         spec = self.core.spec
         held = {"pred": True, "upper": spec.schema.quantiles}
         held["scale"] = spec.schema.scaled or spec.fitted is not None
-        return [name for name, present in held.items() if present and self.automatic]
+        return [
+            name for name, present in held.items() if present and (self.automatic or self.on_circle)
+        ]
 
     def by_lead(self, values: Tensor) -> Tensor:
         """[k, *field] as [k, leads, the cells of a frame]."""
@@ -66,8 +72,10 @@ class Tracker:
 
     def issue(self, batch: Batch) -> tuple[Sequence[Tensor], list[Tensor]]:
         """The bounds of one forecast, and for each lead the values of its entry."""
-        bounds = grid_thresholds(self.core.spec, [*self.radii]).bounds(batch)
-        kept = torch.cat([*bounds, *(batch.by_cell[name] for name in self.parts)])
+        spec, radii = self.core.spec, [*self.radii]
+        bounds = grid_thresholds(spec, radii).bounds(batch)
+        unwrapped = GridThresholds(spec, radii).bounds(batch) if self.on_circle else bounds
+        kept = torch.cat([*unwrapped, *(batch.by_cell[name] for name in self.parts)])
         return bounds, [x.clone() for x in self.by_lead(kept.to(self.radius.device)).unbind(1)]
 
     def learn(self, entries: Sequence[Entry]) -> "Tracker":
@@ -75,6 +83,8 @@ class Tracker:
         lower, upper, *forecast, truth = self._on_field(entries)
         tracked = ~self.radius[0].isnan()
         counted = tracked & ~truth.isnan()
+        batch = self._batch(forecast, truth.where(counted, torch.nan))
+        truth = batch.truth[0] if self.on_circle else truth
         within = torch.stack([lower <= truth, truth <= upper])
         covered = within.all(0, keepdim=True)
         hits = within if self.core.guarantee.tails == "split" else covered
@@ -83,7 +93,8 @@ class Tracker:
         size = step = self.step
         if self.automatic:
             # One wild score at most doubles the step, and a failed forecast leaves it.
-            scores = self._scores(forecast, truth.where(counted, torch.nan))
+            sides = (cast(kernels.Source, side) for side in self.core.spec.sources(batch))
+            scores = torch.stack([*map(kernels.scores, sides)]).view(step.shape).double()
             size = scores.abs().nan_to_num(0.0, 0.0).clamp(step, 2 * step)
             step = size / counts[1].double().sqrt()
         if (shared := self.shared) is not None:
@@ -104,13 +115,11 @@ class Tracker:
         values = values.view(arrays, leads, *shape)
         return values[:, 0] if axis is None else values.movedim(1, 1 + axis)
 
-    def _scores(self, forecast: Sequence[Tensor], truth: Tensor) -> Tensor:
-        """[sides, *field]"""
+    def _batch(self, forecast: Sequence[Tensor], truth: Tensor) -> Batch:
         given = zip([*self.parts, "truth"], [*forecast, truth], strict=True)
         arrays: dict[str, Any] = {name: x.to(self.core.radii[0].dtype)[None] for name, x in given}
-        sources = self.core.spec.sources(Batch(arrays["truth"].shape, truth.device, **arrays))
-        scores = [kernels.scores(cast(kernels.Source, side)) for side in sources]
-        return torch.stack(scores).view(-1, *truth.shape).double()
+        batch, domain = Batch(arrays["truth"].shape, truth.device, **arrays), self.core.spec.domain
+        return domain.moved(batch) if domain and forecast else batch
 
 
 def _check_step(step: float | Data | str, radii: Tensor) -> Tensor:
