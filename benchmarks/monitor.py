@@ -116,7 +116,7 @@ def print_dependent(streams):
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="runs/monitor")
 @click.option("--draws", type=click.IntRange(min=1), default=8, show_default=True)
 @click.option("--seed", type=click.IntRange(min=0), default=100, show_default=True)
-@click.option("--streams", type=click.IntRange(min=1), default=200, show_default=True)
+@click.option("--streams", type=click.IntRange(min=1), default=100, show_default=True)
 def main(folder, draws, seed, streams):
     folder.mkdir(parents=True, exist_ok=True)
     pool = histories(folder, REFERENCE + UNCHANGED, VISCOSITY, seed)

@@ -29,7 +29,6 @@ _PROBES = 64  # The cells in which dependence is looked for.
 _FOLDS = 5
 _MOST_BLOCKS = 8
 _WORTH_FOR_ALARM = 20
-_STANDARD_ERRORS = 1.5
 _LEAST_UNDATED = 0.15  # A weaker correlation of neighbours does the alarm no harm.
 
 
@@ -46,6 +45,8 @@ class Reference(NamedTuple):
     """For each ranked row its unit, numbered from 0, and in time order if they are dependent."""
     correlation: float | None
     """If units are dependent, the correlation time of how unusual their cells are."""
+    margin: float
+    """The factor by which the alarm lengthens that."""
     pace: float
     """The usual time from one unit to the next, or 0 without dates."""
 
@@ -81,9 +82,9 @@ class Reference(NamedTuple):
                 "0.05."
             )
         folds = places * _FOLDS // len(fitted) if dependent else places % _FOLDS
-        correlation = max(_upper_time(sizes), correlation_time(views[-1])) if dependent else None
+        correlation = max(map(correlation_time, [sizes, views[-1]])) if dependent else None
         fitted_rows, own_folds, others = map(torch.from_numpy, (rows, folds, ranked_rows))
-        return cls(fitted_rows, own_folds, others, numbers, correlation, pace)
+        return cls(fitted_rows, own_folds, others, numbers, correlation, _margin(sizes), pace)
 
     @property
     def shares(self) -> Tensor:
@@ -100,7 +101,8 @@ class Reference(NamedTuple):
         if self.correlation is not None:
             # The bound is approximate by now, and the alarm needs every sample that it can get.
             scores = np.concatenate([scores, held_out.numpy()[::size]])
-            span = max(self.correlation, correlation_time(centred_ranks(scores[:, None])))
+            own = correlation_time(centred_ranks(scores[:, None]))
+            span = self.margin * max(self.correlation, own)
         units = "samples" if size == 1 else "clusters"
         if span > 1 and len(scores) / span < _WORTH_FOR_ALARM:
             warn(
@@ -152,12 +154,12 @@ def _fades(ranks: NDArray[np.float64]) -> bool:
     return near > _LEAST_UNDATED and correlation_time(ranks) - 1 < near * len(ranks) / 4
 
 
-def _upper_time(values: NDArray[np.float64]) -> float:
-    """The correlation time with a margin for its own error, as one too short gives false alarms."""
-    rows, time = np.nan_to_num(centred_ranks(values)), correlation_time(values)
+def _margin(ranks: NDArray[np.float64]) -> float:
+    """Estimates of a correlation time run low, and more so from few independent cells."""
+    rows = np.nan_to_num(ranks)
     products = rows.T @ rows
-    columns = max(1, np.trace(products) ** 2 / (np.square(products).sum() or 1))  # Independent.
-    return time * (1 + _STANDARD_ERRORS * math.sqrt(8 * time / (len(rows) * columns)))
+    independent = np.trace(products) ** 2 / (np.square(products).sum() or 1)
+    return 1.25 + 0.35 / math.sqrt(max(1, independent))
 
 
 def _in_blocks(total: int, correlation: float) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
