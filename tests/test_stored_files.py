@@ -60,7 +60,8 @@ class Online:
     name = "online.h5"
 
     def write(path):
-        online = cpfast.OnlineBand(cpfast.calibrate(PRED, TRUTH, 0.1), delays=[1, 2])
+        band = cpfast.calibrate(PRED, TRUTH, 0.1)
+        online = cpfast.OnlineBand(band, delays=[1, 2], step=band.radius.astype(float) / 10)
         online.issue(PRED[0])
         online.observe(TRUTH[0, 0])
         online.save(path)
@@ -68,25 +69,6 @@ class Online:
     def read(path):
         online = cpfast.OnlineBand.load(path)
         return repr(online), np.asarray(online.band.radius_above)
-
-
-class OnlineAuto:
-    name = "online-auto.h5"
-
-    def write(path):
-        band = cpfast.calibrate(PRED, TRUTH, 0.1, scale=1 + PRED**2)
-        online = cpfast.OnlineBand(band, delays=[1, 2], step="auto")
-        OnlineAuto.advance(online, slice(4)).save(path)
-
-    def advance(online, rows):
-        for pred, truth in zip(PRED[rows], TRUTH[rows], strict=True):
-            online.issue(pred, scale=1 + pred**2)
-            online.observe(truth[0])
-        return online
-
-    def read(path):
-        online = OnlineAuto.advance(cpfast.OnlineBand.load(path), slice(4, 8))
-        return repr(online), online.band.radius_above.round(9)
 
 
 class Anomalies:
@@ -314,7 +296,7 @@ def test_a_file_that_another_program_wrote_to_is_refused(tmp_path, stored):
 @pytest.mark.parametrize(
     "stored",
     [
-        *(Recalibrated, Epoch, Snapshot, Intervals, Forecast, Settings, OnlineAuto, Anomalies),
+        *(Recalibrated, Epoch, Snapshot, Intervals, Forecast, Settings, Anomalies),
         *(Strata, Meshes, band_of(Strata), band_of(Meshes)),
     ],
     ids=lambda stored: stored.name,
@@ -359,7 +341,8 @@ class OnlineStrata:
     name, read = "online-strata.h5", lambda path: cpfast.OnlineBand.load(path).band.radius
 
     def write(path):
-        online = cpfast.OnlineBand(cpfast.calibrate(PRED, TRUTH, 0.1, strata=[0, 1] * 30))
+        band = cpfast.calibrate(PRED, TRUTH, 0.1, strata=[0, 1] * 30)
+        online = cpfast.OnlineBand(band, step=band.radius[1].astype(float) / 10)
         online.issue(PRED[0], strata=1)
         online.observe(9 * TRUTH[0])
         online.save(path)

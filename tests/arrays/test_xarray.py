@@ -224,7 +224,7 @@ def test_ratios_and_difficulties_follow_their_samples():
 
 
 def test_an_online_band_matches_forecasts_and_frames_by_name(tmp_path):
-    pred, truth, _ = forecasts()
+    pred, truth = (array.drop_vars("init") for array in forecasts()[:2])
     delays = range(1, 5)
     named = cpfast.OnlineBand(calibrate(pred, truth, 0.3), delays=delays, step=pred.lat[::-1])
     plain = cpfast.OnlineBand(

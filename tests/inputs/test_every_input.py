@@ -297,12 +297,19 @@ def _shifted(kind):
     return *found, *figures(band.evaluate(*arrays, **ratio))
 
 
+def started(array, init):
+    """Arrays with named leads need dates."""
+    if isinstance(array, cpfast.Members) and hasattr(array.array, "dims"):
+        return cpfast.Members(started(array.array, init), "member")
+    return array.assign_coords(init=init) if hasattr(array, "dims") else array
+
+
 @call("OnlineBand.issue", "OnlineBand.observe", Meshes="by cell", Datasets="one field")
 def _online(kind):
-    online, (pred, truth) = cpfast.OnlineBand(band_of(kind)), map(kind.one, new(kind))
-    online.issue(pred)
-    online.observe(truth)
-    return [online.issue(pred)[1]]
+    online, (pred, truth) = cpfast.OnlineBand(band_of(kind), step=1), map(kind.one, new(kind))
+    online.issue(started(pred, 0))
+    online.observe(started(truth, 0))
+    return [online.issue(started(pred, 100))[1]]
 
 
 @call("fit_scale", "FittedScale.__call__", "FittedScale.corrected", Meshes="no fit")

@@ -42,7 +42,7 @@ STATES = {
     "monitor": (
         lambda: cpfast.Monitor(TRUTH),
         lambda state, scale: state.update(scale * TRUTH[:3]),
-        lambda state: pickle.dumps(state.__getstate__().alarm),
+        lambda state: pickle.dumps(state.__getstate__().stream.alarm),
     ),
 }
 

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from cpfast.forecast import Transform, navier_stokes_symmetries
-from cpfast.monitoring.monitor import LEAST_FOR_5_PERCENT, Monitor
+from cpfast.monitoring.monitor import Monitor
+from cpfast.monitoring.reference import LEAST_FOR_5_PERCENT
 from cpfast.study.splits import Splits
 
 # Each protocol's transform of the calibration split and of the test split.

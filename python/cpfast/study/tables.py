@@ -10,7 +10,7 @@ from typing import Any
 import rich.box
 import rich.table
 
-from cpfast.monitoring.monitor import LEAST_FOR_5_PERCENT
+from cpfast.monitoring.reference import LEAST_FOR_5_PERCENT
 from cpfast.reports.page import TextTable
 from cpfast.study.symmetry import FLAG_LEVEL
 

@@ -11,13 +11,13 @@ from cpfast.data.choice import shortened
 from cpfast.data.errors import reading
 from cpfast.data.opening import data_files
 from cpfast.data.pairing.records import Pairing
-from cpfast.data.pairing.valid_times import init_and_lead
 from cpfast.data.sources import open_source
 from cpfast.data.sources.labelled import NetCdf
 from cpfast.errors import naming, public
 from cpfast.labels.labels import CLIMATOLOGY, CLIMATOLOGY_OF, Coordinate, is_data_array, labels_of
 from cpfast.labels.matching import match
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
+from cpfast.labels.valid_times import init_and_lead
 
 
 class _Part(NamedTuple):

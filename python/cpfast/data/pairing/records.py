@@ -10,13 +10,6 @@ from numpy.typing import NDArray
 
 from cpfast.arrays.lazy import LazyArray, Positions, as_key
 from cpfast.data.choice import shortened
-from cpfast.data.pairing.valid_times import (
-    RecordTimes,
-    Timeline,
-    init_and_lead,
-    time_of,
-    valid_times,
-)
 from cpfast.errors import warn
 from cpfast.labels.dimensions import (
     CHANNEL,
@@ -31,6 +24,13 @@ from cpfast.labels.dimensions import (
 from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels, taken
 from cpfast.labels.matching import Match, match
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
+from cpfast.labels.valid_times import (
+    RecordTimes,
+    Timeline,
+    init_and_lead,
+    time_of,
+    valid_times,
+)
 
 _MEAN_BYTES = 2**22
 """How much of a record is read at a time for its mean."""
