@@ -6,7 +6,8 @@
 
 namespace cpfast::bindings {
 
-using PyStage = std::tuple<bool, int64_t, int64_t, Address, Address, int, int64_t, double>;
+using PyStage = std::tuple<bool, int64_t, int64_t, Address, Address, int, int64_t, double, bool,
+                           int64_t, float>;
 using PyModes = std::array<int64_t, 4>;
 
 template <class Backend>
@@ -28,14 +29,18 @@ void bind_dropout(py::module_& module) {
 
 inline std::vector<Stage> unpack(const std::vector<PyStage>& chain) {
   std::vector<Stage> stages;
-  for (const auto& [skip, depth, columns, weight, bias, activation, draw, rate] : chain) {
+  for (const auto& [skip, depth, columns, weight, bias, activation, draw, rate, by_row, normed,
+                    epsilon] : chain) {
     stages.push_back({skip,
                       depth,
                       columns,
                       at<float>(weight),
                       at<float>(bias),
                       static_cast<Activation>(activation),
-                      {draw, rate}});
+                      {draw, rate},
+                      by_row,
+                      normed,
+                      epsilon});
   }
   return stages;
 }
@@ -57,6 +62,49 @@ void bind_pointwise(py::module_& module) {
                                         at<float>(result)};
                return Backend::run(args, context);
              });
+}
+
+template <class Backend>
+void bind_group_norm(py::module_& module) {
+  module.def("group_norm", [](py::handle context, int64_t rows, const std::array<int64_t, 5>& sizes,
+                              double epsilon, Address value, Address offset, Address weight,
+                              Address bias, Address sums, Address result) {
+    const auto [points, width, channels, groups, parts] = sizes;
+    const GroupNormArgs args{rows,
+                             points,
+                             width,
+                             channels,
+                             groups,
+                             parts,
+                             epsilon,
+                             at<float>(value),
+                             at<float>(offset),
+                             at<float>(weight),
+                             at<float>(bias),
+                             at<double>(sums),
+                             at<float>(result)};
+    return Backend::run(args, context);
+  });
+}
+
+template <class Backend>
+void bind_line_dft(py::module_& module) {
+  module.def("line_dft", [](py::handle context, int64_t rows, const std::array<int, 5>& sizes,
+                            bool inverse, bool add, Address matrix, Address input, Address result) {
+    const auto [width, outer, size, inner, terms] = sizes;
+    const LineDftArgs args{rows,
+                           width,
+                           outer,
+                           size,
+                           inner,
+                           terms,
+                           inverse,
+                           add,
+                           at<float>(matrix),
+                           at<float>(input),
+                           at<float>(result)};
+    return Backend::run(args, context);
+  });
 }
 
 template <class Backend>
@@ -106,8 +154,8 @@ void bind_truncated_dft(py::module_& module) {
 template <class Backend>
 void bind_spectral(py::module_& module) {
   module.def("spectral", [](py::handle context, int64_t rows, const std::array<PyModes, 3>& axes,
-                            int64_t channels, int64_t width, Address input, Address weights,
-                            Address spectrum, Address result) {
+                            int64_t channels, int64_t width, bool factorised, Address input,
+                            Address weights, Address spectrum, Address result) {
     SpectralArgs args{rows,
                       {},
                       channels,
@@ -115,7 +163,8 @@ void bind_spectral(py::module_& module) {
                       at<float>(input),
                       at<float>(weights),
                       at<float>(spectrum),
-                      at<float>(result)};
+                      at<float>(result),
+                      factorised};
     for (int i = 0; i < 3; ++i) args.axes[i] = {axes[i][0], axes[i][1], axes[i][2], axes[i][3]};
     return Backend::run(args, context);
   });

@@ -41,5 +41,36 @@ CPFAST_INLINE void gelu(Real<L>* x) {
   }
 }
 
+constexpr float kLog2E = 1.44269504f;
+
+// Writes 2^t as whole * (1 + t * slope), and leaves in t its distance from the nearest integer.
+// It must lie from -126 to 128, where `whole` is infinite.
+template <class L, int n>
+CPFAST_INLINE void split_power_of_two(Real<L>* t, Real<L>* whole, Real<L>* slope) {
+  // A sum with this is rounded to an integer, whose last bits are the exponent of 2^t.
+  constexpr float kRounder = 0x1p23f + 127;
+  for (int i = 0; i < n; ++i) {
+    const Real<L> rounded = t[i] + kRounder;
+    whole[i] = bit_cast<Real<L>>((bit_cast<Key<L>>(rounded) & 0xFF) << 23);
+    t[i] -= rounded - kRounder;
+  }
+  polynomial<L, n>(t, slope, 0.000154614478f, 0.00133908668f, 0.00961805694f, 0.0555035695f,
+                   0.240226507f, 0.693147182f);
+}
+
+// tanh(x) = m / (m + 2), where m = exp(2 x) - 1 is formed so that a small x keeps its digits.
+template <class L, int n>
+CPFAST_INLINE void hyperbolic_tangent(Real<L>* x) {
+  const Real<L> most = 30.0f - Real<L>{};
+  Real<L> whole[n], slope[n];
+  // With the operands in this order, a NaN passes.
+  for (int i = 0; i < n; ++i) x[i] = lesser(most, greater(-most, x[i] * (2 * kLog2E)));
+  split_power_of_two<L, n>(x, whole, slope);
+  for (int i = 0; i < n; ++i) {
+    const Real<L> m = L::multiply_add(whole[i], x[i] * slope[i], whole[i] - 1.0f);
+    x[i] = L::divide(m, m + 2.0f);
+  }
+}
+
 }  // namespace CPFAST_TARGET
 }  // namespace cpfast

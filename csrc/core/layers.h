@@ -8,7 +8,7 @@
 
 namespace cpfast {
 
-enum class Activation : int { none, gelu, relu };
+enum class Activation : int { none, gelu, relu, silu, tanh };
 
 // One use of dropout; see core/masks.h. Masks have the same bits on every back end.
 struct Dropout {
@@ -39,6 +39,10 @@ struct Stage {
   const float* bias;    // [width]
   Activation activation;
   Dropout dropout;
+  // The rest is for a diagonal that is no skip.
+  bool by_row = false;  // whether each row has a weight and a bias of its own: [rows, width]
+  int64_t normed = 0;   // the channels over which a layer norm first standardises the value
+  float epsilon = 0;    // which that norm adds to the variance
 };
 
 // Takes each point through the stages.
@@ -51,7 +55,23 @@ struct PointwiseArgs {
   const int64_t* keys;  // [rows]; may be null without dropout
   int64_t stage_count;
   const Stage* stages;
-  float* result;  // may be `value`, if the first stage is a skip and the last has its width
+  // It may be `value`, if the first stage is a skip or a diagonal and the last has its width.
+  float* result;
+};
+
+// Finds the `by_row` stage that makes a group norm of value + offset. Its padding is 0.
+struct GroupNormArgs {
+  int64_t rows;
+  int64_t points;
+  int64_t width;
+  int64_t channels;
+  int64_t groups;  // of adjacent channels
+  int64_t parts;  // a row's points are summed in so many equal runs, of which the last may be short
+  double epsilon;
+  const float* value;
+  const float *offset, *weight, *bias;  // [width]
+  double* sums;                         // workspace: [rows, parts, values and squares, width]
+  float* result;                        // [weight and bias, rows, width]
 };
 
 // Of the `size` frequencies along an axis, `kept` are read from `from` on and written from `to` on,
@@ -74,9 +94,12 @@ struct SpectralArgs {
   const float* weights;  // [modes, channels, real and imaginary, width]
   float* spectrum;       // workspace: [rows, size 0, size 1, kept 2, real and imaginary, width]
   float* result;
+  // If so, the result is the sum of a convolution along each axis that keeps any modes. Each of
+  // those is real, `weights` has their modes one axis after another, and `spectrum` is not used.
+  bool factorised = false;
 };
 
-// The next two operations are CUDA's. Their complex numbers are pairs of floats. A complex matrix
+// The remaining operations are CUDA's. Their complex numbers are pairs of floats. A complex matrix
 // that is "tiled [i, j]" is stored as [j / 8, i, 8], and padded with zeros.
 
 // The product between two Fourier transforms. Each site of the result is one mode's product plus
@@ -121,6 +144,22 @@ struct TruncatedDftArgs {
   bool diagonal;        // whether a spectrum holds only the modes with i = j
   const float* down;    // tiled [i, line], or [line, i] if `inverse`, both padded to 16
   const float* across;  // [j padded to 4, real and imaginary, column padded to 32, and by 4 more]
+  const float* input;
+  float* result;
+};
+
+// Multiplies each line along one axis of a field by a real matrix, which gives the line's spectrum.
+// Or, if `inverse`, multiplies each spectrum by one, which gives the line.
+//   the field    [rows, width, outer, size, inner]
+//   the spectra  [rows, outer, inner, width, terms]
+struct LineDftArgs {
+  int64_t rows;
+  int width, outer, size, inner, terms;
+  bool inverse;
+  bool add;  // to what `result` holds
+  // Padded to 32 each way, and cut in the blocks of cuda/slices.cuh:
+  // [columns / 32, rows / 16, 4 blocks, 32 lanes, 4].
+  const float* matrix;
   const float* input;
   float* result;
 };

@@ -13,20 +13,53 @@ struct FloatLanes : Simd<float> {
   static CPFAST_INLINE Floats divide(Floats a, Floats b) { return a / b; }
 };
 
-// `to` may be `from`.
-inline void activate(Activation activation, const float* from, float* to, int64_t count) {
+// SiLU(x) = x / (1 + exp(-x)). As in torch, -inf gives NaN.
+template <int n>
+CPFAST_INLINE void silu(Floats* x) {
+  Floats t[n], whole[n], slope[n];
+  for (int i = 0; i < n; ++i) t[i] = clamped(x[i] * -kLog2E, splat(-30), splat(128));
+  split_power_of_two<FloatLanes, n>(t, whole, slope);
+  for (int i = 0; i < n; ++i) x[i] /= fused(whole[i], fused(t[i], slope[i], splat(1)), splat(1));
+}
+
+template <Activation activation, int n>
+CPFAST_INLINE void activate_vectors(Floats* x) {
+  if constexpr (activation == Activation::gelu) gelu<FloatLanes, n>(x);
+  if constexpr (activation == Activation::silu) silu<n>(x);
+  if constexpr (activation == Activation::tanh) hyperbolic_tangent<FloatLanes, n>(x);
+  for (int i = 0; activation == Activation::relu && i < n; ++i) x[i] = relu(x[i]);
+}
+
+template <Activation activation>
+void activate_run(const float* from, float* to, int64_t count) {
   constexpr int n = 4;
   int64_t at = 0;
-  for (; activation == Activation::gelu && at + n * kFloats <= count; at += n * kFloats) {
+  for (; at + n * kFloats <= count; at += n * kFloats) {
     Floats x[n];
     for (int i = 0; i < n; ++i) x[i] = load(from + at + i * kFloats);
-    gelu<FloatLanes, n>(x);
+    activate_vectors<activation, n>(x);
     for (int i = 0; i < n; ++i) store(to + at + i * kFloats, x[i]);
   }
   for (; at < count; at += kFloats) {
     Floats x = load_first(from + at, count - at);
-    if (activation == Activation::gelu) gelu<FloatLanes, 1>(&x);
-    store_first(to + at, activation == Activation::relu ? relu(x) : x, count - at);
+    activate_vectors<activation, 1>(&x);
+    store_first(to + at, x, count - at);
+  }
+}
+
+// `to` may be `from`.
+inline void activate(Activation activation, const float* from, float* to, int64_t count) {
+  switch (activation) {
+    case Activation::none:
+      return activate_run<Activation::none>(from, to, count);
+    case Activation::gelu:
+      return activate_run<Activation::gelu>(from, to, count);
+    case Activation::relu:
+      return activate_run<Activation::relu>(from, to, count);
+    case Activation::silu:
+      return activate_run<Activation::silu>(from, to, count);
+    case Activation::tanh:
+      return activate_run<Activation::tanh>(from, to, count);
   }
 }
 

@@ -22,7 +22,9 @@ class FewModes {
           columns_(owner.columns_),
           terms_(4 * half_ * columns_),
           folded_(4 * owner.orbits_ * columns_),
-          unused_(columns_) {}
+          unused_(columns_) {
+      fill<float>(unused_, columns_, 0);
+    }
 
     float* cosine(int64_t k) const { return of_kind(k % 2 * 2) + k / 2 * columns_; }
     float* sine(int64_t k) const { return cosine(k) + half_ * columns_; }
@@ -99,8 +101,9 @@ class FewModes {
     }
   }
 
-  // The transpose of `forward`.
-  void inverse(const Terms& terms, float* line, int64_t step, const float* next = nullptr) const {
+  // The transpose of `forward`. It can `add` to what the line holds.
+  void inverse(const Terms& terms, float* line, int64_t step, const float* next = nullptr,
+               bool add = false) const {
     const int64_t columns = columns_, gap = orbits_ * columns;
     for (int kind = 0; kind < 4; ++kind) {
       Product{inverse_ + table(kind),
@@ -114,17 +117,17 @@ class FewModes {
           .compute(orbits_);
     }
     for_each_orbit<float>(line, step, terms.unused_, next, [&](int64_t j, float* const* at) {
-      float *const a = at[0], *const b = at[1], *const c = at[2], *const d = at[3];
+      float* const entries[] = {at[0], at[1], at[2], at[3]};
       const float* from = terms.folded_ + j * columns;
       for (int64_t col = 0; col < columns; col += kFloats, from += kFloats) {
         const Floats cosines[] = {load(from), load(from + 2 * gap)};
         const Floats sines[] = {load(from + gap), load(from + 3 * gap)};
         const Floats near = cosines[0] + cosines[1], near_odd = sines[0] + sines[1];
         const Floats far = cosines[0] - cosines[1], far_odd = sines[0] - sines[1];
-        store(a + col, near + near_odd);
-        store(b + col, near - near_odd);
-        store(c + col, far - far_odd);
-        store(d + col, far + far_odd);
+        Floats sums[] = {near + near_odd, near - near_odd, far - far_odd, far + far_odd};
+        // Two of the entries may be one, so all are read before any is written.
+        for (int i = 0; add && i < 4; ++i) sums[i] += load(entries[i] + col);
+        for (int i = 0; i < 4; ++i) store(entries[i] + col, sums[i]);
       }
     });
   }
@@ -156,14 +159,15 @@ class FewModes {
   template <class Float, class Visit>
   CPFAST_INLINE void for_each_orbit(Float* line, int64_t step, Float* absent, const float* next,
                                     const Visit& visit) const {
-    const int64_t share = (size_ % 2 ? 2 : 4) * step;
     Float* const middle = line + size_ / 2 * step;
     for (int64_t j = 0; j < orbits_; ++j) {
       Float* const entries[] = {line + j * step, line + (j ? size_ - j : 0) * step,
                                 size_ % 2 ? absent : middle - j * step,
                                 size_ % 2 ? absent : middle + j * step};
       // The hardware does not foresee the two runs that go backwards.
-      if (next) prefetch(next + j * share, lesser(share, size_ * step - j * share));
+      for (int i = 0; next && i < (size_ % 2 ? 2 : 4); ++i) {
+        prefetch(next + (entries[i] - line), columns_);
+      }
       visit(j, entries);
     }
   }

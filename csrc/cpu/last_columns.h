@@ -43,29 +43,18 @@ class LastColumns {
     const int64_t depth = stage_.depth, width = stage_.width;
     left += row * stride, result += row * width + first_;
     for (int col = 0; col < count_; ++col) {
-      Floats sums[rows] = {}, lane = {};
+      Floats sums[rows] = {};
       for (int64_t at = 0; at < depth; at += kFloats) {
         const Floats weight = load(weights_ + col * depth + at);
         for (int i = 0; i < rows; ++i)
           sums[i] = fused(load(left + i * stride + at), weight, sums[i]);
       }
-      // By a product with 0, a failed value reaches the other columns too.
-      lane[col] = 1;
       for (int i = 0; i < rows; ++i) {
-        const Floats before = load(col ? result + i * width : stage_.bias + first_);
-        store(result + i * width, fused(splat(total(sums[i])), lane, before));
+        const float sum = total(sums[i]);
+        // By a product with 0, a failed value reaches the columns whose weights are all 0.
+        if (col == 0) store(result + i * width, load(stage_.bias + first_) + sum * 0);
+        result[i * width + col] = sum + stage_.bias[first_ + col];
       }
-    }
-  }
-
-  template <class V>
-  static CPFAST_INLINE float total(V lanes) {
-    if constexpr (sizeof lanes == 16) {
-      return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
-    } else {
-      Vector<float, sizeof lanes / 2> halves[2];
-      __builtin_memcpy(halves, &lanes, sizeof lanes);
-      return total(halves[0] + halves[1]);
     }
   }
 

@@ -9,10 +9,41 @@ namespace {
 
 constexpr int64_t kTilePoints = 24;
 
-void scale(const Stage& stage, const float* source, const float* addend, float* to, int64_t count) {
-  const int64_t width = stage.width;
+// Gives each point's channels a mean of 0 and a variance of 1. Each step is taken for the whole
+// tile, so that no point waits for its own sums.
+void standardise(const Stage& stage, const float* source, float* to, int64_t count) {
+  const int64_t width = stage.width, channels = stage.normed;
+  const float size = static_cast<float>(channels);
+  float means[kTilePoints], factors[kTilePoints];
+  const auto mean_of = [&](int64_t point, const auto& term) {
+    const float* const values = source + point * width;
+    Floats sum{};
+    int64_t col = 0;
+    for (; col + kFloats <= channels; col += kFloats) sum += term(load(values + col));
+    if (col < channels) sum += first_lanes(term(load(values + col)), channels - col);
+    return total(sum) / size;
+  };
+  for (int64_t i = 0; i < count; ++i) means[i] = mean_of(i, [](Floats x) { return x; });
+  for (int64_t i = 0; i < count; ++i) {
+    factors[i] = mean_of(i, [&](Floats x) { return (x - means[i]) * (x - means[i]); });
+  }
+  for (int64_t i = 0; i < count; ++i) factors[i] = 1 / __builtin_sqrtf(factors[i] + stage.epsilon);
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t at = i * width; at < (i + 1) * width; at += kFloats) {
+      store(to + at, (load(source + at) - means[i]) * factors[i]);
+    }
+  }
+}
+
+void scale(const Stage& stage, const Segment& tile, const float* source, const float* addend,
+           float* to) {
+  const int64_t width = stage.width, count = tile.size, own = stage.by_row ? tile.row * width : 0;
+  if (stage.normed) {
+    standardise(stage, source, to, count);
+    source = to;
+  }
   for (int64_t col = 0; col < width; col += kFloats) {
-    const Floats weight = load(stage.weight + col), bias = load(stage.bias + col);
+    const Floats weight = load(stage.weight + own + col), bias = load(stage.bias + own + col);
     for (int64_t at = col; at < count * width; at += width) {
       store(to + at, fused(load(source + at), weight, addend ? bias + load(addend + at) : bias));
     }
@@ -39,7 +70,7 @@ void run_tile(const PointwiseArgs& args, const LastColumns& narrow, const Segmen
     const float* source = stage.skip ? input : value;
     const float* addend = stage.skip ? value : nullptr;
     if (stage.depth == 0) {
-      scale(stage, source, addend, to, tile.size);
+      scale(stage, tile, source, addend, to);
     } else {
       const int64_t stride = stage.skip ? args.width : width;
       Product product{source,      stride,     stage.weight, stage.depth,

@@ -13,6 +13,25 @@ constexpr int kFloats = Simd<float>::width;
 // Subtracting zero, unlike adding it, changes no float and so compiles to nothing.
 CPFAST_INLINE Floats splat(float x) { return x - Floats{}; }
 
+// The sum of the lanes, by halves.
+template <class V>
+CPFAST_INLINE float total(V lanes) {
+  if constexpr (sizeof lanes == 16) {
+    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+  } else {
+    Vector<float, sizeof lanes / 2> halves[2];
+    __builtin_memcpy(halves, &lanes, sizeof lanes);
+    return total(halves[0] + halves[1]);
+  }
+}
+
+// `x` with 0 in the lanes from `count` on. Those are padding, which may hold anything.
+CPFAST_INLINE Floats first_lanes(Floats x, int64_t count) {
+  Vector<int32_t> lanes;
+  for (int lane = 0; lane < kFloats; ++lane) lanes[lane] = lane;
+  return lanes < static_cast<int32_t>(count) ? x : Floats{};
+}
+
 CPFAST_INLINE void prefetch(const float* values, int64_t count) {
   for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(values + at, 0, 2);
 }

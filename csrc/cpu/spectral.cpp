@@ -7,6 +7,16 @@ namespace cpfast {
 inline namespace CPFAST_TARGET {
 namespace {
 
+// Some lines of a field along the real axis. Places in the field are counted in floats.
+struct Lines {
+  int64_t count;
+  int64_t first, gap;  // where the first line starts, and how much later each next one does
+  int64_t step;        // from one point of a line to the next
+  float* spectrum;
+  bool apart = false;  // whether they are independent, so that a NaN must stay in its own line
+  bool add = false;    // to what the result holds
+};
+
 class Convolution {
  public:
   explicit Convolution(const SpectralArgs& args)
@@ -23,20 +33,32 @@ class Convolution {
 
   void run(int64_t begin, int64_t end, int threads) const {
     for (int64_t row = begin; row < end; ++row) {
-      real_axis<false>(row, threads);
+      real_axis<false>(lines_of(row), threads);
       complex_axis<false>(row, 1, threads);
       complex_axis<false>(row, 0, threads);
     }
-    mix(begin, end - begin, threads);
+    mix(spectrum(begin), end - begin, threads);
     for (int64_t row = begin; row < end; ++row) {
       complex_axis<true>(row, 0, threads);
       complex_axis<true>(row, 1, threads);
-      real_axis<true>(row, threads);
+      real_axis<true>(lines_of(row), threads);
     }
+  }
+
+  // Where only the real axis is transformed, convolves each of the lines by itself.
+  void run(const Lines& lines) const {
+    real_axis<false>(lines, 1);
+    mix(lines.spectrum, lines.count, 1);
+    real_axis<true>(lines, 1);
   }
 
  private:
   float* spectrum(int64_t row) const { return args_.spectrum + row * lines_ * line_size_; }
+
+  Lines lines_of(int64_t row) const {
+    const int64_t gap = args_.axes[2].size * width_;
+    return {lines_, row * lines_ * gap, gap, width_, spectrum(row)};
+  }
 
   // Calls work(item, line, spare) for each item, with room for two lines along `axis`.
   template <class Work>
@@ -49,16 +71,16 @@ class Convolution {
   }
 
   template <bool inverse>
-  void real_products(int64_t row, int threads) const {
+  void real_products(const Lines& lines, int threads) const {
     const int64_t width = width_, size = args_.axes[2].size, kept = args_.axes[2].kept;
-    parallel_for(lines_, threads, [&](int64_t begin, int64_t end, int) {
+    parallel_for(lines.count, threads, [&](int64_t begin, int64_t end, int) {
       const FewModes::Terms terms(few_[2]);
       for (int64_t line = begin; line < end; ++line) {
-        const int64_t field = (row * lines_ + line) * size * width;
-        float* mode = spectrum(row) + line * line_size_;
-        const float* const next = (inverse ? args_.result : args_.input) + field + size * width;
+        const int64_t field = lines.first + line * lines.gap;
+        float* mode = lines.spectrum + line * line_size_;
+        const float* const next = (inverse ? args_.result : args_.input) + field + lines.gap;
         const float* const ahead = line + 1 < end ? next : nullptr;
-        if (!inverse) few_[2].forward(args_.input + field, width, terms, ahead);
+        if (!inverse) few_[2].forward(args_.input + field, lines.step, terms, ahead);
         for (int64_t k = 0; k < kept; ++k, mode += 2 * width) {
           float *const cosine = terms.cosine(k), *const sine = terms.sine(k);
           // A mode stands for its negative too, unless it is its own. Then it has no sine.
@@ -73,7 +95,7 @@ class Convolution {
             }
           }
         }
-        if (inverse) few_[2].inverse(terms, args_.result + field, width, ahead);
+        if (inverse) few_[2].inverse(terms, args_.result + field, lines.step, ahead, lines.add);
       }
     });
   }
@@ -106,30 +128,36 @@ class Convolution {
     if (inverse) few_[index].inverse(terms, line, step);
   }
 
-  // Two real lines go through one complex transform. An odd one out is paired with itself.
+  // A vector of channels along one line: its places in the field and in the spectrum.
+  struct Strand {
+    int64_t field;
+    float* modes;
+    int64_t channels;  // from its first on
+  };
+
+  // Two strands go through one complex transform. An odd one out is paired with itself.
   template <bool inverse>
-  void real_axis(int64_t row, int threads) const {
-    if (few_[2]) return real_products<inverse>(row, threads);
-    const int64_t count = lines_ * vectors_, size = args_.axes[2].size * width_;
+  void real_axis(const Lines& lines, int threads) const {
+    if (few_[2]) return real_products<inverse>(lines, threads);
+    const int64_t across = lines.apart ? round_up(vectors_, 2) : vectors_;
+    const int64_t count = lines.count * across;
     for_each_line(2, ceil_div(count, 2), threads, [&](int64_t pair, Complex* x, Complex* spare) {
-      int64_t fields[2];
-      float* modes[2];
+      Strand strands[2];
       for (int i = 0; i < 2; ++i) {
         const int64_t item = lesser(2 * pair + i, count - 1);
-        const int64_t line = item / vectors_, col = item % vectors_ * kFloats;
-        fields[i] = (row * lines_ + line) * size + col;
-        modes[i] = spectrum(row) + line * line_size_ + col;
+        const int64_t line = item / across, col = lesser(item % across, vectors_ - 1) * kFloats;
+        strands[i] = {lines.first + line * lines.gap + col,
+                      lines.spectrum + line * line_size_ + col, args_.channels - col};
       }
       // The strided passes over a line would wait for memory, so fetch a share of the next.
       const int64_t share = 2 * kFloats * args_.axes[2].size, ahead = pair + (vectors_ + 1) / 2;
-      if (ahead < count / 2) {
-        prefetch((inverse ? args_.result : args_.input) + row * lines_ * size + ahead * share,
-                 share);
+      if (lines.step == width_ && ahead < lines.count * vectors_ / 2) {
+        prefetch((inverse ? args_.result : args_.input) + lines.first + ahead * share, share);
       }
       if (inverse) {
-        to_fields(modes[0], modes[1], args_.result + fields[0], args_.result + fields[1], x, spare);
+        to_fields(strands[0], strands[1], lines, x, spare);
       } else {
-        to_modes(args_.input + fields[0], args_.input + fields[1], modes[0], modes[1], x, spare);
+        to_modes(strands[0], strands[1], lines.step, x, spare);
       }
     });
   }
@@ -140,10 +168,15 @@ class Convolution {
     return {fourier_[2].wrap(axis.size - axis.kept + 1), lesser(axis.size, 2 * axis.kept - 1)};
   }
 
-  void to_modes(const float* a, const float* b, float* of_a, float* of_b, Complex* x,
-                Complex* spare) const {
+  void to_modes(Strand first, Strand second, int64_t step, Complex* x, Complex* spare) const {
+    const float *const a = args_.input + first.field, *const b = args_.input + second.field;
+    float *of_a = first.modes, *of_b = second.modes;
     const int64_t size = args_.axes[2].size, kept = args_.axes[2].kept, width = width_;
-    for (int64_t j = 0; j < size; ++j) x[j] = {load(a + j * width), load(b + j * width)};
+    // A NaN in one strand's padding must not reach the other's channels.
+    for (int64_t j = 0; j < size; ++j) {
+      x[j] = {first_lanes(load(a + j * step), first.channels),
+              first_lanes(load(b + j * step), second.channels)};
+    }
     const Complex* y = fourier_[2].transform(x, spare, {0, size}, both_signs());
     for (int64_t k = 0; k < kept; ++k, of_a += 2 * width, of_b += 2 * width) {
       const Complex &plus = y[k], &minus = y[k ? size - k : 0];
@@ -154,8 +187,9 @@ class Convolution {
     }
   }
 
-  void to_fields(const float* of_a, const float* of_b, float* a, float* b, Complex* x,
-                 Complex* spare) const {
+  void to_fields(Strand first, Strand second, Lines lines, Complex* x, Complex* spare) const {
+    const float *of_a = first.modes, *of_b = second.modes;
+    float *a = args_.result + first.field, *b = args_.result + second.field;
     const int64_t size = args_.axes[2].size, kept = args_.axes[2].kept, width = width_;
     for (int64_t k = kept; k <= size - kept; ++k) x[k] = Complex{};
     for (int64_t k = 0; k < kept; ++k, of_a += 2 * width, of_b += 2 * width) {
@@ -168,9 +202,10 @@ class Convolution {
       }
     }
     const Complex* y = fourier_[2].transform(x, spare, both_signs(), {0, size});
-    for (int64_t j = 0; j < size; ++j) {
-      store(a + j * width, y[j].im);
-      store(b + j * width, y[j].re);
+    for (int64_t j = 0; j < size; ++j, a += lines.step, b += lines.step) {
+      const Complex sums = lines.add ? y[j] + Complex{load(b), load(a)} : y[j];
+      store(a, sums.im);
+      store(b, sums.re);
     }
   }
 
@@ -217,14 +252,14 @@ class Convolution {
 
   // One real product a mode: each row's real and imaginary parts times those of the weights, which
   // are thus read once for all rows.
-  void mix(int64_t first, int64_t rows, int threads) const {
+  void mix(float* spectra, int64_t rows, int threads) const {
     const int64_t in_plane = args_.axes[1].kept * args_.axes[2].kept, width = width_;
     const int64_t row_size = lines_ * line_size_, matrix = args_.channels * 2 * width;
     parallel_for(args_.axes[0].kept * in_plane, threads, [&](int64_t begin, int64_t end, int) {
       const Buffer<float> parts(rows * 2 * width), products(rows * 4 * width), zeros(2 * width);
       fill<float>(zeros, 2 * width, 0);
       for (int64_t mode = begin; mode < end; ++mode) {
-        float* values = spectrum(first) + mode / in_plane * args_.axes[1].size * line_size_ +
+        float* values = spectra + mode / in_plane * args_.axes[1].size * line_size_ +
                         mode % in_plane * 2 * width;
         for (int64_t col = 0; col < 2 * width; col += kFloats) {
           for (int64_t row = 0; row < rows; ++row) {
@@ -252,7 +287,7 @@ class Convolution {
     }
   }
 
-  const SpectralArgs& args_;
+  const SpectralArgs args_;
   const int64_t width_;
   const int64_t vectors_;
   const int64_t lines_;      // along the real axis, in a row
@@ -261,11 +296,66 @@ class Convolution {
   const FewModes few_[3];
 };
 
+// One summand of a factorised convolution. It takes so few lines at a time that their spectra stay
+// in the cache, and enough to repay reading the weights.
+class AxisConvolution {
+ public:
+  AxisConvolution(const SpectralArgs& args, int axis)
+      : modes_(args.axes[axis]), width_(args.width), convolution_(along(args, axis)) {
+    for (int i = 0; i < axis; ++i) outer_ *= args.axes[i].size, add_ |= args.axes[i].kept > 0;
+    for (int i = axis + 1; i < 3; ++i) inner_ *= args.axes[i].size;
+  }
+
+  void run(int64_t row, int threads) const {
+    if (modes_.kept == 0) return;
+    const int64_t step = inner_ * width_, slab = modes_.size * step;
+    // Lines that are taken together lie side by side, or on the last axis one after another.
+    const int64_t slabs = inner_ > 1 ? outer_ : 1, gap = inner_ > 1 ? width_ : slab;
+    const Tiling tiling(outer_ * inner_ / slabs, kLines, 3, 1);
+    parallel_for(slabs * tiling.count, threads, [&](int64_t begin, int64_t end, int) {
+      const Buffer<float> spectrum(tiling.width * modes_.kept * 2 * width_);
+      for (int64_t item = begin; item < end; ++item) {
+        const Segment tile = tiling.segment(item / tiling.count, item % tiling.count);
+        const int64_t first = (row * outer_ + tile.row) * slab + tile.col * gap;
+        convolution_.run({tile.size, first, gap, step, spectrum, true, add_});
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kLines = 24;
+
+  static SpectralArgs along(SpectralArgs args, int axis) {
+    for (int i = 0; i < axis; ++i)
+      args.weights += args.axes[i].kept * args.channels * 2 * args.width;
+    const Modes none{1, 1, 0, 0};
+    args.axes[2] = args.axes[axis].kept > 0 ? args.axes[axis] : none;
+    args.axes[0] = args.axes[1] = none;
+    return args;
+  }
+
+  const Modes modes_;
+  const int64_t width_;
+  const Convolution convolution_;
+  int64_t outer_ = 1, inner_ = 1;  // the points of the earlier axes, and those of the later
+  bool add_ = false;
+};
+
+void factorised(const SpectralArgs& args, int64_t size, int threads) {
+  const AxisConvolution summands[] = {{args, 0}, {args, 1}, {args, 2}};
+  parallel_problems(args.rows, size, threads, [&](int64_t begin, int64_t end, int inner) {
+    for (int64_t row = begin; row < end; ++row) {
+      for (const AxisConvolution& summand : summands) summand.run(row, inner);
+    }
+  });
+}
+
 }  // namespace
 
 void spectral(const SpectralArgs& args, int threads) {
-  const Convolution convolution(args);
   const int64_t size = args.axes[0].size * args.axes[1].size * args.axes[2].size * args.width;
+  if (args.factorised) return factorised(args, size, threads);
+  const Convolution convolution(args);
   const int useful = threads_for(args.rows * size, threads);
   // Whole rows need no barrier between the axes, so threads share a row only when rows are few.
   const int inner = threads_for(size, threads);

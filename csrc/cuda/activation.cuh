@@ -8,7 +8,26 @@
 
 namespace cpfast::cuda {
 
+// These two are good to the last two bits, and call no routine for special values.
+CPFAST_INLINE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+CPFAST_INLINE float reciprocal_root(float x) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(x);
+#else
+  return 1 / sqrtf(x);
+#endif
+}
+
 struct FloatLane : OneLane<float> {
+  static CPFAST_INLINE float divide(float a, float b) { return a * reciprocal(b); }
   static CPFAST_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 };
 
@@ -41,6 +60,10 @@ CPFAST_INLINE void activate(Activation activation, float* values) {
     gelu_by_power<n>(values);
   } else if (activation == Activation::relu) {
     for (int i = 0; i < n; ++i) values[i] = relu(values[i]);
+  } else if (activation == Activation::silu) {
+    for (int i = 0; i < n; ++i) values[i] *= reciprocal(1 + power_of_two(values[i] * -kLog2E));
+  } else if (activation == Activation::tanh) {
+    for (int i = 0; i < n; ++i) hyperbolic_tangent<FloatLane, 1>(values + i);
   }
 }
 

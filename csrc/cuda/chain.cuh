@@ -38,6 +38,10 @@ struct Layer {
   // A hidden layer's result is made a few slices at a time, which go straight into the next layer's
   // product. So it can be wider than the running value.
   bool hidden;
+  bool by_row;  // This and the next two are a Stage's.
+  int normed;
+  float epsilon;
+  float share;  // 1 / normed
   Activation activation;
   MaskRule mask;
 
@@ -65,6 +69,10 @@ inline void list_layers(const PointwiseArgs& args, Chain& chain) {
     layer.width = layer.stride = static_cast<int>(stage.width);
     layer.shelved = stage.skip && stage.depth == 0 ? layer.width : layer.depth;
     layer.skip = stage.skip;
+    layer.by_row = stage.by_row;
+    layer.normed = static_cast<int>(stage.normed);
+    layer.epsilon = stage.epsilon;
+    layer.share = 1.0f / greater(layer.normed, 1);
     layer.activation = stage.activation;
     layer.mask = stage.dropout;
   }

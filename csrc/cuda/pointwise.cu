@@ -24,15 +24,20 @@ CPFAST_DEVICE Quad* weight_blocks(const Layer& layer, int row, int block) {
   return shared_quads(layer.weight_at + (row * layer.blocks + block) * kWarp + lane_index());
 }
 
+// The same entries of a vector in global memory, with zeros past its end.
+CPFAST_DEVICE Quad read_quad(const float* vector, int width, int slice) {
+  Quad quad;
+  unrolled<4>([&](int i) {
+    const int channel = slice * kSlice + 4 * i + first_channel();
+    quad.at[i] = channel < width ? __ldg(vector + channel) : 0;
+  });
+  return quad;
+}
+
 CPFAST_DEVICE void copy_vector(const Layer& layer, const float* vector, int at) {
 #pragma unroll 1
   for (int slice = lane_index() / 4; slice < layer.vector_slices; slice += kWarp / 4) {
-    Quad quad;
-    unrolled<4>([&](int i) {
-      const int channel = slice * kSlice + 4 * i + first_channel();
-      quad.at[i] = channel < layer.width ? __ldg(vector + channel) : 0;
-    });
-    vector_quad(at, slice) = quad;
+    vector_quad(at, slice) = read_quad(vector, layer.width, slice);
   }
 }
 
@@ -97,10 +102,18 @@ template <int kCount>
 CPFAST_DEVICE void activate_and_drop(Slice* sums, const Layer& layer, int first, const Tile& tile,
                                      const int64_t* keys) {
   const int width = layer.width - first * kSlice;
+  // The choice is made once, and not for each slice.
+  const auto apply = [&](Activation known) {
+    for_each_slice<kCount>(width, [&](int s) { activate<8>(known, sums[s].values); });
+  };
   if (layer.activation == Activation::gelu) {
-    for_each_slice<kCount>(width, [&](int s) { gelu_by_power<8>(sums[s].values); });
+    apply(Activation::gelu);
   } else if (layer.activation == Activation::relu) {
-    for_each_slice<kCount>(width, [&](int s) { activate<8>(Activation::relu, sums[s].values); });
+    apply(Activation::relu);
+  } else if (layer.activation == Activation::silu) {
+    apply(Activation::silu);
+  } else if (layer.activation == Activation::tanh) {
+    apply(Activation::tanh);
   }
   if (layer.mask.changes_nothing()) return;
   const Mask mask(__ldg(keys + tile.row), layer.mask);
@@ -172,9 +185,39 @@ struct Passage {
     });
   }
 
+  // The mean of term(value) over a point's channels, which four adjacent lanes hold.
+  template <class Term>
+  CPFAST_DEVICE float mean_of(const Layer& layer, int point, Term term) const {
+    const int room = unhoisted(layer.normed - first_channel());
+    float sum = 0;
+    unrolled<4 * kSlices>([&](int i) {
+      if (4 * i < room) sum += term(value[i / 4](i % 4, point));
+    });
+    sum += __shfl_xor_sync(kAllLanes, sum, 1);
+    return (sum + __shfl_xor_sync(kAllLanes, sum, 2)) * layer.share;
+  }
+
+  CPFAST_DEVICE void standardise(const Layer& layer) {
+    unrolled<2>([&](int point) {
+      const float mean = mean_of(layer, point, [](float x) { return x; });
+      unrolled<4 * kSlices>([&](int i) { value[i / 4](i % 4, point) -= mean; });
+      const float variance = mean_of(layer, point, [](float x) { return x * x; });
+      const float factor = reciprocal_root(variance + layer.epsilon);
+      unrolled<4 * kSlices>([&](int i) { value[i / 4](i % 4, point) *= factor; });
+    });
+  }
+
+  // The lane's entries of a slice, in the tile's row of a `by_row` weight or bias.
+  CPFAST_DEVICE Quad row_quad(const Layer& layer, const float* rows, int slice) const {
+    return read_quad(rows + uint64_t{tile.row} * layer.width, layer.width, slice);
+  }
+
   CPFAST_DEVICE void scale(const Layer& layer) {
+    if (layer.normed) standardise(layer);
     unrolled<kSlices>([&](int s) {
-      const Quad gate = vector_quad(layer.weight_at, s), bias = vector_quad(layer.bias_at, s);
+      Quad gate = vector_quad(layer.weight_at, s), bias = vector_quad(layer.bias_at, s);
+      if (layer.by_row)
+        gate = row_quad(layer, layer.weight, s), bias = row_quad(layer, layer.bias, s);
       for_each_value([&](int i, int point) {
         value[s](i, point) = fmaf(value[s](i, point), gate.at[i], bias.at[i]);
       });

@@ -23,4 +23,12 @@ inline void declare(const TruncatedDftArgs& args) {
   output(args.result, args.inverse ? plane_bytes : spectrum_bytes);
 }
 
+inline void declare(const LineDftArgs& args) {
+  const int64_t entry = 4 * args.rows * args.width * args.outer * args.inner;
+  const int64_t bytes = entry * (args.inverse ? args.size : args.terms);
+  input(args.matrix, 4 * round_up(args.size, 32) * round_up(args.terms, 32));
+  input(args.input, entry * (args.inverse ? args.terms : args.size));
+  args.add ? updated(args.result, bytes) : output(args.result, bytes);
+}
+
 }  // namespace cpfast::emulated

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from cpfast.kernels.fourier import Modes
+from cpfast.kernels.fourier import Alone, Modes
 from cpfast.kernels.layout import Workspace, laid_out, padded_width
 from cpfast.kernels.operations.dropout import Activation, dropout, split
-from cpfast.kernels.operations.pointwise import Stage, is_fused, pointwise, pointwise_by_torch
-from cpfast.kernels.operations.spectral import spectral
+from cpfast.kernels.operations.pointwise import Norm, Stage, is_fused, pointwise, pointwise_by_torch
+from cpfast.kernels.operations.spectral import spectral, spectral_ways
 from cpfast.kernels.trials import noise
 from kernel_support import Backend
 
@@ -59,6 +59,18 @@ def test_gelu_of_an_infinity_is_not_finite(backend):
     found = dropout(values, backend.put(key), 0, 0.0, Activation.GELU)
     # torch's own GELU, which the reference calls, may keep +inf.
     assert (~found.isfinite() if backend.name == "reference" else found.isnan()).all()
+
+
+@pytest.mark.parametrize("activation", [Activation.SILU, Activation.TANH])
+def test_silu_and_tanh_keep_their_digits_and_their_special_values(backend, activation):
+    far, special = torch.logspace(-30, 38, 1000), torch.tensor([math.inf, -math.inf, math.nan, 0])
+    x = torch.cat([torch.linspace(-12, 12, 5001), torch.linspace(-90, -80, 99), far, -far, special])
+    key = backend.put(torch.zeros(1, dtype=torch.int64))
+    found = dropout(backend.put(x).view(1, -1, 1), key, 0, 0.0, activation).cpu().flatten()
+    exact = x.double().tanh() if activation is Activation.TANH else x / (1 + (-x.double()).exp())
+    # The exponent is rounded before the power is taken, which shows far out in SiLU's tail.
+    close = torch.isclose(found.double(), exact, rtol=5e-7, atol=1e-36, equal_nan=True)
+    assert (close | ((x < -3) & ((found - exact).abs() <= 1e-7 * (x * exact).abs()))).all()
 
 
 @pytest.mark.parametrize("activation", list(Activation))
@@ -160,7 +172,7 @@ class Case:
             bias, weight = noise(width), noise(draw + 2, width)[-1]
             if kind in ("layer", "skip"):
                 weight = noise(channels if skip else depth, width) / math.sqrt(depth)
-            activation = Activation((draw + 1) % 3)
+            activation = Activation((draw + channels) % len(Activation))
             layer = Stage(weight, bias, skip, activation, rate * (draw % 2 == 0), draw)
             laid = Stage.of(backend.put(weight), backend.put(bias))
             self.layers.append(layer)
@@ -250,6 +262,81 @@ def test_a_failed_value_stays_in_its_point(backend, name, failure):
     assert torch.equal(found, sound)
 
 
+def test_an_infinity_stays_one_in_each_column_of_a_narrow_product(backend):
+    if backend.name in ("cuda", "emulated"):
+        pytest.skip("a tensor core's product of an infinity is NaN")
+    field, weight = noise(1, 9, 32), noise(32, 2)
+    field[0, 4, 7] = math.inf
+    stage = replace(Stage.of(weight), activation=Activation.TANH)
+    found = pointwise(field, field, [stage], torch.empty(1, 9, stage.width))[..., :2]
+    assert torch.allclose(found, (field @ weight).tanh(), atol=1e-5)
+
+
+def normalised(x, groups, epsilon):
+    """By the definition, in float64."""
+    rows, points, channels = x.shape
+    values = x.double() if groups is None else x.double().mT.reshape(rows, groups, -1)
+    centred = values - values.mean(2, keepdim=True)
+    values = centred / (centred.square().mean(2, keepdim=True) + epsilon).sqrt()
+    return values if groups is None else values.view(rows, channels, points).mT
+
+
+def norm_stage(backend, channels, groups):
+    weight, bias = backend.put(noise(2, channels))
+    return Stage.of_norm(Norm(channels, groups, 0.01), weight, bias, weight.device)
+
+
+@POINTWISE
+@pytest.mark.parametrize(
+    ("points", "channels", "groups"),
+    [
+        (2, 1, 1),
+        (35, 6, 3),
+        (18, 50, 1),
+        (2101, 3, 3),
+        (11, 5, None),
+        (18, 32, None),
+        (9, 77, None),
+    ],
+)
+def test_a_norm_equals_its_definition(backend, way, points, channels, groups):
+    (x, start), (weight, bias) = noise(4, points, channels).chunk(2), noise(2, channels)
+    offset = noise(channels) * (groups is not None)
+    norm = norm_stage(backend, channels, groups)
+    stages = [
+        replace(norm, offset=Stage.of(backend.put(offset)).weight, activation=Activation.SILU),
+        Stage.of(backend.put(weight), skip=True),
+        norm,
+        Stage.of(backend.put(bias), skip=True),
+    ]
+    field, value = padded(backend, x), padded(backend, start)
+    field[..., channels:] = value[..., channels:] = math.nan
+    found = way(field, value, stages, value).cpu()[..., :channels]
+    inner = functional.silu(normalised(start + offset, groups, 0.01) * weight + bias) + weight * x
+    expected = normalised(inner, groups, 0.01) * weight + bias + bias * x
+    assert (found - expected).abs().max() <= 2e-6 * expected.abs().max()
+
+
+@pytest.mark.parametrize("groups", [None, 2])
+def test_a_large_mean_leaves_the_variance_whole(backend, groups):
+    x, (weight, bias) = 1000 + noise(1, 300, 8), noise(2, 8)
+    field = padded(backend, x)
+    found = pointwise(field, field, [norm_stage(backend, 8, groups)], torch.empty_like(field))
+    # The values themselves are good to 3e-5. Squares summed in float32 would be off by a tenth.
+    error = found.cpu()[..., :8] - (normalised(x, groups, 0.01) * weight + bias)
+    assert error.abs().max() < 5e-4
+
+
+@pytest.mark.parametrize("groups", [None, 1, 3, 6])
+@pytest.mark.parametrize("failure", [math.inf, math.nan])
+def test_a_failed_value_spoils_its_own_group_alone(backend, groups, failure):
+    x = noise(3, 20, 6)
+    x[1, 7, 2] = failure
+    field = padded(backend, x)
+    found = pointwise(field, field, [norm_stage(backend, 6, groups)], torch.empty_like(field))
+    assert torch.equal(found.cpu()[..., :6].isnan(), normalised(x, groups, 0.01).isnan())
+
+
 def test_a_product_reads_no_padding(backend):
     x, up, down = noise(1, 5, 13), noise(13, 13), noise(13, 3)
     field = padded(backend, x)
@@ -294,3 +381,40 @@ def test_the_spectral_convolution_equals_numpys(backend, axes, rows, channels):
     expected = np.fft.irfftn(mixed, space, dims).reshape(rows, -1, channels)
     error = np.abs(found.cpu().numpy()[..., :channels] - expected).max()
     assert error <= 1e-5 * max(np.abs(expected).max(), 1 / x[0].numel())
+
+
+def factorised(x, axes, weight):
+    """The sum of NumPy's convolutions along each axis of `x`, which is [rows, *space, channels]."""
+    total, weights = 0, weight.split([axis.kept for axis in axes], dim=2)
+    for dim, (axis, own) in enumerate(zip(axes, weights, strict=True), start=1):
+        if axis.kept:
+            spectrum = np.fft.rfft(np.moveaxis(x.double().numpy(), dim, -1))[..., : axis.kept]
+            mixed = np.einsum("...ik,iok->...ok", spectrum, own.numpy())
+            total = total + np.moveaxis(np.fft.irfft(mixed, axis.size), -1, dim)
+    return total
+
+
+@pytest.mark.parametrize(
+    ("space", "kept", "channels"),
+    [
+        ((12, 8), (7, 5), 3),  # With Nyquist's frequencies.
+        ((5, 27), (0, 4), 8),
+        ((7, 26), (3, 0), 17),
+        ((64, 3), (33, 1), 5),  # The CPU takes an FFT for so many modes.
+        ((2, 64), (2, 23), 19),
+        ((3, 4, 5), (2, 3, 2), 4),
+        ((2, 9, 1), (0, 4, 1), 1),
+    ],
+)
+def test_a_factorised_convolution_equals_numpys_and_fails_along_lines(
+    backend, space, kept, channels
+):
+    axes, x = [*map(Alone, space, kept)], noise(2, *space, channels)
+    weight = noise(channels, channels, sum(kept), dtype=torch.complex64)
+    x[1].flatten()[channels] = math.nan
+    field = padded(backend, x.flatten(1, -2))
+    field[..., channels:] = math.nan
+    expected = factorised(x, axes, weight).reshape(2, -1, channels)
+    for way in spectral_ways(axes, backend.put(weight)).values():
+        found = way()(field, torch.empty_like(field), Workspace()).cpu()[..., :channels]
+        np.testing.assert_allclose(found, expected, atol=2e-6 * np.nanmax(np.abs(expected)))

@@ -19,6 +19,8 @@ using Complexes = std::vector<std::complex<double>>;
 
 double activated(Activation activation, double x) {
   if (activation == Activation::gelu) return x * std::erfc(-x / std::sqrt(2)) / 2;
+  if (activation == Activation::silu) return x / (1 + std::exp(-x));
+  if (activation == Activation::tanh) return std::tanh(x);
   return activation == Activation::relu && x < 0 ? 0 : x;
 }
 
@@ -26,8 +28,22 @@ double mask_at(int64_t key, const Dropout& dropout, int64_t place) {
   return Mask(key, dropout).factor<float>(static_cast<uint32_t>(place));
 }
 
-Doubles through(const Stage& stage, const Doubles& input, const Doubles& value) {
-  const Doubles& source = stage.skip ? input : value;
+// The mean of `values`, and what their distances from it are divided by.
+std::pair<double, double> mean_and_spread(const Doubles& values, double epsilon) {
+  double mean = 0, variance = 0;
+  for (const double x : values) mean += x / values.size();
+  for (const double x : values) variance += (x - mean) * (x - mean) / values.size();
+  return {mean, std::sqrt(variance + epsilon)};
+}
+
+Doubles through(Stage stage, int64_t row, const Doubles& input, const Doubles& value) {
+  Doubles source = stage.skip ? input : value;
+  if (stage.by_row) stage.weight += row * stage.width, stage.bias += row * stage.width;
+  if (stage.normed) {
+    const auto [mean, spread] =
+        mean_and_spread({value.begin(), value.begin() + stage.normed}, stage.epsilon);
+    for (double& x : source) x = (x - mean) / spread;
+  }
   Doubles result(stage.width);
   for (int64_t j = 0; j < stage.width; ++j) {
     double sum = stage.bias[j] + (stage.skip ? value[j] : 0);
@@ -79,6 +95,29 @@ void add_mode(const SpectralArgs& args, int64_t mode, Doubles& sums) {
   }
 }
 
+// Adds a factorised convolution to `sums`, with each line of each axis as a row of its own.
+void add_axes(const SpectralArgs& args, Doubles& sums) {
+  const int64_t total = sums.size();
+  SpectralArgs lines = args;
+  lines.axes[0] = lines.axes[1] = {1, 1, 0, 0};
+  int64_t step = total / args.rows;
+  for (const Modes& axis : args.axes) {
+    step /= axis.size;
+    const auto place = [&](int64_t i) {
+      const int64_t line = i / args.width / axis.size, inner = step / args.width;
+      return (line / inner * axis.size + i / args.width % axis.size) * step +
+             line % inner * args.width + i % args.width;
+    };
+    Floats input(total);
+    Doubles own(total);
+    for (int64_t i = 0; i < total; ++i) input[i] = args.input[place(i)];
+    lines.rows = total / args.width / axis.size, lines.axes[2] = axis, lines.input = input.data();
+    for (int64_t mode = 0; mode < axis.kept; ++mode) add_mode(lines, mode, own);
+    for (int64_t i = 0; i < total; ++i) sums[place(i)] += own[i];
+    lines.weights += axis.kept * args.channels * 2 * args.width;
+  }
+}
+
 class Layers {
  public:
   // One problem in eight is large enough to be shared between threads.
@@ -109,6 +148,12 @@ class Layers {
     std::vector<Stage> stages{stage(true, channels, width), stage(false, channels, padded(hidden)),
                               stage(false, hidden, width), stage(true, 0, width),
                               stage(false, 0, width)};
+    Stage& last_stage = stages.back();
+    if ((last_stage.by_row = pick(2))) {
+      last_stage.weight = weights_.emplace_back(noise(rows() * width)).data();
+      last_stage.bias = weights_.emplace_back(noise(rows() * width)).data();
+    }
+    last_stage.normed = pick(2) * channels, last_stage.epsilon = 0.1f;
     stages.resize(1 + pick(5));
     const int64_t count = stages.size(), last = stages.back().width;
     const Floats input = noise(rows() * points * width), start = noise(input.size());
@@ -121,7 +166,7 @@ class Layers {
       const Doubles own(&input[p * width], &input[p * width] + width);
       Doubles value(&start[p * width], &start[p * width] + width);
       for (const Stage& each : stages) {
-        value = through(each, own, value);
+        value = through(each, p / points, own, value);
         for (int64_t j = 0; j < each.width; ++j) {
           value[j] *= mask_at(keys_[p / points], each.dropout, j * points + p % points);
         }
@@ -130,16 +175,47 @@ class Layers {
     }
   }
 
-  void check_spectral() {
+  void check_group_norm() {
+    const int64_t groups = 1 + pick(5), size = 1 + pick(7), width = padded(groups * size);
+    const int64_t points = large_ ? 70001 / width : 1 + pick(150), parts = 1 + pick(4);
+    const Floats value = noise(rows() * points * width);
+    const Floats offset = noise(width), weight = noise(width), bias = noise(width);
+    Doubles sums(rows() * parts * 2 * width, NAN);
+    Floats result(2 * rows() * width, NAN);
+    kernels_.group_norm({rows(), points, width, groups * size, groups, parts, 0.1, value.data(),
+                         offset.data(), weight.data(), bias.data(), sums.data(), result.data()},
+                        kThreads);
+    for (int64_t at = 0; at < rows() * width; ++at) {
+      const int64_t row = at / width, channel = at % width, first = channel / size * size;
+      double factor = 0, shift = 0;
+      if (channel < groups * size) {
+        Doubles group;
+        for (int64_t i = 0; i < points * size; ++i) {
+          const int64_t own = first + i % size;
+          group.push_back(double{value[(row * points + i / size) * width + own]} + offset[own]);
+        }
+        const auto [mean, spread] = mean_and_spread(group, 0.1);
+        factor = weight[channel] / spread;
+        shift = (offset[channel] - mean) * factor + bias[channel];
+      }
+      expect("a norm's weight", result[at], factor, 1e-6);
+      expect("a norm's bias", result[rows() * width + at], shift, 1e-6);
+    }
+  }
+
+  void check_spectral(bool factorised) {
     const int64_t channels = 1 + pick(20), width = padded(channels), dimensions = 1 + pick(3);
     SpectralArgs args{rows(), {}, channels, width, nullptr, nullptr, nullptr, nullptr};
-    int64_t points = 1, modes = 1;
+    args.factorised = factorised;
+    int64_t points = 1, modes = factorised ? 0 : 1;
     for (int i = 0; i < 3; ++i) {
       const int64_t most = dimensions == 1 ? 130 : dimensions == 2 ? 18 : 7;
       const int64_t size = large_ ? 26 + pick(3) : i < 3 - dimensions ? 1 : 1 + pick(most);
-      const int64_t kept = 1 + pick(large_ ? 2 : i < 2 ? size : size / 2 + 1);
-      args.axes[i] = {size, kept, i < 2 ? pick(size) : 0, i < 2 ? pick(size) : 0};
-      points *= size, modes *= kept;
+      const bool real = factorised || i == 2;
+      int64_t kept = 1 + pick(large_ ? 2 : real ? size / 2 + 1 : size);
+      if (factorised && i < 2 && pick(3) == 0) kept = 0;
+      args.axes[i] = {size, kept, real ? 0 : pick(size), real ? 0 : pick(size)};
+      points *= size, modes = factorised ? modes + kept : modes * kept;
     }
     // These sizes keep the result near 1. The padding of a field and of its weights is zero.
     Floats input = noise(rows() * points * width);
@@ -153,14 +229,15 @@ class Layers {
     args.spectrum = spectrum.data(), args.result = result.data();
     kernels_.spectral(args, kThreads);
     Doubles sums(result.size());
-    for (int64_t mode = 0; mode < modes; ++mode) add_mode(args, mode, sums);
+    for (int64_t mode = 0; !factorised && mode < modes; ++mode) add_mode(args, mode, sums);
+    if (factorised) add_axes(args, sums);
     for (size_t i = 0; i < sums.size(); ++i) expect("a convolution", result[i], sums[i], 2e-5);
   }
 
  private:
   int64_t pick(int64_t choices) { return random_() % choices; }
   int64_t rows() const { return keys_.size(); }
-  Activation activation() { return static_cast<Activation>(pick(3)); }
+  Activation activation() { return static_cast<Activation>(pick(5)); }
   Dropout dropout() { return {pick(int64_t{1} << 40), 0.25 * pick(3)}; }
 
   int64_t padded(int64_t channels) const {
@@ -198,7 +275,9 @@ bool layers_pass(const cpfast::cpu::Kernels& kernels, unsigned seed) {
   try {
     layers.check_dropout();
     layers.check_pointwise();
-    layers.check_spectral();
+    layers.check_group_norm();
+    layers.check_spectral(false);
+    layers.check_spectral(true);
     return true;
   } catch (const Failure&) {
     std::printf("  %s, layers of seed %u\n", kernels.name, seed);

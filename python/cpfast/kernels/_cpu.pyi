@@ -12,6 +12,7 @@ def spectral(
     axes: Sequence[tuple[int, int, int, int]],
     channels: int,
     width: int,
+    factorised: bool,
     input: int,
     weights: int,
     spectrum: int,

@@ -33,9 +33,7 @@ def plan(
     algorithm: str = "auto",
     thresholds: Mapping[str, int] = ...,
 ) -> _Plan: ...
-def chain_fits(
-    width: int, stages: Sequence[tuple[bool, int, int, int, int, int, int, float]], /
-) -> bool: ...
+def chain_fits(width: int, stages: Sequence[tuple[float, ...]], /) -> bool: ...
 def mix_modes(
     context: _Context,
     rows: int,
@@ -54,6 +52,17 @@ def truncated_dft(
     sizes: Sequence[int],
     down: int,
     across: int,
+    input: int,
+    result: int,
+    /,
+) -> str: ...
+def line_dft(
+    context: _Context,
+    rows: int,
+    sizes: Sequence[int],
+    inverse: bool,
+    add: bool,
+    matrix: int,
     input: int,
     result: int,
     /,

@@ -1,5 +1,6 @@
 """The kept modes of a Fourier transform, and an inverse that is the same on every device."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,31 @@ class Modes(NamedTuple):
 
     def indices(self, first: int) -> NDArray[np.intp]:
         return np.arange(first, first + self.kept) % self.size
+
+
+class Alone(Modes):
+    """The real axis of a convolution along that axis alone, or of none if no mode is kept.
+
+    A *factorised* convolution is the sum of those, with their weights joined: [in, out, modes].
+    """
+
+
+class Summand(NamedTuple):
+    """One axis of a factorised convolution, and the points of the axes before and after it."""
+
+    outer: int
+    axis: Modes
+    inner: int
+    weight: Tensor
+
+
+def summands(axes: Sequence[Modes], weight: Tensor) -> list[Summand]:
+    sizes, weights = [axis.size for axis in axes], weight.split([axis.kept for axis in axes], 2)
+    return [
+        Summand(math.prod(sizes[:index]), axis, math.prod(sizes[index + 1 :]), weights[index])
+        for index, axis in enumerate(axes)
+        if axis.kept
+    ]
 
 
 def real_inverse(

@@ -1,4 +1,4 @@
-"""The two ways in which the CUDA kernels make a spectral convolution; see csrc/core/layers.h."""
+"""The ways in which the CUDA kernels make a spectral convolution; see csrc/core/layers.h."""
 
 import functools
 import math
@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from cpfast.kernels import native
-from cpfast.kernels.fourier import Modes
+from cpfast.kernels.fourier import Alone, Modes, summands
 from cpfast.kernels.layout import Workspace, padded_width
 
 # A warp's product takes as long as moving this many values, with tensor cores and without.
 _VALUES_A_PRODUCT = 34
 _VALUES_A_PLAIN_PRODUCT = 100
+# A line's products grow with its modes. With more, they should take longer than torch's passes.
+_MOST_LINE_MODES = 128
 
 
 class _Sites(NamedTuple):
@@ -213,9 +215,7 @@ def _plane_waves(axes: tuple[Modes, ...], device: torch.device) -> tuple[Tensor,
     # The weights make up for phases that count from the middle line.
     read, written = (_waves(down, first, np.array([middle])) for first in (down.read, down.written))
     phases = (read / written)[:, 0] if plane.diagonal else read / written
-    # Only the real part is kept, so a mode that stands for its mirror image as well counts twice.
-    counts = np.where(2 * last.indices(0) % last.size == 0, 1, 2)
-    factors = np.broadcast_to(phases * counts, [axis.kept for axis in axes]).ravel()
+    factors = np.broadcast_to(phases * _mirror_counts(last), [axis.kept for axis in axes]).ravel()
     return (
         *(_tiled(_uploaded(table, device), 16, len(table)) for table in (forward, inverse)),
         _uploaded(across, device),
@@ -231,8 +231,54 @@ def _plain_sites(count: int, own_weights: bool, device: torch.device) -> _Sites:
     return _Sites(_uploaded(table, device), 0, count)
 
 
-def cuda_ways(axes: Sequence[Modes], device: torch.device) -> dict[str, type[Truncated | ByCufft]]:
+class ByLines:
+    """A factorised convolution. Each axis has products with its waves, around a mixing."""
+
+    def __init__(self, axes: tuple[Modes, ...], weight: Tensor) -> None:
+        self._summands = []
+        for outer, axis, inner, own in summands(axes, weight):
+            there, back, factors = _line_waves(axis, weight.device)
+            mix = _Mixing.of_layer(own, factors, _plain_sites(axis.kept, True, weight.device))
+            self._summands.append(((outer, axis.size, inner, 2 * axis.kept), there, mix, back))
+
+    def __call__(self, field: Tensor, result: Tensor, workspace: Workspace) -> Tensor:
+        rows, _, width = field.shape
+        for index, ((outer, size, inner, terms), there, mix, back) in enumerate(self._summands):
+            lines, sizes = rows * outer * inner, (width, outer, size, inner, terms)
+            spectrum, mixed = workspace.take("spectra", field.device, 2, lines * width * terms)
+            native.launch(field, "line_dft", rows, sizes, False, False, there, field, spectrum)
+            mix(lines, spectrum, mixed)
+            native.launch(field, "line_dft", rows, sizes, True, index > 0, back, mixed, result)
+        return result
+
+
+@functools.lru_cache(maxsize=16)
+def _line_waves(axis: Modes, device: torch.device) -> tuple[Tensor, ...]:
+    """The `matrix` of LineDftArgs for each direction, and a factor for each mode."""
+    waves = _waves(axis, 0, np.arange(axis.size))
+    matrix = np.stack([waves.real, waves.imag], axis=1).reshape(-1, axis.size)
+    tables = (_in_blocks(matrix.T), _in_blocks(matrix), _mirror_counts(axis) / axis.size)
+    return tuple(_uploaded(table, device) for table in tables)
+
+
+def _in_blocks(matrix: NDArray[Any]) -> NDArray[Any]:
+    """In the order of `read_block` in csrc/cuda/slices.cuh, 32 columns at a time."""
+    padded = np.pad(matrix, [(0, -size % 32) for size in matrix.shape])
+    # A row is (slice, place in a quad, lane % 4). A column is (run, block, lane / 4 % 2, lane / 8).
+    return padded.reshape(len(padded) // 16, 4, 4, -1, 4, 2, 4).transpose(3, 0, 4, 6, 5, 2, 1)
+
+
+def _mirror_counts(axis: Modes) -> NDArray[Any]:
+    """Only the real part is kept, so a mode that stands for its mirror image too counts twice."""
+    return np.where(2 * axis.indices(0) % axis.size == 0, 1, 2)
+
+
+def cuda_ways(
+    axes: Sequence[Modes], device: torch.device
+) -> dict[str, type[Truncated | ByCufft | ByLines]]:
     """The ways that can serve these axes, by name. The likely fastest comes first."""
+    if isinstance(axes[0], Alone):
+        return {"lines": ByLines} if all(axis.kept <= _MOST_LINE_MODES for axis in axes) else {}
     plane = _Plane.of(axes)
     if not plane.fits:
         return {"cuFFT": ByCufft}

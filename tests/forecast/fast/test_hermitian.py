@@ -210,14 +210,14 @@ def shifts_back(self, x, output_shape=None):
 
 @pytest.mark.neuraloperator2
 @pytest.mark.parametrize("space", [(9,), (7, 9), (8, 8), (5, 6, 7)])
-@pytest.mark.parametrize(("norm", "reason"), [(None, "plan matched"), ("group_norm", "2 of 2")])
-def test_a_neuraloperator_that_shifts_its_spectrum_back(space, norm, reason, monkeypatch):
+@pytest.mark.parametrize(("bend", "reason"), [(torch.tanh, "plan matched"), (torch.sin, "2 of 2")])
+def test_a_neuraloperator_that_shifts_its_spectrum_back(space, bend, reason, monkeypatch):
     from neuralop.layers import spectral_convolution
     from neuralop.models import FNO
 
     as_its_own = FunctionType(shifts_back.__code__, vars(spectral_convolution), argdefs=(None,))
     monkeypatch.setattr(spectral_convolution.SpectralConv, "forward", as_its_own)
-    path = path_of(FNO((4,) * len(space), 3, 2, 8, n_layers=2, norm=norm), space)
+    path = path_of(FNO((4,) * len(space), 3, 2, 8, n_layers=2, non_linearity=bend), space)
     assert path.fast
     assert reason in path.reason
 

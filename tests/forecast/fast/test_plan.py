@@ -31,7 +31,7 @@ pytestmark = [
 def fno(modes=(4, 6), channels=(4, 2), **options):
     model = neuralop.models.FNO(modes, *channels, 6, **{"n_layers": 3, **options})
     for name, parameter in model.named_parameters():
-        if "skips" in name:  # Gates start at 1, which would hide them.
+        if "skips" in name or "norm" in name:  # These start at 1 or 0, which would hide them.
             parameter.data += 0.3 * torch.randn_like(parameter)
     return model
 
@@ -65,6 +65,10 @@ PLANNED = [
     {"lifting_channel_ratio": 0, "projection_channel_ratio": 0.5},
     {"non_linearity": functional.relu},
     {"non_linearity": nn.GELU()},
+    {"non_linearity": functional.silu, "norm": "group_norm"},
+    {"non_linearity": nn.SiLU(), "norm": "group_norm", "preactivation": True},
+    {"non_linearity": torch.tanh, "norm": "instance_norm", "domain_padding": 0.2},
+    {"non_linearity": nn.Tanh(), "norm": "group_norm", "fno_skip": None, "use_channel_mlp": False},
     {"use_channel_mlp": False},
     {"use_channel_mlp": False, "preactivation": True},
     {"channel_mlp_expansion": 3, "channel_mlp_skip": "linear", "fno_skip": "soft-gating"},
@@ -117,9 +121,7 @@ def test_grids_on_every_back_end(backend, modes, space):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"norm": "group_norm"}, "norm=None"),
-        ({"norm": "instance_norm"}, "norm=None"),
-        ({"non_linearity": torch.tanh}, "non_linearity is tanh"),
+        ({"non_linearity": torch.sin}, "non_linearity is sin"),
         ({"non_linearity": nn.GELU("tanh")}, "non_linearity is GELU"),
         ({"resolution_scaling_factor": [2, 0.5, 1]}, "resolution_scaling_factor"),
     ],
@@ -128,6 +130,21 @@ def test_other_options_run_as_they_are(options, reason):
     path = path_of(fno(**options), torch.randn(2, 2, 2, 8, 8))
     assert not path.fast
     assert reason in path.reason
+
+
+@pytest.mark.parametrize("norm", ["group_norm", "instance_norm"])
+@pytest.mark.parametrize("preactivation", [False, True])
+def test_norms_on_every_back_end(backend, norm, preactivation):
+    model = fno(norm=norm, preactivation=preactivation, non_linearity=functional.silu, n_layers=2)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        path = path_of(model.to(backend.device), backend.put(torch.randn(2, 2, 2, 7, 8)), steps=2)
+    assert path.reason.startswith("the plan matched")
+
+
+def test_an_instance_norm_with_options_is_not_planned():
+    model = fno(norm="instance_norm")
+    model.fno_blocks.norm[3].kwargs = {"eps": 1.0001e-5}
+    assert "kwargs={}" in path_of(model, torch.randn(2, 2, 2, 8, 8)).reason
 
 
 def test_fewer_modes_than_are_stored():
@@ -221,7 +238,7 @@ def test_a_failed_sample_stays_failed_and_alone():
 
 
 def test_ensembles_and_symmetries_take_the_plan():
-    models, history = [fno(), fno(norm="group_norm"), fno((2, 2))], torch.randn(3, 2, 2, 8, 8)
+    models, history = [fno(), fno(non_linearity=torch.sin), fno((2, 2))], torch.randn(3, 2, 2, 8, 8)
     transforms = [Transform.identity(), Transform.rotation()]
     with record_paths() as paths:
         forecast = ensemble(models, history, 3, batch_size=2)

@@ -14,14 +14,16 @@ from cpfast.forecast.fast.plan import Block, Plan, UnplannedError
 from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels.fourier import Modes
 from cpfast.kernels.operations.dropout import Activation
-from cpfast.kernels.operations.pointwise import Stage
+from cpfast.kernels.operations.pointwise import Norm, Stage
 from cpfast.kernels.operations.spectral import Spectral
 
 _ACTIVATIONS = (
-    (functional.gelu, Activation.GELU),
-    (functional.relu, Activation.RELU),
-    (torch.relu, Activation.RELU),
+    (Activation.GELU, nn.GELU, [functional.gelu]),
+    (Activation.RELU, nn.ReLU, [functional.relu, torch.relu]),
+    (Activation.SILU, nn.SiLU, [functional.silu]),
+    (Activation.TANH, nn.Tanh, [functional.tanh, torch.tanh]),
 )
+_INSTANCE_EPSILON = 1e-5  # torch's default
 
 
 def is_fno(model: object) -> bool:
@@ -61,7 +63,7 @@ class Reader:
 
     def plan(self, model: Any, window: Tensor, timer: Timer) -> Plan:
         blocks = known_layer(model.fno_blocks, "layers.fno_block", "FNOBlocks")
-        _refuse_options(blocks, norm=None, complex_data=False, resolution_scaling_factor=None)
+        _refuse_options(blocks, complex_data=False, resolution_scaling_factor=None)
         space = window.shape[2:]
         if len(space) != blocks.n_dim or len(space) > 3:
             raise UnplannedError(f"the model has {blocks.n_dim} space axes, on {len(space)}")
@@ -72,6 +74,7 @@ class Reader:
             if blocks.preactivation:
                 identity = Stage.of(window.new_ones(blocks.in_channels))
                 chains[-1].append(replace(identity, activation=_activation(blocks)))
+                chains[-1] += _norm(blocks, index, 0, window.device)
             chains.append(self._block(blocks, index))
         projection = self.mlp(model.projection)
         if any(stage.rate for stage in chains[0] + projection):
@@ -87,15 +90,26 @@ class Reader:
         conv = stock_convolution(blocks.convs[index])
         zeros = next(conv.parameters()).real.new_zeros(blocks.out_channels)
         bias = zeros if conv.bias is None else conv.bias.flatten()
-        skips = blocks.fno_skips
-        stages = [Stage.of(zeros, bias, skip=True) if skips is None else _skip(skips[index], bias)]
+        second_norm = _norm(blocks, index, 1, zeros.device)
+        stages = [] if blocks.preactivation else _norm(blocks, index, 0, zeros.device)
+        if stages:
+            stages, bias = [replace(stages[0], offset=Stage.of(bias).weight)], zeros
+        if blocks.fno_skips is not None:
+            stages.append(_skip(blocks.fno_skips[index], bias))
+        elif not stages:
+            stages.append(Stage.of(zeros + 1, bias))
         between = _activation(blocks) if index < blocks.n_layers - 1 else Activation.NONE
-        stages[0] = replace(stages[0], activation=between)
+        stages[-1] = replace(stages[-1], activation=between)
+        if blocks.preactivation:
+            stages += second_norm
         if blocks.use_channel_mlp:
             stages += self.mlp(blocks.channel_mlp[index])
             if blocks.channel_mlp_skips is not None:
                 stages.append(_skip(blocks.channel_mlp_skips[index], zeros))
-        if between and not blocks.preactivation:
+        if blocks.preactivation:
+            return stages
+        stages += second_norm
+        if between:
             # A stage activates once, and before its dropout.
             if stages[-1].activation or stages[-1].rate:
                 stages.append(Stage.of(zeros + 1))
@@ -155,6 +169,18 @@ def _skip(layer: Any, bias: Tensor) -> Stage:
     return Stage.of(weight, bias if own is None else bias + own.flatten(), skip=True)
 
 
+def _norm(blocks: Any, index: int, which: int, device: torch.device) -> list[Stage]:
+    """The first or the second norm of a block, if it has norms."""
+    if blocks.norm is None:
+        return []
+    layer, channels = blocks.norm[blocks.n_norms * index + which], blocks.out_channels
+    if type(layer) is nn.GroupNorm:
+        norm = Norm(channels, layer.num_groups, layer.eps)
+        return [Stage.of_norm(norm, layer.weight, layer.bias, device)]
+    _refuse_options(known_layer(layer, "layers.normalization_layers", "InstanceNorm"), kwargs={})
+    return [Stage.of_norm(Norm(channels, channels, _INSTANCE_EPSILON), None, None, device)]
+
+
 def _linear(layer: Any) -> tuple[Tensor, Tensor | None]:
     if type(layer) is not nn.Conv1d:
         raise _unknown(layer)
@@ -164,15 +190,12 @@ def _linear(layer: Any) -> tuple[Tensor, Tensor | None]:
 
 def _activation(owner: Any) -> Activation:
     function = owner.non_linearity
-    if type(function) is nn.GELU and function.approximate == "none":
-        return Activation.GELU
-    if type(function) is nn.ReLU and not function.inplace:
-        return Activation.RELU
-    for known, activation in _ACTIVATIONS:
-        if function is known:
+    changed = getattr(function, "approximate", "none") != "none" or getattr(function, "inplace", 0)
+    for activation, layer, functions in _ACTIVATIONS:
+        if (type(function) is layer and not changed) or any(function is f for f in functions):
             return activation
     name = getattr(function, "__name__", function)
-    raise UnplannedError(f"the plan has GELU and ReLU, but non_linearity is {name}")
+    raise UnplannedError(f"the plan has GELU, ReLU, SiLU and tanh, but non_linearity is {name}")
 
 
 def _margins(padding: Any, space: Sequence[int]) -> tuple[int, ...]:

@@ -21,11 +21,11 @@ class Activation(IntEnum):
     NONE = 0
     GELU = 1
     RELU = 2
+    SILU = 3
+    TANH = 4
 
     def __call__(self, values: Tensor) -> Tensor:
-        if self is Activation.NONE:
-            return values
-        return functional.gelu(values) if self is Activation.GELU else values.relu()
+        return values if self is Activation.NONE else getattr(functional, self.name.lower())(values)
 
 
 def split(keys: Tensor, index: Tensor | int) -> Tensor:

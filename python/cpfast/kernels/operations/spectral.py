@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cpfast.kernels import backends, native
-from cpfast.kernels.fourier import Modes, real_inverse
+from cpfast.kernels.fourier import Alone, Modes, real_inverse, summands
 from cpfast.kernels.layout import Workspace, laid_out, padded_width
 from cpfast.kernels.operation import Operation
 from cpfast.kernels.spectral_cuda import cuda_ways
@@ -26,7 +26,10 @@ _MAX_TERMS = 64
 
 
 def spectral(axes: Sequence[Modes], weight: Tensor) -> Spectral:
-    """irfftn(weight · rfftn(field)) on the kept modes; `weight` is complex [in, out, *kept]."""
+    """irfftn(weight · rfftn(field)) on the kept modes; `weight` is complex [in, out, *kept].
+
+    With axes that are `Alone`, it is a factorised convolution.
+    """
     return next(iter(spectral_ways(axes, weight).values()))()
 
 
@@ -38,24 +41,31 @@ def spectral_ways(axes: Sequence[Modes], weight: Tensor) -> dict[str, Callable[[
             ways[name] = functools.partial(way, tuple(axes), weight)
     elif backends.has_native(weight.device) and all(_terms(axis) <= _MAX_TERMS for axis in axes):
         ways["kernel"] = lambda: _OnCpu(axes, weight)
-    return ways | {"torch": lambda: _ByTorch(axes, weight)}
+    by_torch = _FactorisedByTorch if isinstance(axes[0], Alone) else _ByTorch
+    return ways | {"torch": lambda: by_torch(axes, weight)}
 
 
 class _OnCpu:
     """One kernel makes both transforms, of the kept modes alone, and the product."""
 
     def __init__(self, axes: Sequence[Modes], weight: Tensor) -> None:
-        self._axes, self._channels = [Modes(1, 1)] * (3 - len(axes)) + list(axes), len(weight)
+        self._factorised, self._channels = isinstance(axes[0], Alone), len(weight)
+        self._axes = [Modes(1, 0 if self._factorised else 1)] * (3 - len(axes)) + list(axes)
         parts = torch.view_as_real(weight.movedim((0, 1), (-2, -1)).resolve_conj()).mT
         self._weight = parts.new_zeros(*parts.shape[:-1], padded_width(len(weight), weight.device))
-        self._weight[..., : len(weight)].copy_(parts).div_(math.prod(axis.size for axis in axes))
+        self._weight[..., : len(weight)].copy_(parts)
+        if self._factorised:
+            for axis, own in zip(axes, self._weight.split([a.kept for a in axes]), strict=True):
+                own.div_(axis.size)
+        else:
+            self._weight.div_(math.prod(axis.size for axis in axes))
 
     def __call__(self, field: Tensor, result: Tensor, workspace: Workspace) -> Tensor:
         rows, points, width = field.shape
         last = self._axes[-1]
         shape = (rows, points // last.size, last.kept, 2, width)
-        spectrum = workspace.take("spectrum", field.device, *shape)
-        sizes = (rows, self._axes, self._channels, width)
+        spectrum = None if self._factorised else workspace.take("spectrum", field.device, *shape)
+        sizes = (rows, self._axes, self._channels, width, self._factorised)
         native.launch(field, "spectral", *sizes, field, self._weight, spectrum, result)
         return result
 
@@ -85,6 +95,23 @@ class _ByTorch:
         return laid_out(values)
 
 
+class _FactorisedByTorch:
+    def __init__(self, axes: Sequence[Modes], weight: Tensor) -> None:
+        self._summands, self._channels = summands(axes, weight), len(weight)
+
+    def __call__(self, field: Tensor, result: Tensor, workspace: Workspace) -> Tensor:
+        result.zero_()
+        for outer, axis, inner, weight in self._summands:
+            lines, total = (
+                values[..., : self._channels].unflatten(1, (outer, axis.size, inner))
+                for values in (field, result)
+            )
+            spectrum = torch.fft.rfft(lines, dim=2)[:, :, : axis.kept]
+            mixed = torch.einsum("rakbi,iok->rakbo", spectrum, weight)
+            total += real_inverse(mixed, [axis.size], [2])
+        return result
+
+
 def _terms(axis: Modes) -> int:
     """The cheaper of a product with the kept modes, and a pass for each prime factor."""
     rest, total = axis.size, 0
@@ -99,8 +126,11 @@ def _trial(device: torch.device) -> Iterator[Tensor]:
         (3, [Modes(74, 5)]),
         (19, [Modes(32, 12, 26, 26), Modes(24, 13)]),
         (8, [Modes(5, 3, 4, 3), Modes(6, 6), Modes(15, 8)]),
+        (5, [Alone(7, 3), Alone(64, 25)]),
     ]:
-        weight = noise(channels, channels, *(axis.kept for axis in axes), dtype=torch.complex64)
+        kept = [axis.kept for axis in axes]
+        modes = [sum(kept)] if isinstance(axes[0], Alone) else kept
+        weight = noise(channels, channels, *modes, dtype=torch.complex64)
         field = noise_field(math.prod(axis.size for axis in axes), channels, device)
         ways = spectral_ways(axes, weight.to(device) / channels)
         # Either of a GPU's ways may be chosen for a job. Other devices repeat their first.

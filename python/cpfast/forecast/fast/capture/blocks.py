@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cpfast.forecast.fast.capture.fields import ADD, DIVIDE, MULTIPLY, SUBTRACT, sides_of
-from cpfast.forecast.fast.capture.fourier import CHANNELS, HALVES, ROWS, as_spectrum
+from cpfast.forecast.fast.capture.fourier import as_spectrum
 from cpfast.forecast.fast.capture.graph import (
     Call,
     Kind,
@@ -21,7 +21,7 @@ from cpfast.forecast.fast.capture.graph import (
     require,
     rule,
 )
-from cpfast.forecast.fast.capture.terms import Move, Part
+from cpfast.forecast.fast.capture.terms import CHANNELS, HALVES, ROWS, Move, Part
 from cpfast.forecast.fast.capture.views import ranges_of
 
 _REAL, _COMPLEX = torch.float32, torch.complex64

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from cpfast.forecast.fast.capture.graph import Kind, Node
+from cpfast.forecast.fast.capture.norms import stage_of_norm
+from cpfast.forecast.fast.capture.terms import along
 from cpfast.kernels.operations.dropout import Activation
 from cpfast.kernels.operations.pointwise import Stage
 
-STEPS = (Kind.LINEAR, Kind.SCALE, Kind.SHIFT, Kind.ACTIVATION, Kind.DROPOUT, Kind.SUM)
+STEPS = (Kind.LINEAR, Kind.SCALE, Kind.SHIFT, Kind.ACTIVATION, Kind.NORM, Kind.DROPOUT, Kind.SUM)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Chain:
         skipped, keys = None, None
         longest = None
         while not steps or _is_inner(node):
+            # A group norm reads the whole of a stored field, to which it can add a shift.
+            if any(_is_group_norm(step.node) for step in steps[-2:]) and not (
+                _is_group_norm(steps[-1].node) and node.kind is Kind.SHIFT
+            ):
+                break
             step, previous = Step(node), node.inputs[0].origin
             if node.kind is Kind.DROPOUT:
                 if keys is not None and keys is not _draw(node)[0]:
@@ -66,6 +73,10 @@ class Chain:
                 stages.append(Stage.of(*_affine([node], node)))
             elif node.kind is Kind.SUM:
                 stages.append(Stage.of(*_affine(step.branch, node), skip=True))
+            elif node.kind is Kind.NORM:
+                stages.append(norm := stage_of_norm(node))
+                if norm.is_group_norm and last is not None:
+                    stages = [replace(norm, offset=last.bias)]
             elif node.kind is Kind.SHIFT:
                 stages.append(shift := Stage.of(*_affine([node], node)))
                 if linear:
@@ -98,9 +109,35 @@ def _both(node: Node) -> list[tuple[Node, Node]]:
     return [(second, first), (first, second)]
 
 
+def _is_group_norm(node: Node) -> bool:
+    return node.kind is Kind.NORM and node.meaning.norm.groups is not None
+
+
 def _is_inner(node: Node) -> bool:
     """Whether a chain may compute `node` on its way, and never store it."""
-    return node.kind in STEPS and node.uses == 1 and node.field is None and node.tensor is None
+    return node.kind in STEPS and _is_needed_once(node) and not factorised_summands(node)
+
+
+def _is_needed_once(node: Node) -> bool:
+    return node.uses == 1 and node.field is None and node.tensor is None
+
+
+def factorised_summands(node: Node) -> list[Node]:
+    """The convolutions that `node` sums, if each takes the same field along another axis."""
+    found, waiting = [], [node]
+    while waiting:
+        term = waiting.pop()
+        if term is not node and not _is_needed_once(term):
+            return []
+        # Python's `sum` starts by adding 0.
+        if term.kind is Kind.SUM or (term.kind is Kind.SHIFT and term.meaning == 0):
+            waiting += [side.origin for side in term.inputs]
+        elif term.kind is Kind.CONVOLUTION and along(term) is not None:
+            found.append(term)
+        else:
+            return []
+    sources = {(term.source and term.source.origin, term.space) for term in found}
+    return found if len(sources) == 1 and len({*map(along, found)}) == len(found) else []
 
 
 def _branch(node: Node) -> tuple[Node, list[Node]]:

@@ -10,11 +10,15 @@ from torch import Tensor
 
 from cpfast.forecast.fast.capture.fields import MULTIPLY, as_field, labels_of
 from cpfast.forecast.fast.capture.graph import Kind, Node, axis_of, is_plain, require, rule
-from cpfast.forecast.fast.capture.terms import Contraction
+from cpfast.forecast.fast.capture.terms import (
+    CHANNELS,
+    HALVES,
+    LINES,
+    ROWS,
+    Contraction,
+    transformed_axes,
+)
 
-# An axis of a spectrum has one of these roles, or is the axis of space with that number. Factorised
-# weights can leave it with several axes of channels for a while, which follow the first.
-ROWS, HALVES, CHANNELS = -1, -2, 3
 FORWARD = {torch.fft.rfft: -1, torch.fft.rfft2: (-2, -1), torch.fft.rfftn: None}
 INVERSE = {torch.fft.irfft: -1, torch.fft.irfft2: (-2, -1), torch.fft.irfftn: None}
 # The power of the number of points that each norm divides a forward transform by.
@@ -35,35 +39,42 @@ def _transformed(
     dims = default if dim is ... else dim
     dims = range(-len(sizes or ()), 0) if dims is None else [dims] if type(dims) is int else dims
     axes = [axis_of(number, ndim) for number in dims]
-    require(norm in NORMS and 1 <= len(set(axes)) == len(axes) == ndim - 2 <= 3)
+    require(norm in NORMS and 3 <= ndim <= 5 and len(axes) in (1, ndim - 2))
+    require(axes == sorted(set(axes)) and axes[0] > 0)
     return axes, sizes, NORMS[norm]
 
 
 def _forward(default: Any, /, input: Any, *args: Any, **kwargs: Any) -> Node:
     axes, sizes, power = _transformed(default, input, *args, **kwargs)
-    (channel,) = set(range(1, len(input.shape))) - set(axes)
-    x = as_field(input, channel)
-    require(axes == sorted(axes) and sizes in (None, list(x.space)))
-    roles = [axes.index(axis) if axis in axes else CHANNELS for axis in range(1, len(x.shape))]
+    # Beside a single axis, a tensor's channels are a guess. If it is wrong, no product will fit.
+    free = [axis for axis in range(1, len(input.shape)) if axis not in axes]
+    known_channel = input.channel if type(input) is Node else None
+    x = as_field(input, known_channel if known_channel in free else 1 if 1 in free else free[-1])
+    space = [axis for axis in range(1, len(x.shape)) if axis != x.channel]
+    own = [x.shape[axis] for axis in axes]
+    require(sizes in (None, own))
+    roles = {axis: axes.index(axis) if axis in axes else LINES - n for n, axis in enumerate(space)}
+    after = (ROWS, *(roles.get(axis, CHANNELS) for axis in range(1, len(x.shape))))
     shape = [size // 2 + 1 if axis == axes[-1] else size for axis, size in enumerate(x.shape)]
-    known: dict[str, Any] = {"roles": (ROWS, *roles), "source": x, "dtype": torch.complex64}
-    return Node(Kind.TRANSFORM, [x], shape, math.prod(x.space) ** -power, **known)
+    known: dict[str, Any] = {"roles": after, "source": x, "dtype": torch.complex64}
+    return Node(Kind.TRANSFORM, [x], shape, math.prod(own) ** -power, **known)
 
 
 def inverse(default: Any, /, input: Any, *args: Any, **kwargs: Any) -> Node:
     x = as_spectrum(input)
     assert x.source is not None
     axes, sizes, power = _transformed(default, x, *args, **kwargs)
-    space, (*others, last) = list(x.source.space), [x.shape[axis] for axis in axes]
-    require(x.roles[0] == ROWS and [x.roles[axis] for axis in axes] == [*range(len(space))])
-    require(
-        axes == sorted(axes) and x.shape[channel := x.roles.index(CHANNELS)] == x.source.channels
-    )
-    require(space == (sizes or [*others, 2 * last - 2]) and others == space[:-1])
-    require(last <= space[-1] // 2 + 1)
-    shape = [space[-1] if axis == axes[-1] else size for axis, size in enumerate(x.shape)]
+    taken, space = transformed_axes(x), x.source.space
+    own, (*others, last) = [space[axis] for axis in taken], [x.shape[axis] for axis in axes]
+    require([x.roles[axis] for axis in axes] == [*range(len(own))])
+    in_order = [taken.index(axis) if axis in taken else LINES - axis for axis in range(len(space))]
+    require([role for role in x.roles if role != CHANNELS] == [ROWS, *in_order])
+    require((channel := x.roles.index(CHANNELS)) > 0 and x.shape[channel] == x.source.channels)
+    require(own == (sizes or [*others, 2 * last - 2]) and others == own[:-1])
+    require(last <= own[-1] // 2 + 1)
+    shape = [own[-1] if axis == axes[-1] else size for axis, size in enumerate(x.shape)]
     known: dict[str, Any] = {"channel": channel, "source": x.source, "dtype": torch.float32}
-    return Node(Kind.CONVOLUTION, [x], shape, math.prod(space) ** power, **known)
+    return Node(Kind.CONVOLUTION, [x], shape, math.prod(own) ** power, **known)
 
 
 for _function, _default in FORWARD.items():
@@ -104,14 +115,14 @@ def _contraction(
         for label, size in zip(own, shape, strict=True):
             number.setdefault(label, CHANNELS + len(number))
             require(size in (1, sizes.setdefault(label, size)))
-            require(size == 1 or number[label] != ROWS)
+            require(size == 1 or number[label] >= 0)
     require(set(result) <= set(number) and all(sizes.values()))
     require(all(label in result for label in number if number[label] < CHANNELS))
     kept = [number[label] for label in result if number[label] >= CHANNELS]
     after = [number[label] for label in result]
     after = [role if role < CHANNELS else CHANNELS + kept.index(role) for role in after]
-    spare = CHANNELS + len(number)  # For a weight's axis of size 1 that meets the rows.
-    weights = [[spare if number[each] == ROWS else number[each] for each in own] for own in labels]
+    spare = CHANNELS + len(number)  # For a weight's axis of size 1 that meets rows or lines.
+    weights = [[spare if number[each] < 0 else number[each] for each in own] for own in labels]
     channels = tuple(sorted(role for role in roles if role >= CHANNELS))
     require(kept)
     contraction = Contraction(channels, tuple(map(tuple, weights[1:])), tuple(kept))

@@ -24,6 +24,7 @@ from cpfast.forecast.fast.capture.graph import (
     require,
     rule,
 )
+from cpfast.forecast.fast.capture.terms import transformed_axes
 from cpfast.forecast.fast.capture.views import ranges_of
 
 Places = list[range | int]
@@ -47,14 +48,14 @@ class _Progress(NamedTuple):
 
 
 def _origin(x: Node) -> tuple[Node, tuple[int, ...], _Progress]:
-    """The spectrum that `x` is or comes from, the grid of its field, and how far it has come."""
+    """The spectrum that `x` is or comes from, its transformed sizes, and how far it has come."""
     require(type(x) is Node and x.dtype is torch.complex64)
     progress = x.meaning if x.kind is Kind.HALFWAY else _Progress()
     while x.kind is Kind.HALFWAY:
         x = x.inputs[0]
     source = as_spectrum(x).source
     assert source is not None
-    return x, source.space, progress
+    return x, tuple(source.space[axis] for axis in transformed_axes(x)), progress
 
 
 def _begun(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cpfast.forecast.fast.capture.chains import STEPS, Chain
+from cpfast.forecast.fast.capture.chains import STEPS, Chain, factorised_summands
 from cpfast.forecast.fast.capture.graph import Kind, Node, UnknownCallError
 from cpfast.forecast.fast.capture.terms import convolution_of
 from cpfast.forecast.fast.phases import during, preparing
@@ -29,6 +29,8 @@ class _Piece:
     node: Node
     inputs: Sequence[Node]
     chain: Chain | None = None
+    convolutions: Sequence[Node] = ()
+    """One, or the summands of a factorised one."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Lowering:
             found = _on_grid(node.field, node)
             self.differences.append(difference(partial(_by_torch, piece), found))
         node.release()
-        self.lowered[node.kind] += 1
+        self.lowered.update(part.kind for part in piece.convolutions or [node])
         return True
 
     def _kernel(self, piece: _Piece, key: int, weights: list[Tensor]) -> Any:
@@ -163,21 +165,24 @@ class Lowering:
 
 
 def _piece(node: Node) -> _Piece | None:
+    if convolutions := [node] if node.kind is Kind.CONVOLUTION else factorised_summands(node):
+        assert convolutions[0].source is not None
+        return _Piece(node, [convolutions[0].source.origin], convolutions=convolutions)
     if node.kind in STEPS:
         chain = Chain.ending_in(node)
         return _Piece(node, [chain.start, *filter(None, [chain.skipped])], chain)
-    if node.kind in (Kind.CONVOLUTION, Kind.PAD, Kind.CROP, Kind.BY_TORCH):
-        return _Piece(node, [(node.source or node.inputs[0]).origin])
+    if node.kind in (Kind.PAD, Kind.CROP, Kind.BY_TORCH):
+        return _Piece(node, [node.inputs[0].origin])
     return None
 
 
 def _build(piece: _Piece, timer: Timer) -> Any:
     if piece.chain is not None:
         return piece.chain.stages()
-    if piece.node.kind is not Kind.CONVOLUTION:
+    if not piece.convolutions:
         return ()
     try:
-        return timer.spectral(*convolution_of(piece.node))
+        return timer.spectral(*convolution_of(piece.convolutions))
     except UnknownCallError:
         return None
 
@@ -202,7 +207,7 @@ def _number(
         shapes = [(weight.shape, weight.stride(), weight.dtype) for weight in node.weights]
         own = (node.call.function, node.kind, node.meaning, node.shape[1:], node.channel)
         numbers[node] = len(lines)
-        lines.append((*own, inputs, *shapes))
+        lines.append((*own, node.roles, inputs, *shapes))
         weights += node.weights
     return numbers[node]
 

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from cpfast.forecast.fast.capture.graph import Kind, Node, require
 from cpfast.forecast.fast.precision import ExactProducts
-from cpfast.kernels.fourier import Modes
+from cpfast.kernels.fourier import Alone, Modes
+
+# An axis of a spectrum has one of these roles, or is the transformed axis with that number.
+# Factorised weights can leave it with several axes of channels for a while, which follow the first.
+# An axis of space that is not transformed has the role LINES minus its number.
+ROWS, HALVES, LINES, CHANNELS = -1, -2, -3, 3
 
 Move = tuple[int, range, int]
 """An axis of space, the places on it that are kept, and how far they move."""
@@ -57,11 +62,41 @@ class Term:
     half: int = 0
 
 
-def convolution_of(node: Node) -> tuple[list[Modes], Tensor]:
-    """The arguments of `spectral` for a convolution, if it is a complex product mode by mode."""
+def transformed_axes(spectrum: Node) -> list[int]:
+    """Which axes of its field's space a spectrum is the transform along."""
+    while spectrum.kind is Kind.HALFWAY:
+        spectrum = spectrum.inputs[0]
+    assert spectrum.source is not None
+    axes = range(len(spectrum.source.space))
+    return [axis for axis in axes if LINES - axis not in spectrum.roles]
+
+
+def along(convolution: Node) -> int | None:
+    """The one axis of several that a convolution transforms, or None if it transforms all."""
+    axes = transformed_axes(convolution.inputs[0])
+    return axes[0] if len(axes) < len(convolution.space) else None
+
+
+def convolution_of(summands: Sequence[Node]) -> tuple[Sequence[Modes], Tensor]:
+    """The arguments of `spectral` for one convolution, or for the summands of a factorised one."""
+    space = summands[0].space
+    if along(summands[0]) is None:
+        return _product_by_modes(summands[0], space)
+    weights = {
+        axis: _product_by_modes(node, [size])[1]
+        for axis, size in enumerate(space)
+        for node in summands
+        if along(node) == axis
+    }
+    kept = [weights[axis].shape[2] if axis in weights else 0 for axis in range(len(space))]
+    return [*map(Alone, space, kept)], torch.cat([*weights.values()], dim=2)
+
+
+def _product_by_modes(node: Node, sizes: Sequence[int]) -> tuple[list[Modes], Tensor]:
+    """A convolution's modes and weights, if it is a complex product mode by mode."""
     terms = _terms_of(node.inputs[0], {})
     require(not all(term.conjugated for term in terms))
-    axes = [_modes(terms, axis, node.space) for axis in range(len(node.space))]
+    axes = [_modes(terms, axis, sizes) for axis in range(len(sizes))]
     shape = (node.channels, node.channels, *(axis.kept for axis in axes))
     totals = {key: terms[0].weight.new_zeros(shape) for key in {t.conjugated for t in terms}}
     for term in terms:
@@ -98,7 +133,7 @@ def _terms_of(node: Node, known: dict[Node, list[Term]]) -> list[Term]:
 def _summands(node: Node, known: dict[Node, list[Term]]) -> Iterator[Term]:
     if node.kind is Kind.TRANSFORM:
         (field,) = node.inputs
-        sizes = [*field.space[:-1], field.space[-1] // 2 + 1]
+        sizes = [n for n, role in zip(node.shape, node.roles, strict=True) if 0 <= role < CHANNELS]
         ones = torch.ones((), dtype=torch.complex64, device=node.device)
         places = tuple(map(range, sizes))
         yield Term(places, places, ones.expand(field.channels, *sizes), factor=node.meaning)
