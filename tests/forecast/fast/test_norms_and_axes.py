@@ -43,9 +43,8 @@ def with_channels_last(x, weight, dim):
 
 
 def made_hermitian(x, weight, dim):
-    spectrum = torch.fft.rfft(x, dim=dim).movedim(dim, -1)[..., : weight.shape[2]]
-    mixed = torch.einsum("bi...k,iok->bo...k", spectrum, weight)
-    mixed = mixed.movedim(-1, dim).contiguous()
+    spectrum = torch.fft.rfft(x, dim=dim)[(slice(None),) * dim + (slice(weight.shape[2]),)]
+    mixed = torch.einsum(f"bixy,io{'xy'[dim - 2]}->boxy", spectrum, weight)
     mixed.imag[(slice(None),) * dim + (0,)] = 0
     return torch.fft.irfft(mixed, x.shape[dim], dim)
 
@@ -115,7 +114,7 @@ def test_a_factorised_layer_is_one_convolution_and_one_chain(convolve, space, ad
 
 
 def test_imaginary_parts_may_be_zeroed_along_one_axis():
-    reason_of(Factorised(convolve=made_hermitian))
+    assert captured(4, 3) in reason_of(Factorised(convolve=made_hermitian), batch_size=3)
 
 
 @pytest.mark.parametrize(
@@ -157,13 +156,17 @@ def mixes_lines(x, weight, dim):
     return torch.fft.irfft(spectrum.roll(1, 2), 8)
 
 
+def differentiates(x, weight, dim):
+    return torch.fft.irfft(torch.fft.rfft(x) * (0.2j * torch.arange(5)), 8)
+
+
 def returns_along_the_other_axis(x, weight, dim):
     spectrum = torch.einsum("bixk,iok->bokx", torch.fft.rfft(x)[..., :3], weight)
     return torch.fft.irfft(spectrum, 8, dim=2)
 
 
 @pytest.mark.parametrize(
-    "convolve", [varies_between_lines, mixes_lines, returns_along_the_other_axis]
+    "convolve", [varies_between_lines, mixes_lines, differentiates, returns_along_the_other_axis]
 )
 def test_a_near_miss_is_left_to_torch(convolve):
     assert "no spectral convolution" in reason_of(Factorised(convolve=convolve))

@@ -96,6 +96,8 @@ def _product_by_modes(node: Node, sizes: Sequence[int]) -> tuple[list[Modes], Te
     """A convolution's modes and weights, if it is a complex product mode by mode."""
     terms = _terms_of(node.inputs[0], {})
     require(not all(term.conjugated for term in terms))
+    # Along one axis, torch is quicker with a filter or a derivative, which mixes no channels.
+    require(along(node) is None or any(term.mixed for term in terms))
     axes = [_modes(terms, axis, sizes) for axis in range(len(sizes))]
     shape = (node.channels, node.channels, *(axis.kept for axis in axes))
     totals = {key: terms[0].weight.new_zeros(shape) for key in {t.conjugated for t in terms}}
