@@ -68,8 +68,8 @@ def test_silu_and_tanh_keep_their_digits_and_their_special_values(backend, activ
     key = backend.put(torch.zeros(1, dtype=torch.int64))
     found = dropout(backend.put(x).view(1, -1, 1), key, 0, 0.0, activation).cpu().flatten()
     exact = x.double().tanh() if activation is Activation.TANH else x / (1 + (-x.double()).exp())
-    # The exponent is rounded before the power is taken, which shows far out in SiLU's tail.
-    close = torch.isclose(found.double(), exact, rtol=5e-7, atol=1e-36, equal_nan=True)
+    # Far out in SiLU's tail, the exponent's rounding shows, and a subnormal factor may become 0.
+    close = torch.isclose(found.double(), exact, rtol=5e-7, atol=2e-36, equal_nan=True)
     assert (close | ((x < -3) & ((found - exact).abs() <= 1e-7 * (x * exact).abs()))).all()
 
 

@@ -41,8 +41,9 @@ def spectral_ways(axes: Sequence[Modes], weight: Tensor) -> dict[str, Callable[[
             ways[name] = functools.partial(way, tuple(axes), weight)
     elif backends.has_native(weight.device) and all(_terms(axis) <= _MAX_TERMS for axis in axes):
         ways["kernel"] = lambda: _OnCpu(axes, weight)
-    by_torch = _FactorisedByTorch if isinstance(axes[0], Alone) else _ByTorch
-    return ways | {"torch": lambda: by_torch(axes, weight)}
+    if isinstance(axes[0], Alone):
+        return ways | {"torch": lambda: _FactorisedByTorch(axes, weight)}
+    return ways | {"torch": lambda: _ByTorch(axes, weight)}
 
 
 class _OnCpu:
