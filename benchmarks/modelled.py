@@ -75,6 +75,9 @@ CASES = {
     "select_meshes 200 x 100000": case(w.select_meshes, 200, 100_000),
     **{f"chain, width {n}": case(w.block_chain, BATCH, n) for n in (32, 64, 128)},
     **{f"convolution, width {n}": case(w.convolution, BATCH, n, 16) for n in (32, 64, 128)},
+    "factorised convolution, width 32": case(w.factorised_convolution, BATCH, 32, 16),
+    "group norm, width 32": case(w.norm, BATCH, 32, 1),
+    "layer norm, width 32": case(w.norm, BATCH, 32, None),
     **{f"FNO step, width {n}": case(fno_step, n) for n in (32, 64, 128)},
 }
 

@@ -46,6 +46,7 @@ auto kernel_for(const Kernels& k, const EnsembleSumsArgs&) { return k.ensemble_s
 auto kernel_for(const Kernels& k, const DropoutArgs&) { return k.dropout; }
 auto kernel_for(const Kernels& k, const PointwiseArgs&) { return k.pointwise; }
 auto kernel_for(const Kernels& k, const SpectralArgs&) { return k.spectral; }
+auto kernel_for(const Kernels& k, const GroupNormArgs&) { return k.group_norm; }
 
 struct Backend {
   template <class Args>
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_cpu, module) {
   bindings::bind_dropout<Backend>(module);
   bindings::bind_pointwise<Backend>(module);
   bindings::bind_spectral<Backend>(module);
+  bindings::bind_group_norm<Backend>(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* const* found = cpu::supported_kernels(); *found; ++found) {

@@ -140,6 +140,8 @@ void bind_cuda(py::module_& module) {
   bind_pointwise<Backend>(module);
   bind_mix_modes<Backend>(module);
   bind_truncated_dft<Backend>(module);
+  bind_line_dft<Backend>(module);
+  bind_group_norm<Backend>(module);
   module.def("chain_fits", chain_fits);
   module.def("plan", describe_plan, "operation"_a, "rows"_a, "cols"_a, py::kw_only(),
              "float64"_a = false, "depth"_a = 1, "group"_a = 1, "per_row"_a = false,

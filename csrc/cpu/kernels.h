@@ -38,6 +38,7 @@ struct Kernels {
   void (*dropout)(const DropoutArgs&, int threads);
   void (*pointwise)(const PointwiseArgs&, int threads);
   void (*spectral)(const SpectralArgs&, int threads);
+  void (*group_norm)(const GroupNormArgs&, int threads);
 };
 
 // The builds that this processor can run, slowest first, and then null.

@@ -27,6 +27,7 @@ void ensemble_sums(const EnsembleSumsArgs& args, int threads);
 void dropout(const DropoutArgs& args, int threads);
 void pointwise(const PointwiseArgs& args, int threads);
 void spectral(const SpectralArgs& args, int threads);
+void group_norm(const GroupNormArgs& args, int threads);
 
 // Cuts columns into tiles of at most `widest`, a multiple of `unit`, evenly over the threads.
 struct Tiling {

@@ -22,7 +22,8 @@ extern const cpu::Kernels kernels = {CPFAST_NAME_OF(CPFAST_TARGET),
                                      ensemble_sums,
                                      dropout,
                                      pointwise,
-                                     spectral};
+                                     spectral,
+                                     group_norm};
 
 }  // namespace CPFAST_TARGET
 }  // namespace cpfast

@@ -32,6 +32,8 @@ void run(const DropoutArgs& args, void* stream);
 void run(const PointwiseArgs& args, void* stream);
 void run(const MixModesArgs& args, void* stream);
 void run(const TruncatedDftArgs& args, void* stream);
+void run(const LineDftArgs& args, void* stream);
+void run(const GroupNormArgs& args, void* stream);
 
 // Whether the pointwise kernel can hold this chain in shared memory. Only sizes are looked at.
 bool fits(const PointwiseArgs& args);

@@ -43,6 +43,9 @@ LIMITS = {
     "chain, width 32": (partial(w.block_chain, 1, 32), (110, 14, 7.4, 1.05)),
     "chain, width 128": (partial(w.block_chain, 1, 128), (178, 21, 7.3, 1.05)),
     "convolution": (partial(w.convolution, 8, 32, 16), (55, 3.1, 13.8, 1.2)),
+    "factorised": (partial(w.factorised_convolution, 2, 32, 16), (200, 7.5, 7, 1.05)),
+    "group norm": (partial(w.norm, 2, 32, 1), (45, 9, 4.4, 1.05)),
+    "layer norm": (partial(w.norm, 2, 32, None), (35, 7.2, 7.4, 1.05)),
 }
 
 # The most bytes that a thread keeps in local memory. Kernels that are not named keep none.

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from cpfast import kernels
 from cpfast.kernels import Intervals, Meshes, Rank, Reduction, ScoreKind, Source
-from cpfast.kernels.fourier import Modes
+from cpfast.kernels.fourier import Alone, Modes
 from cpfast.kernels.layout import Workspace
 from cpfast.kernels.operations.dropout import Activation
-from cpfast.kernels.operations.pointwise import Stage, pointwise
+from cpfast.kernels.operations.pointwise import Norm, Stage, pointwise
 from cpfast.kernels.operations.spectral import spectral
 
 SIDE = 64
@@ -148,6 +148,21 @@ def convolution(rows: int, width: int, modes: int) -> Workload:
     convolve, (field, _, result) = spectral(axes, weight), _fields(rows, width)
     workload = _workload(field.numel(), 8, convolve, field, result, Workspace())
     return workload._replace(cached=small_tensors(convolve))
+
+
+def factorised_convolution(rows: int, width: int, modes: int) -> Workload:
+    weight = torch.complex(*_operands(2, width, width, 2 * modes))
+    convolve, (field, _, result) = spectral([Alone(SIDE, modes)] * 2, weight), _fields(rows, width)
+    workload = _workload(field.numel(), 8, convolve, field, result, Workspace())
+    return workload._replace(cached=small_tensors(convolve))
+
+
+def norm(rows: int, width: int, groups: int | None) -> Workload:
+    """A group norm, or without groups a layer norm, and SiLU."""
+    field, _, result = _fields(rows, width)
+    stage = Stage.of_norm(Norm(width, groups, 1e-5), None, None, field.device)
+    stages = [replace(stage, activation=Activation.SILU)]
+    return _workload(field.numel(), 12 if groups else 8, pointwise, field, field, stages, result)
 
 
 def small_tensors(value: object) -> list[Tensor]:

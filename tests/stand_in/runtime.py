@@ -11,7 +11,7 @@ from stand_in.calls import is_gpu
 from stand_in.ledger import on_gpu
 
 # These differ from the CPU's in their layout, or have no twin there.
-EMULATED = {"pointwise", "mix_modes", "truncated_dft"}
+EMULATED = {"pointwise", "mix_modes", "truncated_dft", "line_dft", "group_norm"}
 
 
 class Kernels:

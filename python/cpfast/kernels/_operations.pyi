@@ -116,6 +116,19 @@ def dropout(
     result: int,
     /,
 ) -> str: ...
+def group_norm(
+    context: _Context,
+    rows: int,
+    sizes: Sequence[int],
+    epsilon: float,
+    value: int,
+    offset: int,
+    weight: int,
+    bias: int,
+    sums: int,
+    result: int,
+    /,
+) -> str: ...
 def pointwise(
     context: _Context,
     rows: int,
@@ -124,7 +137,7 @@ def pointwise(
     input: int,
     value: int,
     keys: int,
-    stages: Sequence[tuple[bool, int, int, int, int, int, int, float]],
+    stages: Sequence[tuple[float, ...]],
     result: int,
     /,
 ) -> str: ...

@@ -130,7 +130,7 @@ class Timer:
             fused = is_fused(field.device, field.shape[2], stages)
             return ways(torch.empty_like(result)) if fused else {}
 
-        chain = [(s.weight.shape, s.skip, s.activation, s.rate > 0) for s in stages]
+        chain = [(s.weight.shape, s.skip, s.activation, s.rate > 0, s.norm) for s in stages]
         task = Task("a pointwise chain", len(field), (field.shape, *chain), is_layer=True)
         return self.run(task, ways(result), trials)
 

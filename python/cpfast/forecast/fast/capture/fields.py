@@ -22,9 +22,8 @@ SUBTRACT = (torch.sub, Tensor.sub, Tensor.sub_, Tensor.__sub__, Tensor.__isub__)
 MULTIPLY = (torch.mul, Tensor.mul, Tensor.mul_, Tensor.__mul__, Tensor.__rmul__, Tensor.__imul__)
 DIVIDE = (torch.div, Tensor.div, Tensor.div_, Tensor.__truediv__, Tensor.__itruediv__)
 _BY_TORCH = (
-    functional.gelu, functional.silu, functional.leaky_relu, functional.elu, functional.selu,
-    functional.softplus, functional.mish, torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid,
-    torch.sin, functional.group_norm, functional.instance_norm, functional.batch_norm,
+    functional.gelu, functional.leaky_relu, functional.elu, functional.selu, functional.softplus,
+    functional.mish, torch.sigmoid, Tensor.sigmoid, torch.sin, functional.batch_norm,
 )  # fmt: skip
 
 
@@ -121,14 +120,23 @@ def _relu(input: Node, inplace: bool = False) -> Node:
     return _step(Kind.ACTIVATION, input, Activation.RELU)
 
 
+@rule(functional.silu)
+def _silu(input: Node, inplace: bool = False) -> Node:
+    return _step(Kind.ACTIVATION, input, Activation.SILU)
+
+
+@rule(torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_)
+def _tanh(input: Node) -> Node:
+    return _step(Kind.ACTIVATION, input, Activation.TANH)
+
+
 @rule(*_BY_TORCH)
 def _by_torch(input: Node, *args: Any, **kwargs: Any) -> Node:
     """torch makes these calls, but on the kernels' layout, which spares two transposes."""
     given = (*args, *kwargs.values())
     require("out" not in kwargs and not any(isinstance(source, Node) for source in given))
     # Statistics of the batch would tie its rows together, and running ones are written to.
-    running = isinstance(kwargs.get("running_mean"), Tensor) and kwargs.get("use_input_stats")
-    require(not kwargs.get("training") and not running)
+    require(not kwargs.get("training"))
     return _step(
         Kind.BY_TORCH, input, weights=[source for source in given if isinstance(source, Tensor)]
     )

@@ -33,6 +33,7 @@ class Kind(IntEnum):
     SCALE = auto()
     SHIFT = auto()
     ACTIVATION = auto()
+    NORM = auto()
     DROPOUT = auto()
     SUM = auto()
     CONVOLUTION = auto()
