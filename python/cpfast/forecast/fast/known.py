@@ -4,12 +4,14 @@ from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cpfast.forecast import neuraloperator
+from cpfast.forecast.conventions.wrapping import Wrapped
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts
@@ -20,23 +22,30 @@ from cpfast.forecast.fast.uno_twin import fuse_uno, is_uno
 from cpfast.forecast.model_state import weights
 from cpfast.forecast.normalised import Normalised
 from cpfast.forecast.stepping import Batch, Model, Stepper
-from cpfast.forecast.user_code import is_stock, reached_from
 from cpfast.torch_private import has_global_hooks, hooks_of, modules_of, tensors_of, with_layers
+
+_TRUSTED = {"builtins", "collections", "cpfast", "neuralop", "numpy", "tltorch", "torch"}
 
 
 def plan_known(stepper: Stepper, job: Job) -> Stepper | None:
-    """neuraloperator's FNO, TFNO or UNO, with no code around it."""
+    """neuraloperator's FNO, TFNO or UNO, with none of the user's code in it or around it.
+
+    So nothing can change its weights during the call, or notice a step more.
+    """
     outer, history = stepper.model, job.history
     wrapper = outer if type(outer) is Normalised else None
-    model = unwrapped(outer)
-    if not is_known(model) or stepper.adapt is not None or job.has_static:
+    model = outer if wrapper is None else wrapper.model
+    known = is_fno(model) or is_uno(_unwrapped(model))
+    if not known or stepper.adapt is not None or job.has_static:
         return None
     if wrapper is not None and wrapper.mean.shape != (history.shape[2], *[1] * (history.ndim - 3)):
         raise UnplannedError("the history's axes are not those that the model was trained on")
-    refuse_unknown(stepper)
+    _refuse_unknown(stepper)
+    if not is_fno(model):  # A UNO's twin keeps the layers that it does not know.
+        _refuse_users_code(modules_of(model))
     fast, error = verified(replace(stepper, model=model), history.shape[1:], job)
     job.report(True, f"the plan matched the model's forward pass to {error:.1e}")
-    if job.timer.is_on and allows_trials(model):
+    if job.timer.is_on:
         watched = replace(stepper, adapt=InverseWatch(None))
         fastest = partial(_unroll_fastest, job.timer, outline(outer), watched)
         stepper = replace(stepper, unroll_fastest=fastest)
@@ -61,35 +70,21 @@ def _unroll_fastest(
     return timer.run(Task("a step", rows, (shape, layers, fast.masks is None)), ways, trials)
 
 
-def allows_trials(model: Model) -> bool:
-    """Whether a known model cannot notice a step more. A UNO's blocks may hold anyone's code."""
-    return is_fno(model) or all(
-        is_stock(code)
-        for code in reached_from(model)
-        if isinstance(code, FunctionType)
-        or (isinstance(code, type) and issubclass(code, nn.Module))
-    )
-
-
-def is_known(model: object) -> bool:
-    """Whether there is a plan for the model's very class."""
-    return is_fno(model) or is_uno(model)
-
-
-def unwrapped(model: Model) -> Model:
-    """The model within a snapshot's normalisation, which a plan makes itself, or else `model`."""
-    return model.model if type(model) is Normalised else model
+def _unwrapped(model: Model) -> Any:
+    return model.model if type(model) is Wrapped else model
 
 
 def _rates(stepper: Stepper) -> dict[nn.Module, float]:
     return stepper.masks.rates if stepper.masks else {}
 
 
-def planned(stepper: Stepper, window: Tensor, job: Job) -> Stepper:
+def _planned(stepper: Stepper, window: Tensor, job: Job) -> Stepper:
     """The fast stepper of a known model, for inputs like `window`. It has not been checked."""
     try:
-        if is_uno(stepper.model):
-            twin = fuse_uno(stepper.model, stepper.device, _rates(stepper), job.timer)
+        if is_uno(uno := _unwrapped(stepper.model)):
+            twin = fuse_uno(uno, stepper.device, _rates(stepper), job.timer)
+            if type(stepper.model) is Wrapped:
+                twin = with_layers(stepper.model, model=twin)
             return replace(stepper, model=twin)
         plan = read_fno(stepper.model, window, _rates(stepper), job.timer)
     except AttributeError as gap:
@@ -97,7 +92,7 @@ def planned(stepper: Stepper, window: Tensor, job: Job) -> Stepper:
     return replace(stepper, plan=replace(plan, workspace=job.workspace))
 
 
-def refuse_unknown(stepper: Stepper) -> None:
+def _refuse_unknown(stepper: Stepper) -> None:
     """Refuse a model that is not neuraloperator 2's as it came, with plain float32 weights."""
     if not (version := neuraloperator.version()).startswith("2."):
         raise UnplannedError(f"the plan knows neuraloperator 2, but this is version {version}")
@@ -111,7 +106,7 @@ def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, fl
     probe = _probe(1, shape, stepper.device)
     with ExactProducts() if stepper.device.type == "cuda" else nullcontext():
         expected = stepper.unroll(probe, 1)  # A model that cannot run raises here.
-        fast = planned(stepper, probe.history.flatten(1, 2), job)
+        fast = _planned(stepper, probe.history.flatten(1, 2), job)
         if fast.plan is not None and stepper.steady:
             fast = replace(fast, plan=replace(fast.plan, outputs=expected.shape[2]))
         error = float((fast.unroll(probe, 1) - expected).norm() / expected.norm())
@@ -143,6 +138,14 @@ def _refuse_changes(modules: list[nn.Module], keyed: set[nn.Module]) -> None:
         for attribute in sorted(names[kind].intersection(vars(module))):
             if callable(getattr(kind, attribute, None)) and module not in keyed:
                 raise UnplannedError(f"{_name(module, modules[0])} has its own {attribute}")
+
+
+def _refuse_users_code(modules: list[nn.Module]) -> None:
+    for module in modules:
+        for part in (module, *(value for name, value in vars(module).items() if name != "forward")):
+            code = part if isinstance(part, FunctionType | MethodType | type) else type(part)
+            if str(code.__module__).partition(".")[0] not in _TRUSTED:
+                raise UnplannedError(f"{_name(module, modules[0])} runs {code.__name__}")
 
 
 def _name(module: nn.Module, model: nn.Module) -> str:

@@ -1,7 +1,7 @@
 """When the kernels can stand in for torch, and how closely they must agree with it."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,17 @@ def difference(compute: Callable[[], Tensor], expected: Tensor) -> float:
         return float((found.sub_(expected).norm() / expected.norm()).nan_to_num(1, 1))
     except RuntimeError:  # cuFFT, cuBLAS and cuDNN each have their own words for a lack of memory.
         return math.inf
+
+
+def failed_rows(field: Tensor, space: Sequence[int], channels: int) -> Tensor | None:
+    """Which rows of a spectral convolution's result are not finite, if any are.
+
+    A transform spreads such a value along whole lines, so each shows on a face of the grid.
+    """
+    grid, axes = field[..., :channels].unflatten(1, space), range(1, len(space) + 1)
+    faces = [grid.select(axis, 0).sum(tuple(axes)) for axis in axes]
+    total = sum(faces[1:], faces[0])
+    return None if math.isfinite(total.sum()) else ~total.isfinite()
 
 
 def rounding_flags() -> Hashable:

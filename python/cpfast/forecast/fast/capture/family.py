@@ -91,6 +91,8 @@ def _refuse_short(job: Job, factor: int) -> None:
 def _reason(capture: Capture) -> str:
     lowering = capture.lowering
     refused = [f"a kernel differed from torch by {error:.1e}" for error in lowering.refused[:1]]
+    if not lowering.enabled and lowering.layouts.declined:
+        return "the spectral convolutions change too often to repay laying out their weights"
     if not lowering.enabled:
         return "; ".join(["capture found no spectral convolution that the kernels know", *refused])
     chains = sum(lowering.lowered[kind] for kind in STEPS)

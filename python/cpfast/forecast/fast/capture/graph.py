@@ -1,13 +1,11 @@
 """The graph of deferred calls, and the table of the rules that add to it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-
-from cpfast.torch_private import base_of
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -71,6 +69,8 @@ class Node:
     """The node whose memory a view may share."""
     call: Call | None = None
     uses = 0
+    declined = False
+    """Whether the kernels have been asked, and have left it to torch."""
     depth = 0
     """The longest run of calls that it still waits for."""
     tensor: Tensor | None = None
@@ -91,6 +91,8 @@ class Node:
     ) -> None:
         self.kind, self.inputs, self.shape = kind, list(inputs), tuple(shape)
         self.meaning, self.weights = meaning, weights
+        self.holders: list[Callable[[], Any]] = []
+        """Weak references to what the model holds of this node and of its views."""
         if inputs:
             self.dtype, self.device = inputs[0].dtype, inputs[0].device
         self.__dict__.update(known)
@@ -116,10 +118,8 @@ class Node:
     def by_torch(self, value_of: Callable[["Node"], Tensor]) -> Tensor:
         """Make the call, with each input replaced by its value."""
         assert self.call is not None
-        given = {id(source.tensor): source for source in self.inputs if source.kind is Kind.INPUT}
 
         def value(argument: Any) -> Any:
-            argument = given.get(id(argument), argument)
             return value_of(argument) if isinstance(argument, Node) else argument
 
         function, args, kwargs = self.call
@@ -130,14 +130,6 @@ class Node:
         self.depth = 0
         if self.channel is not None and self.base is None:
             self.inputs, self.call, self.source = [], None, None
-
-    def ancestors(self) -> Iterator["Node"]:
-        """This node, and all those that its value may still be read from."""
-        seen, waiting = {self}, [self]
-        while waiting:
-            yield (node := waiting.pop())
-            waiting += set(node.inputs) - seen
-            seen.update(node.inputs)
 
 
 def mapped(function: Callable[[Any], Any], arguments: Any) -> Any:
@@ -154,15 +146,11 @@ def mapped(function: Callable[[Any], Any], arguments: Any) -> Any:
 
 
 def is_plain(value: object, device: torch.device) -> bool:
-    """Whether `value` is an ordinary tensor on `device`, which only torch calls write to."""
-    if type(value) is nn.Parameter:
-        return value.device == device and value.layout is torch.strided
-    if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested:
+    """Whether `value` is an ordinary, dense tensor on `device`."""
+    if type(value) is not Tensor and type(value) is not nn.Parameter:
         return False
-    # Memory that NumPy shares cannot be resized.
-    return value.device == device and (
-        value.untyped_storage().resizable() or type(base_of(value)) is nn.Parameter
-    )
+    dense = value.layout is torch.strided and not (value.is_nested or value.is_meta)
+    return dense and value.device == device
 
 
 def is_number(value: object) -> bool:
@@ -180,7 +168,11 @@ def getter(name: str) -> Function:
 
 
 RULES: dict[Function, list[Callable[..., Node]]] = {}
-"""Each rule takes a function's arguments, with a `Node` for each deferred one."""
+"""Each rule takes a function's arguments, with a `Node` for each deferred one.
+
+It must list each tensor that it reads among the node's `weights`, or as an input by `as_field`. It
+is then called again with the graph's own copies of those.
+"""
 
 
 def rule(*functions: Function) -> Callable[[F], F]:

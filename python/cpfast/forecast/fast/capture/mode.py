@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from cpfast import torch_private
 from cpfast.forecast.fast.capture import blocks, views  # noqa: F401 (They add their rules.)
+from cpfast.forecast.fast.capture.copies import Copies
 from cpfast.forecast.fast.capture.fourier import FORWARD, INVERSE
 from cpfast.forecast.fast.capture.graph import (
     RULES,
@@ -26,9 +25,18 @@ from cpfast.forecast.fast.capture.graph import (
 )
 from cpfast.forecast.fast.capture.halfway import same_view
 from cpfast.forecast.fast.capture.lowering import Lowering
+from cpfast.forecast.fast.capture.placeholders import (
+    Deferred,
+    deferred_of,
+    held_by,
+    make_ordinary,
+    placeholder,
+    run_on_values,
+    value_of,
+)
 from cpfast.forecast.model_state import attribute_set
-from cpfast.forks import lock_of, locked
-from cpfast.torch_private import Overload, OverloadPacket, is_plain_arithmetic, memory_of
+from cpfast.forks import lock_of
+from cpfast.torch_private import is_plain_arithmetic
 
 # Computing a node recurses through those before it.
 _DEEPEST, _DEEPEST_SPECTRUM = 100, 40
@@ -42,30 +50,8 @@ _PLACES: dict[Function, Callable[[torch.device], object]] = {
     getter("is_cuda"): lambda device: device.type == "cuda",
 }
 _DROPOUTS = {functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d}
-_WRITERS = {
-    "__setitem__", "__set__", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage",
-    *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")),
-}  # fmt: skip
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 _NOT_COVERED = (UnknownCallError, AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-
-
-class Deferred(Tensor):
-    """Stands for the value of `node` in the model's code. It has a shape, and no memory."""
-
-    __module__ = "torch"  # Libraries such as opt_einsum choose their back end by this.
-    __torch_function__ = torch_private.no_torch_function
-    node: Node
-    capture: "Capture"
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Serves the code that no mode sees, such as TorchScript."""
-        given: list[Any] = []
-        mapped(given.append, (args, kwargs))
-        capture = next(value.capture for value in given if type(value) is Deferred)
-        # Otherwise the mode would defer the kernels' own calls.
-        with torch_private.without_torch_function():
-            return capture.run_now(func, args, kwargs or {})
 
 
 class Capture(TorchFunctionMode):
@@ -91,8 +77,8 @@ class Capture(TorchFunctionMode):
         """The inverse Fourier transforms of the latest step, whoever made them."""
         self._adapt, self._report, self._deferring = adapt, report, expected
         self._steps, self._dropout = 0, dropout
-        self._handles: list[weakref.ref[Deferred]] = []
-        self._inputs: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+        self._copies = Copies()
+        self._placeholders: list[weakref.ref[Tensor]] = []
 
     def __call__(self, model: Function, /, *args: Any, **static: Any) -> Any:
         # The first step may have begun its only convolution unwatched, and then gets a second.
@@ -100,10 +86,11 @@ class Capture(TorchFunctionMode):
             return self._call(model, *args, **static)
         self._steps += 1
         self.inverses = 0
+        self._copies.start_step()
         self.lowering.start_step()
         with self:
             result = self._call(model, *args, **static)
-        result = mapped(self._value, result)
+        result = mapped(value_of, result)
         self._hand_over()
         # Between torch's transforms, the changes of layout would cost more than the chains save.
         self.lowering.enabled = self.lowering.lowered[Kind.CONVOLUTION] > 0
@@ -112,7 +99,6 @@ class Capture(TorchFunctionMode):
 
     def as_it_is(self, model: Function, x: Tensor, /, **static: Any) -> Any:
         """A step that is not captured. It leaves `x` fit for another attempt."""
-        self.lowering.forget(lambda _: True)  # Its writes to the weights would not be seen.
         return self._call(model, x.clone(), **static)
 
     def compared(self, model: Function, x: Tensor, /, **static: Any) -> tuple[Any, float]:
@@ -134,149 +120,89 @@ class Capture(TorchFunctionMode):
             return func(*args, **kwargs)
         self._deferring |= func in FORWARD
         self.inverses += func in INVERSE
-        pending = args and type(args[0]) is Deferred and args[0].node.tensor is None
-        if not self._deferring or (func in _QUESTIONS and (pending or type(args[0]) is Tensor)):
+        if not self._deferring:
             return func(*args, **kwargs)
+        first = held_by(args[0]) if args else None
+        pending = type(first) is Node
+        if func in _QUESTIONS and args:
+            return func(args[0] if pending else first, *args[1:], **kwargs)
         if pending:
             if func in _PLACES:
-                return _PLACES[func](args[0].node.device)
+                return _PLACES[func](first.device)
             off = func in _DROPOUTS and kwargs.get("training") is False and not self._dropout
-            if off or _is_idle_cast(func, args[0].node, args[1:], kwargs):
+            if off or _is_idle_cast(func, first, args[1:], kwargs):
                 return args[0]
-        if func in RULES and is_plain_arithmetic() and (node := self._node(func, args, kwargs)):
-            self.lowering.enabled |= node.kind is Kind.CONVOLUTION
-            if not _writes(func, kwargs):
-                return self._handle(node, args)
-            if self._overwrite(args[0], node):
-                return None if func is Tensor.__setitem__ else args[0]
-        return self.run_now(func, args, kwargs)
-
-    def run_now(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Let torch make the call, after all the deferred ones that read what it writes."""
-        args, kwargs = mapped(self._value, (args, kwargs))
-        if _writes(func, kwargs):
-            targets: list[Any] = []
-            opaque = isinstance(func, (Overload, OverloadPacket))
-            mapped(targets.append, (args, kwargs) if opaque else _target(args, kwargs))
-            self._before_writing({memory_of(t) for t in targets if isinstance(t, Tensor)})
-        return func(*args, **kwargs)
+        if func in RULES and kwargs.get("out") is None and is_plain_arithmetic():
+            in_place = _is_in_place(func) or kwargs.get("inplace")
+            if (pending or not in_place) and (node := self._node(func, args, kwargs)):
+                self.lowering.enabled |= node.kind is Kind.CONVOLUTION
+                if not in_place:
+                    return args[0] if node is first else self._placeholder(node)
+                if (target := deferred_of(args[0])) and self._overwrite(target, node):
+                    return None if func is Tensor.__setitem__ else args[0]
+        return run_on_values(func, args, kwargs)
 
     def _node(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Node | None:
-        args, kwargs = mapped(_pending, args), kwargs and mapped(_pending, kwargs)
-        for handler in RULES[func]:
-            try:
-                node = handler(*args, **kwargs)
-            except _NOT_COVERED:  # If the call itself is wrong, torch will say why.
-                continue
-            if node.call is None:
-                node.call = Call(func, args, kwargs)
-            return node
-        return None
+        """The call as a node that reads nothing of the model's, if a rule covers it."""
+        args, kwargs = mapped(held_by, args), kwargs and mapped(held_by, kwargs)
+        node = _by_rule(func, args, kwargs)
+        if node and (node.weights or any(source.kind is Kind.INPUT for source in node.inputs)):
+            return _by_rule(func, *mapped(partial(self._copies.of, node), (args, kwargs)))
+        return node
 
-    def _handle(self, node: Node, args: Any) -> Tensor:
-        if args and type(args[0]) is Deferred and args[0].node is node:
-            return args[0]
+    def _placeholder(self, node: Node) -> Tensor:
         self._link(node)
-        handle = torch_private.make_placeholder(
-            Deferred, node.shape, dtype=node.dtype, device=node.device
-        )
-        torch_private.forbid_data_pointer(handle)
-        handle.node, handle.capture = node, self
-        self._handles.append(weakref.ref(handle))
-        return handle
+        tensor = placeholder(node, self.lowering)
+        self._placeholders.append(weakref.ref(tensor))
+        return tensor
 
     def _link(self, node: Node) -> None:
-        """Count the uses of the node's inputs, with one input node for each of torch's tensors."""
-        given, node.inputs = node.inputs, []
-        for source in given:
-            if source.tensor is not None:
-                source = self._inputs.setdefault((id(source.tensor), source.channel), source)
-            node.inputs.append(source)
+        """Count the uses of the node's inputs, and compute it if it waits for too many calls."""
+        for source in node.inputs:
             node.depth = max(node.depth, source.depth + 1)
             source.origin.uses += node.kind is not Kind.VIEW
-        if node.kind is Kind.TRANSFORM:
-            node.source = node.inputs[0]
         # Only torch can compute a spectrum, so it may wait a little for its inverse transform.
         if node.depth > _DEEPEST + _DEEPEST_SPECTRUM * (node.channel is None):
-            with lock_of(self):
+            with lock_of(self.lowering):
                 self.lowering.settle(node.origin)
             node.depth = 0
 
-    def _overwrite(self, target: Any, node: Node) -> bool:
+    def _overwrite(self, target: Deferred, node: Node) -> bool:
         """Let `target` stand for `node`, if nothing else could see it written in place."""
-        if type(target) is not Deferred or (old := target.node).tensor is not None:
+        aliases = target.aliases()
+        if node.kind is Kind.HALFWAY:  # Its views become the same views of the new spectrum.
+            try:
+                nodes = [same_view(alias.held, node) for alias in aliases]
+            except UnknownCallError:
+                return False
+        elif len(aliases) > 1 or node.dtype != target.held.dtype:
             return False
-        base = old.base or old
-        aliases = [alias for alias in self._alive() if (alias.node.base or alias.node) is base]
-        if node.kind is Kind.HALFWAY:
-            return self._rebase(aliases, node)
-        if len(aliases) > 1 or base.tensor is not None or node.dtype != old.dtype:
-            return False
-        assert node.call is not None
-        function, args, kwargs = node.call
-        node.call = Call(_on_a_copy(function), args, kwargs)
+        else:
+            assert node.call is not None
+            nodes, node.call = [node], node.call._replace(function=_on_a_copy(node.call.function))
         self._link(node)
-        target.node = node
+        for alias, new in zip(aliases, nodes, strict=True):
+            alias.stand_for(new)
         return True
-
-    def _rebase(self, aliases: list[Deferred], base: Node) -> bool:
-        """Let a tensor and its views stand for `base` and the same views of that."""
-        try:
-            views = [same_view(alias.node, base) for alias in aliases]
-        except UnknownCallError:
-            return False
-        self._link(base)
-        for handle, view in zip(aliases, views, strict=True):
-            handle.node = view
-        return True
-
-    @locked
-    def _before_writing(self, memories: set[int]) -> None:
-        def is_written(tensor: Tensor | None) -> bool:
-            return tensor is not None and memory_of(tensor) in memories
-
-        for handle in self._alive():
-            read = (t for node in handle.node.ancestors() for t in (node.tensor, *node.weights))
-            if handle.node.tensor is None and any(map(is_written, read)):
-                self._value(handle)
-        for key, node in list(self._inputs.items()):
-            if is_written(node.tensor):
-                del self._inputs[key]
-        self.lowering.forget(is_written)
-
-    def _value(self, argument: Any) -> Any:
-        if type(argument) is not Deferred:
-            return argument
-        if argument.node.tensor is None:
-            # The call was made without gradients or autocast, whatever holds now.
-            with (
-                lock_of(argument.capture),
-                torch.no_grad(),
-                torch_private.without_autocast(),
-                torch_private.without_transforms(),
-            ):
-                return argument.capture.lowering.tensor(argument.node)
-        return argument.node.tensor
-
-    def _alive(self) -> list[Deferred]:
-        alive = [(ref, handle) for ref in self._handles if (handle := ref()) is not None]
-        self._handles = [ref for ref, _ in alive]
-        return [handle for _, handle in alive]
 
     def _hand_over(self) -> None:
         """Turn what the model or a hook has kept of this step into ordinary tensors."""
-        kept = self._alive()
-        self._handles.clear()
-        for handle in kept:
-            value = self._value(handle)
-            with suppress(RuntimeError):  # With a weak reference to it, it has to stay a stand-in.
-                torch.utils.swap_tensors(handle, value.detach())
+        kept = [tensor for ref in self._placeholders if (tensor := ref()) is not None]
+        self._placeholders.clear()
+        for tensor in kept:
+            make_ordinary(tensor)
 
 
-def _pending(argument: Any) -> Any:
-    if type(argument) is not Deferred:
-        return argument
-    return argument.node if argument.node.tensor is None else argument.node.tensor
+def _by_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Node | None:
+    for handler in RULES[func]:
+        try:
+            node = handler(*args, **kwargs)
+        except _NOT_COVERED:  # If the call itself is wrong, torch will say why.
+            continue
+        if node.call is None:
+            node.call = Call(func, args, kwargs)
+        return node
+    return None
 
 
 def _is_idle_cast(func: Function, node: Node, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -291,22 +217,10 @@ def _is_device(value: object, device: torch.device) -> bool:
     return isinstance(value, str | torch.device) and str(value) == str(device)
 
 
-def _writes(func: Function, kwargs: dict[str, Any]) -> bool:
-    """Whether a call writes to a tensor, or gives out its memory."""
-    return _always_writes(func) or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
-
-
 @lru_cache(maxsize=1024)
-def _always_writes(func: Function) -> bool:
-    if isinstance(func, Overload):
-        return torch_private.schema_of(func).is_mutable
-    name = getattr(func, "__name__", "")
-    in_place = name.endswith("_") and not name.endswith("__")
-    return in_place or name in _WRITERS or isinstance(func, OverloadPacket)
-
-
-def _target(args: Any, kwargs: dict[str, Any]) -> Any:
-    return kwargs["out"] if kwargs.get("out") is not None else args[:1] or kwargs
+def _is_in_place(func: Function) -> bool:
+    name = func.__name__
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
 @lru_cache(maxsize=32)
