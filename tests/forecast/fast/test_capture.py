@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cpfast.forecast import ensemble, mc_dropout, record_paths, rollout
 from cpfast.forecast.fast import paths, timing
-from cpfast.forecast.fast.capture import family
+from cpfast.forecast.fast.capture import family, lowering
 from handwritten import (
     ACTIVATIONS,
     NEAR_PLACEMENTS,
@@ -430,6 +430,17 @@ def test_weights_are_laid_out_once_a_call_and_read_afresh(product, monkeypatch):
         parameter.data *= 0.8
     path_of(model, steps=9, batch_size=2)
     assert len(built) == 2 * first
+
+
+def test_a_kind_of_piece_is_checked_once_whatever_its_weights(monkeypatch):
+    checks, check = [], lowering.Lowering._check
+    monkeypatch.setattr(lowering.Lowering, "_check", lambda *args: checks.append(1) or check(*args))
+    first = path_of(Handwritten(), batch_size=3)
+    checks.clear()
+    assert path_of(Handwritten(), batch_size=3) == first
+    assert not checks
+    path_of(Handwritten(Style(activation="relu")), batch_size=3)
+    assert checks
 
 
 def test_a_short_job_is_not_captured(monkeypatch):

@@ -70,7 +70,7 @@ def clock(stand_in, monkeypatch):
         monkeypatch.setattr(timing, way, clock.charged(name, getattr(timing, way)))
     monkeypatch.setattr(timing, "perf_counter", clock)
     monkeypatch.setattr(torch.cuda, "synchronize", clock.synchronize)
-    monkeypatch.setattr(timing, "_remembered", timing._Verdicts())
+    monkeypatch.setattr(timing, "_remembered", timing.Remembered())
     monkeypatch.setattr(timing, "LEAST_STEPS", LONG)
     monkeypatch.setattr(family, "_GPU_FACTOR", 0)
     clock.device = {"kernel chain": 1, "usual spectral": 1, "convolution": 100}
@@ -122,7 +122,7 @@ def test_a_long_job_keeps_the_faster_and_a_short_one_remembers(clock, kind, mode
     assert "the model took" in path.reason
 
     readings, start = clock.readings, len(clock.ledger.launches)
-    _, path = run(build(kind), steps=2)
+    _, path = run(build(kind), steps=3)
     assert clock.readings == readings
     assert "earlier" in path.reason
     assert path.fast != model_wins
@@ -383,9 +383,8 @@ def test_no_weight_outlives_the_call(clock, kind):
     assert not any(each() is not None for each in weights)
 
 
-def test_threads_share_a_bounded_number_of_verdicts(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_VERDICTS", 3)
-    verdicts = timing._Verdicts()
+def test_threads_share_a_bounded_number_of_verdicts():
+    verdicts = timing.Remembered(3)
     with ThreadPoolExecutor(4) as pool:
         agreed = set(pool.map(lambda way: verdicts.add("used", timing.Verdict(way, "")), "abcdef"))
     assert len(agreed) == 1

@@ -19,6 +19,7 @@ from cpfast.forecast.fast.capture import family
 from handwritten import Spectral, Style
 
 STEPS, CHANNELS, SPACE = 3, 8, (6, 10)
+DENSE = torch.contiguous_format
 SCRIPTED = torch.jit.CompilationUnit("""
 def rectify(x):
     return x.relu_().cos()
@@ -83,7 +84,7 @@ def loop(model, history, batch_size, steps=STEPS):
     for x in history[:, 0].split(batch_size):
         frames = [x]
         for _ in range(steps):
-            frames.append(model(frames[-1].clone()).clone(memory_format=torch.contiguous_format))
+            frames.append(model(frames[-1].clone()).clone(memory_format=DENSE))
         batches.append(torch.stack(frames[1:], dim=1))
     return torch.cat(batches)
 
@@ -170,33 +171,6 @@ def numpy_writes_an_activation(self, x):
     return before + after + self.conv(h)
 
 
-def writes_to_what_may_be_a_copy(order, make, self, x):
-    a = make(self, x)
-    a.permute(order).contiguous().relu_()
-    return a + self.layer(x)
-
-
-def by_whole_spectrum(self, x):
-    weight = torch.complex(self.conv.weight, self.conv.weight).expand(-1, -1, 6, 6)
-    return torch.fft.irfft2(torch.einsum("bixy,ioxy->boxy", torch.fft.rfft2(x), weight))
-
-
-def by_channels_last(self, x):
-    h = self.linear(self.layer(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-    return functional.gelu(self.conv(h) + self.spectral(h))
-
-
-def by_einsum(self, x):
-    return torch.einsum("oi,bixy->boxy", self.linear.weight, self.layer(x))
-
-
-MAYBE_COPIES = [
-    pytest.param(partial(writes_to_what_may_be_a_copy, order, make), id=f"{make.__name__}{order}")
-    for make in (Unusual.layer, by_whole_spectrum, by_channels_last, by_einsum)
-    for order in ((0, 1, 2, 3), (0, 2, 3, 1))
-]
-
-
 def updates_statistics(self, x):
     h = self.layer(x)
     y = functional.batch_norm(h, self.mean, self.variance)
@@ -256,7 +230,7 @@ def reads_in_a_thread(self, x):
     "script",
     [
         script_writes_a_field, script_writes_an_activation, script_asks_for_strides,
-        script_changes_a_shape, numpy_writes_a_field, numpy_writes_an_activation, *MAYBE_COPIES,
+        script_changes_a_shape, numpy_writes_a_field, numpy_writes_an_activation,
         updates_statistics, keeps_views_of_its_weights, script_writes_a_weight, branches_on_type,
         makes_a_parameter, makes_a_subclass, exports_by_dlpack, reads_in_a_thread,
     ],
@@ -264,6 +238,37 @@ def reads_in_a_thread(self, x):
 @pytest.mark.filterwarnings("ignore:__array_wrap__")
 def test_code_that_capture_cannot_see(script, samples, batch_size):
     assert path_of(partial(made, script), noise(samples), batch_size).fast
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x.contiguous(),
+    "channels last": lambda x: x.movedim(1, -1).clone(memory_format=DENSE).movedim(-1, 1),
+    "rows second": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("space", [(6,), (4, 6), (4, 6, 2)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("channels", [1, 8])
+def test_a_write_to_what_may_be_a_copy_reaches_what_it_does_in_torch(channels, layout, space):
+    axes = range(-len(space), 0)
+    conv = [nn.Conv1d, nn.Conv2d, nn.Conv3d][len(space) - 1](channels, 8, 1)
+
+    def model(x):
+        y = LAYOUTS[layout](torch.fft.irfftn(torch.fft.rfftn(x, dim=[*axes]), dim=[*axes]).cos())
+        fields = [conv(y), conv(y), functional.gelu(y + conv(y)), functional.gelu(y + conv(y))]
+        for index, field in enumerate(fields):
+            field.movedim(1, [1, -1][index % 2]).contiguous().neg_().relu_()
+        return sum(fields)[:, :channels] / 4
+
+    before = torch.get_num_threads()
+    try:
+        for threads, samples, batch_size in [(1, 1, 1), (1, 19, 16), (2, 4, 3)]:
+            torch.set_num_threads(threads)
+            history = torch.randn(samples, 1, channels, *space)
+            assert path_of(lambda: model, history, batch_size).fast
+    finally:
+        torch.set_num_threads(before)
 
 
 def swaps_in_averaged_weights(self, x):

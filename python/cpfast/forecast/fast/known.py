@@ -14,7 +14,7 @@ from cpfast.forecast import neuraloperator
 from cpfast.forecast.conventions.wrapping import Wrapped
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.plan import UnplannedError
-from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts
+from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts, noise
 from cpfast.forecast.fast.reading import is_fno, read_fno
 from cpfast.forecast.fast.spectra import InverseWatch
 from cpfast.forecast.fast.timing import MODEL, Task, Timer, Ways, outline
@@ -116,11 +116,8 @@ def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, fl
 
 
 def _probe(rows: int, shape: torch.Size, device: torch.device) -> Batch:
-    # Noise reaches every mode and both sides of each activation; the history may be zero or NaN.
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    keys = noise.new_zeros(rows, dtype=torch.int64)
-    return Batch(noise.to(device).expand(rows, *shape), keys=keys.to(device))
+    keys = torch.zeros(rows, dtype=torch.int64, device="cpu")
+    return Batch(noise(shape, device).expand(rows, *shape), keys=keys.to(device))
 
 
 def _refuse_changes(modules: list[nn.Module], keyed: set[nn.Module]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,15 +31,42 @@ def difference(compute: Callable[[], Tensor], expected: Tensor) -> float:
         return math.inf
 
 
-def failed_rows(field: Tensor, space: Sequence[int], channels: int) -> Tensor | None:
-    """Which rows of a spectral convolution's result are not finite, if any are.
+def are_equal(copy: Tensor, tensor: Tensor) -> bool:
+    """Whether a tensor has the values that a copy of it has kept.
 
-    A transform spreads such a value along whole lines, so each shows on a face of the grid.
+    Only the values can tell. torch does not count writes through `.data` or NumPy, nor those of
+    fused optimisers and of running statistics.
     """
-    grid, axes = field[..., :channels].unflatten(1, space), range(1, len(space) + 1)
-    faces = [grid.select(axis, 0).sum(tuple(axes)) for axis in axes]
-    total = sum(faces[1:], faces[0])
-    return None if math.isfinite(total.sum()) else ~total.isfinite()
+    if copy.dtype is tensor.dtype is torch.complex64 and not tensor.is_conj():
+        return torch.equal(copy.view(torch.int64), tensor.view(torch.int64))  # Twice as fast.
+    return torch.equal(copy, tensor)
+
+
+def noise(shape: Sequence[int], device: torch.device, number: int = 0) -> Tensor:
+    """Seeded noise, which is another for each `number`.
+
+    It reaches every mode and both sides of each activation, where data may be zero or NaN.
+    """
+    size, block = math.prod(shape), _noise_block(number)
+    return block.repeat(size // len(block) + 1)[:size].view(*shape).to(device)
+
+
+@lru_cache(maxsize=4)
+def _noise_block(number: int) -> Tensor:
+    # Repeating is quicker than drawing, and with a prime length no two lines of a grid are equal.
+    generator = torch.Generator().manual_seed(number)
+    return torch.randn(8191, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def failed_rows(field: Tensor, space: Sequence[int]) -> Tensor | None:
+    """Which rows of a spectral kernel's result are not finite, if any are.
+
+    The kernel spreads such a value along whole lines and to all channels. So each one shows in
+    the first channel, on a face of the grid.
+    """
+    grid = field[..., 0].unflatten(1, space)
+    faces = torch.cat([grid.narrow(1 + axis, 0, 1).flatten(1) for axis in range(len(space))], 1)
+    return None if math.isfinite(faces.sum()) else ~faces.isfinite().all(1)
 
 
 def rounding_flags() -> Hashable:

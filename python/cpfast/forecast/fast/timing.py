@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from time import perf_counter
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +29,8 @@ MODEL = "the model"
 """The name of the way that runs the model as it is."""
 _RUNS = 3  # Of each way. The first is its warm-up.
 _MARGIN = 1.03  # A smaller gain may be noise, so the usual way stays.
-_MOST_VERDICTS = 1024
 
+T = TypeVar("T")
 Way = Callable[[], Tensor]
 Ways = Mapping[str, Way]
 """By name. The first is the usual way, which has been checked against the model."""
@@ -63,28 +63,29 @@ class Schedule:
     """How many each model takes at the present batch size; 0 until that size has been chosen."""
 
 
-class _Verdicts:
-    """The most recently used verdicts of this process."""
+class Remembered(Generic[T]):
+    """What this process has found out, as far as it was used most recently."""
 
-    def __init__(self) -> None:
-        self._verdicts: OrderedDict[Hashable, Verdict] = OrderedDict()
-
-    @locked
-    def get(self, key: Hashable) -> Verdict | None:
-        if key in self._verdicts:
-            self._verdicts.move_to_end(key)
-        return self._verdicts.get(key)
+    def __init__(self, most: int = 1024) -> None:
+        self._most = most
+        self._values: OrderedDict[Hashable, T] = OrderedDict()
 
     @locked
-    def add(self, key: Hashable, verdict: Verdict) -> Verdict:
-        """The verdict that holds, which is another thread's if that came first."""
-        verdict = self._verdicts.setdefault(key, verdict)
-        if len(self._verdicts) > _MOST_VERDICTS:
-            self._verdicts.popitem(last=False)
-        return verdict
+    def get(self, key: Hashable) -> T | None:
+        if key in self._values:
+            self._values.move_to_end(key)
+        return self._values.get(key)
+
+    @locked
+    def add(self, key: Hashable, value: T) -> T:
+        """The value that holds, which is another thread's if that came first."""
+        value = self._values.setdefault(key, value)
+        if len(self._values) > self._most:
+            self._values.popitem(last=False)
+        return value
 
 
-_remembered = _Verdicts()
+_remembered = Remembered[Verdict]()
 
 
 class Timer:

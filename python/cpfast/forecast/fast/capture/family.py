@@ -89,15 +89,15 @@ def _refuse_short(job: Job, factor: int) -> None:
 
 
 def _reason(capture: Capture) -> str:
-    lowering = capture.lowering
-    refused = [f"a kernel differed from torch by {error:.1e}" for error in lowering.refused[:1]]
-    if not lowering.enabled and lowering.layouts.declined:
+    lowering, layouts = capture.lowering, capture.lowering.layouts
+    refused = [f"a kernel differed from torch by {error:.1e}" for error in layouts.refused[:1]]
+    if not lowering.enabled and layouts.declined:
         return "the spectral convolutions change too often to repay laying out their weights"
     if not lowering.enabled:
         return "; ".join(["capture found no spectral convolution that the kernels know", *refused])
     chains = sum(lowering.lowered[kind] for kind in STEPS)
     made = (
         f"captured {lowering.lowered[Kind.CONVOLUTION]} of {capture.inverses} spectral "
-        f"convolutions and {chains} pointwise chains, which matched torch to {lowering.error:.1e}"
+        f"convolutions and {chains} pointwise chains, which matched torch to {layouts.error:.1e}"
     )
     return "; ".join([made, *refused])

@@ -170,8 +170,8 @@ def getter(name: str) -> Function:
 RULES: dict[Function, list[Callable[..., Node]]] = {}
 """Each rule takes a function's arguments, with a `Node` for each deferred one.
 
-It must list each tensor that it reads among the node's `weights`, or as an input by `as_field`. It
-is then called again with the graph's own copies of those.
+It must list each tensor that it reads among the node's `weights`, or as an input by `as_field`.
+Capture then puts the graph's own copies in their places.
 """
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -145,10 +145,17 @@ class Capture(TorchFunctionMode):
     def _node(self, func: Function, args: Any, kwargs: dict[str, Any]) -> Node | None:
         """The call as a node that reads nothing of the model's, if a rule covers it."""
         args, kwargs = mapped(held_by, args), kwargs and mapped(held_by, kwargs)
-        node = _by_rule(func, args, kwargs)
-        if node and (node.weights or any(source.kind is Kind.INPUT for source in node.inputs)):
-            return _by_rule(func, *mapped(partial(self._copies.of, node), (args, kwargs)))
-        return node
+        for handler in RULES[func]:
+            try:
+                node = handler(*args, **kwargs)
+            except _NOT_COVERED:  # If the call itself is wrong, torch will say why.
+                continue
+            if node.call is None:
+                node.call = Call(func, args, kwargs)
+            if node.weights or Kind.INPUT in [source.kind for source in node.inputs]:
+                self._copies.put_into(node)
+            return node
+        return None
 
     def _placeholder(self, node: Node) -> Tensor:
         self._link(node)
@@ -191,18 +198,6 @@ class Capture(TorchFunctionMode):
         self._placeholders.clear()
         for tensor in kept:
             make_ordinary(tensor)
-
-
-def _by_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Node | None:
-    for handler in RULES[func]:
-        try:
-            node = handler(*args, **kwargs)
-        except _NOT_COVERED:  # If the call itself is wrong, torch will say why.
-            continue
-        if node.call is None:
-            node.call = Call(func, args, kwargs)
-        return node
-    return None
 
 
 def _is_idle_cast(func: Function, node: Node, args: Any, kwargs: dict[str, Any]) -> bool:

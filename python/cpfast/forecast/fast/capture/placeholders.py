@@ -116,7 +116,8 @@ def deferred_of(argument: object) -> Deferred | None:
 
 def held_by(argument: Any) -> Any:
     """A placeholder's node or value. Anything else is returned as it is."""
-    return deferred.held if (deferred := deferred_of(argument)) else argument
+    deferred = type(argument) is Tensor and getattr(argument, "_deferred", None)
+    return deferred.held if deferred else argument
 
 
 def value_of(argument: Any) -> Any:
