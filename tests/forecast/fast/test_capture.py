@@ -188,7 +188,8 @@ def test_a_known_fno_keeps_its_path_inside_anything(inside, options, monkeypatch
         pred = rollout(model, history, 2, static={"force": force}, adapt=adapt, batch_size=2)
     assert_close(pred, expected)
     assert found[0].fast
-    assert "captured 2 of 2" in found[0].reason
+    planned = inside in ("module", "adapt") and "norm" not in options
+    assert ("the plan matched" if planned else "captured 2 of 2") in found[0].reason
 
 
 @pytest.mark.parametrize("rate", [None, 0.3])

@@ -18,7 +18,7 @@ from handwritten import Handwritten, Style
 
 pytestmark = pytest.mark.neuraloperator2
 LONG = 10
-KINDS = ["known", "uno", "wrapped", "captured"]
+KINDS = ["known", "uno", "nested", "captured"]
 
 
 class Clock:
@@ -130,7 +130,7 @@ def test_a_long_job_keeps_the_faster_and_a_short_one_remembers(clock, kind, mode
     assert (clock.calls("kernel chain", start) <= 3) == model_wins
 
 
-@pytest.mark.parametrize("kind", ["known", "wrapped", "captured"])
+@pytest.mark.parametrize("kind", ["known", "nested", "captured"])
 @pytest.mark.parametrize("slow", ["kernel chain", "usual spectral"])
 @pytest.mark.parametrize("side", ["device", "host"])
 def test_each_layer_takes_its_faster_way(clock, kind, slow, side):
@@ -197,7 +197,7 @@ def test_only_a_batch_size_with_many_steps_is_timed(clock, options, timed):
     assert bool(clock.readings) == bool(timed)
 
 
-@pytest.mark.parametrize("kind", ["known", "wrapped", "captured"])
+@pytest.mark.parametrize("kind", ["known", "nested", "captured"])
 def test_a_pinned_job_repeats_whatever_has_been_timed(clock, kind):
     model = build(kind)
     first, _ = run(model, fast="untimed")
@@ -216,7 +216,7 @@ def test_a_pinned_job_repeats_whatever_has_been_timed(clock, kind):
     assert clock.readings == readings
 
 
-@pytest.mark.parametrize("kind", ["known", "wrapped", "captured"])
+@pytest.mark.parametrize("kind", ["known", "nested", "captured"])
 def test_a_model_that_rounds_to_tf32_does_not_win(clock, kind):
     favour_the_model(clock)
     model = build(kind)
@@ -300,7 +300,7 @@ def out_of_memory(*_):
     raise torch.cuda.OutOfMemoryError("no room")
 
 
-@pytest.mark.parametrize("kind", ["known", "wrapped", "captured"])
+@pytest.mark.parametrize("kind", ["known", "nested", "captured"])
 @pytest.mark.parametrize("when", ["timed", "chosen"])
 def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):
     favour_the_model(clock)
@@ -345,7 +345,7 @@ def test_a_job_with_no_room_for_trials_runs_untimed(clock, monkeypatch):
     assert torch.equal(pred, expected)
 
 
-@pytest.mark.parametrize("kind", ["wrapped", "captured"])
+@pytest.mark.parametrize("kind", ["nested", "captured"])
 def test_the_search_for_a_batch_size_meets_the_usual_ways(clock, kind, monkeypatch):
     sizes, rows_within = [], runner.rows_within
     monkeypatch.setattr(runner, "rows_within", lambda *args: sizes.append(rows_within(*args)) or 1)
@@ -357,7 +357,7 @@ def test_the_search_for_a_batch_size_meets_the_usual_ways(clock, kind, monkeypat
     assert len(set(sizes)) == 1
 
 
-@pytest.mark.parametrize("kind", ["wrapped", "captured"])
+@pytest.mark.parametrize("kind", ["nested", "captured"])
 def test_no_time_is_taken_under_the_watch(clock, kind):
     watched = []
     clock.faults["torch chain"] = lambda result: watched.append(watching.get()) or result

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from cpfast import build_operator, mc_dropout, record_paths, rollout, wrap
+from cpfast import record_paths, rollout
 from cpfast.forecast.fast import timing
 from cpfast.forecast.fast.capture import family
 from handwritten import Spectral, Style
@@ -310,27 +310,18 @@ def folds_the_batch(self, x):
     [swaps_in_averaged_weights, takes_a_fused_step, drops_modes, hooks_a_layer, on_two_grids,
      folds_the_batch],
 )  # fmt: skip
+@pytest.mark.parametrize("subclassed", [False, True])
 @pytest.mark.neuraloperator2
-def test_code_around_a_known_fno(script, samples, batch_size):
+def test_code_around_a_known_fno(subclassed, script, samples, batch_size):
     from neuralop.models import FNO
 
     fno = FNO((4, 6), CHANNELS, CHANNELS, 8, n_layers=2)
+    fno.__class__ = type("Subclass", (FNO,), {}) if subclassed else FNO
     path = path_of(lambda: made(script, copy.deepcopy(fno)), noise(samples), batch_size)
-    assert path.fast or "change too often" in path.reason
-
-
-@pytest.mark.neuraloperator2
-def test_a_uno_keeps_its_plan_unless_the_users_code_could_change_it():
-    uno = build_operator("uno", modes=(4, 4), width=4, in_channels=2, out_channels=2, dropout=0.2)
-    history, options = torch.randn(2, 1, 2, 8, 8), {"samples": 3, "seed": 0}
-    models = [wrap(uno, residual=True, encode=torch.tanh), wrap(uno, encode=lambda x: x.tanh())]
-    with record_paths() as paths:
-        fast, _ = (mc_dropout(model, history, 2, **options) for model in models)
-    plain = mc_dropout(models[0], history, 2, fast=False, **options)
-    assert paths[0].reason.startswith("the plan matched")
-    assert paths[1].reason.startswith("the model runs <lambda>")
-    assert_agree(fast.mean, plain.mean)
-    assert_agree(fast.std, plain.std, 1e-4)
+    if subclassed:
+        assert path.fast or "change too often" in path.reason
+    else:
+        assert path.fast == (script is folds_the_batch)
 
 
 def scales_a_spectrum(self, x):

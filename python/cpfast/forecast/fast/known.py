@@ -5,13 +5,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cpfast.forecast import neuraloperator
-from cpfast.forecast.conventions.wrapping import Wrapped
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts, noise
@@ -28,21 +26,15 @@ _TRUSTED = {"builtins", "collections", "cpfast", "neuralop", "numpy", "tltorch",
 
 
 def plan_known(stepper: Stepper, job: Job) -> Stepper | None:
-    """neuraloperator's FNO, TFNO or UNO, with none of the user's code in it or around it.
-
-    So nothing can change its weights during the call, or notice a step more.
-    """
+    """neuraloperator's FNO, TFNO or UNO, with no code around it that could change it."""
     outer, history = stepper.model, job.history
     wrapper = outer if type(outer) is Normalised else None
-    model = outer if wrapper is None else wrapper.model
-    known = is_fno(model) or is_uno(_unwrapped(model))
-    if not known or stepper.adapt is not None or job.has_static:
+    model = unwrapped(outer)
+    if not is_known(model) or stepper.adapt is not None or job.has_static:
         return None
     if wrapper is not None and wrapper.mean.shape != (history.shape[2], *[1] * (history.ndim - 3)):
         raise UnplannedError("the history's axes are not those that the model was trained on")
-    _refuse_unknown(stepper)
-    if not is_fno(model):  # A UNO's twin keeps the layers that it does not know.
-        _refuse_users_code(modules_of(model))
+    refuse_unknown(stepper)
     fast, error = verified(replace(stepper, model=model), history.shape[1:], job)
     job.report(True, f"the plan matched the model's forward pass to {error:.1e}")
     if job.timer.is_on:
@@ -70,21 +62,25 @@ def _unroll_fastest(
     return timer.run(Task("a step", rows, (shape, layers, fast.masks is None)), ways, trials)
 
 
-def _unwrapped(model: Model) -> Any:
-    return model.model if type(model) is Wrapped else model
+def is_known(model: object) -> bool:
+    """Whether there is a plan for the model's very class."""
+    return is_fno(model) or is_uno(model)
+
+
+def unwrapped(model: Model) -> Model:
+    """The model within a snapshot's normalisation, which a plan makes itself, or else `model`."""
+    return model.model if type(model) is Normalised else model
 
 
 def _rates(stepper: Stepper) -> dict[nn.Module, float]:
     return stepper.masks.rates if stepper.masks else {}
 
 
-def _planned(stepper: Stepper, window: Tensor, job: Job) -> Stepper:
+def planned(stepper: Stepper, window: Tensor, job: Job) -> Stepper:
     """The fast stepper of a known model, for inputs like `window`. It has not been checked."""
     try:
-        if is_uno(uno := _unwrapped(stepper.model)):
-            twin = fuse_uno(uno, stepper.device, _rates(stepper), job.timer)
-            if type(stepper.model) is Wrapped:
-                twin = with_layers(stepper.model, model=twin)
+        if is_uno(stepper.model):
+            twin = fuse_uno(stepper.model, stepper.device, _rates(stepper), job.timer)
             return replace(stepper, model=twin)
         plan = read_fno(stepper.model, window, _rates(stepper), job.timer)
     except AttributeError as gap:
@@ -92,13 +88,15 @@ def _planned(stepper: Stepper, window: Tensor, job: Job) -> Stepper:
     return replace(stepper, plan=replace(plan, workspace=job.workspace))
 
 
-def _refuse_unknown(stepper: Stepper) -> None:
+def refuse_unknown(stepper: Stepper) -> None:
     """Refuse a model that is not neuraloperator 2's as it came, with plain float32 weights."""
     if not (version := neuraloperator.version()).startswith("2."):
         raise UnplannedError(f"the plan knows neuraloperator 2, but this is version {version}")
     modules = modules_of(stepper.model)
     _refuse_changes(modules, set(_rates(stepper)))
     _refuse_types(modules, stepper.device)
+    if any(map(is_uno, modules)):  # Its twin keeps the layers that it does not know.
+        _refuse_users_code(modules)
 
 
 def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, float]:
@@ -106,7 +104,7 @@ def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, fl
     probe = _probe(1, shape, stepper.device)
     with ExactProducts() if stepper.device.type == "cuda" else nullcontext():
         expected = stepper.unroll(probe, 1)  # A model that cannot run raises here.
-        fast = _planned(stepper, probe.history.flatten(1, 2), job)
+        fast = planned(stepper, probe.history.flatten(1, 2), job)
         if fast.plan is not None and stepper.steady:
             fast = replace(fast, plan=replace(fast.plan, outputs=expected.shape[2]))
         error = float((fast.unroll(probe, 1) - expected).norm() / expected.norm())

@@ -11,6 +11,7 @@ from cpfast import torch_private
 from cpfast.forecast.fast.capture.family import plan_by_capture
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.known import plan_known
+from cpfast.forecast.fast.nested import plan_nested
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.spectra import InverseWatch
 from cpfast.forecast.fast.timing import MODEL, Schedule, Task, Timer, Verdict
@@ -19,7 +20,11 @@ from cpfast.forecast.stepping import Stepper
 from cpfast.forecast.user_code import reached_from
 from cpfast.torch_private import is_compiled_function
 
-FAMILIES: list[Callable[[Stepper, Job], Stepper | None]] = [plan_known, plan_by_capture]
+FAMILIES: list[Callable[[Stepper, Job], Stepper | None]] = [
+    plan_known,
+    plan_nested,
+    plan_by_capture,
+]
 """Tried in turn. Each gives a stepper that checks itself against the model and reports to the job,
 or None for a model of another family, or raises `UnplannedError` with its reason."""
 
