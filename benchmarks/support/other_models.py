@@ -53,4 +53,4 @@ def spherical_fno() -> nn.Module:
     """neuraloperator's SFNO, which needs torch-harmonics."""
     from neuralop.models import SFNO
 
-    return SFNO(n_modes=(16, 16), in_channels=1, out_channels=1, hidden_channels=16)
+    return SFNO(n_modes=(16, 32), in_channels=1, out_channels=1, hidden_channels=16)

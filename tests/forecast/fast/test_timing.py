@@ -351,8 +351,9 @@ def test_the_search_for_a_batch_size_meets_the_usual_ways(clock, kind, monkeypat
     monkeypatch.setattr(runner, "rows_within", lambda *args: sizes.append(rows_within(*args)) or 1)
     favour_the_model(clock)
     model = build(kind)
+    monkeypatch.setattr(runner, "is_small", lambda *_: False, raising=False)
     for fast in ("untimed", True, True):  # The last has verdicts for the trial's single row.
-        _, path = run(model, rows=1, batch_size=None, fast=fast)
+        _, path = run(model, rows=2, batch_size=None, fast=fast)
     assert "earlier" in path.reason
     assert len(set(sizes)) == 1
 

@@ -75,7 +75,7 @@ class Layouts:
         if alike.orders.get(rows, ()) is None:
             return None
         kernel, built_from = alike.layouts.get(alike.turn, (None, None))
-        if built_from is None or not all(map(_are_equal, built_from, weights)):
+        if built_from is None or not all(map(_is_unchanged, built_from, weights)):
             if costly and not self._may_spend():
                 return None
             with during(preparing):
@@ -119,6 +119,6 @@ def rows_to_check(node: Node) -> int:
     return min(rows, 2)
 
 
-def _are_equal(old: Tensor, new: Tensor) -> bool:
+def _is_unchanged(old: Tensor, new: Tensor) -> bool:
     """Both are the graph's own copies, which are never written to."""
     return old is new or old.data_ptr() == new.data_ptr() or torch.equal(old, new)
