@@ -89,6 +89,12 @@ def drops_modes(self, x):
     return y
 
 
+def edits_a_list(self, x):
+    y = self.fno(x)
+    self.fno.fno_blocks.convs[0].n_modes[0] = 2
+    return y
+
+
 def adds_a_hook(self, x):
     y = self.fno(x)
     self.fno.lifting.register_forward_hook(lambda _, __, output: 2 * output)
@@ -110,17 +116,14 @@ def writes_through_data(self, x):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        *(
-            (each, PLANNED)
-            for each in (by_keyword, on_two_grids, keeps_its_results, folds_the_batch)
-        ),
+        *((each, PLANNED) for each in (by_keyword, keeps_its_results, folds_the_batch)),
         *((each, "has not called") for each in (resamples, differentiates)),
         *(
             (each, "changed")
             for each in (scales_a_weight, replaces_a_weight, drops_modes, adds_a_hook)
         ),
-        (trains_itself, "took gradients"),
-        (writes_through_data, "captured 2 of 2"),
+        *((each, "changed") for each in (trains_itself, writes_through_data, edits_a_list)),
+        (on_two_grids, "changed"),  # The operator keeps the grid that it saw last.
     ],
 )
 def test_the_outer_code_runs_as_it_is(script, reason):

@@ -70,7 +70,7 @@ def clock(stand_in, monkeypatch):
         monkeypatch.setattr(timing, way, clock.charged(name, getattr(timing, way)))
     monkeypatch.setattr(timing, "perf_counter", clock)
     monkeypatch.setattr(torch.cuda, "synchronize", clock.synchronize)
-    monkeypatch.setattr(timing, "_remembered", timing._Verdicts())
+    monkeypatch.setattr(timing, "_remembered", timing.Remembered())
     monkeypatch.setattr(timing, "LEAST_STEPS", LONG)
     monkeypatch.setattr(family, "_GPU_FACTOR", 0)
     clock.device = {"kernel chain": 1, "usual spectral": 1, "convolution": 100}
@@ -122,7 +122,7 @@ def test_a_long_job_keeps_the_faster_and_a_short_one_remembers(clock, kind, mode
     assert "the model took" in path.reason
 
     readings, start = clock.readings, len(clock.ledger.launches)
-    _, path = run(build(kind), steps=2)
+    _, path = run(build(kind), steps=3)
     assert clock.readings == readings
     assert "earlier" in path.reason
     assert path.fast != model_wins
@@ -289,10 +289,10 @@ def test_a_model_with_state_notices_nothing(clock, kind, model_wins):
 def test_a_uno_with_the_users_code_gets_no_trials(clock):
     calls, model = [], build("uno")
     model.fno_blocks[0].non_linearity = lambda x: calls.append(len(x)) or x.tanh()
-    assert "pointwise chain of 2 rows" in run(model)[1].reason
+    assert "runs <lambda>" in run(model)[1].reason
     timed = calls.copy()
     calls.clear()
-    run(model, fast="untimed")
+    run(model, fast=False)
     assert timed == calls
 
 
@@ -351,8 +351,9 @@ def test_the_search_for_a_batch_size_meets_the_usual_ways(clock, kind, monkeypat
     monkeypatch.setattr(runner, "rows_within", lambda *args: sizes.append(rows_within(*args)) or 1)
     favour_the_model(clock)
     model = build(kind)
+    monkeypatch.setattr(runner, "is_small", lambda *_: False, raising=False)
     for fast in ("untimed", True, True):  # The last has verdicts for the trial's single row.
-        _, path = run(model, rows=1, batch_size=None, fast=fast)
+        _, path = run(model, rows=2, batch_size=None, fast=fast)
     assert "earlier" in path.reason
     assert len(set(sizes)) == 1
 
@@ -383,9 +384,8 @@ def test_no_weight_outlives_the_call(clock, kind):
     assert not any(each() is not None for each in weights)
 
 
-def test_threads_share_a_bounded_number_of_verdicts(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_VERDICTS", 3)
-    verdicts = timing._Verdicts()
+def test_threads_share_a_bounded_number_of_verdicts():
+    verdicts = timing.Remembered(3)
     with ThreadPoolExecutor(4) as pool:
         agreed = set(pool.map(lambda way: verdicts.add("used", timing.Verdict(way, "")), "abcdef"))
     assert len(agreed) == 1

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.plan import UnplannedError
-from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts
+from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts, noise
 from cpfast.forecast.fast.reading import is_fno, read_fno
 from cpfast.forecast.fast.spectra import InverseWatch
 from cpfast.forecast.fast.timing import MODEL, Task, Timer, Ways, outline
@@ -20,12 +20,13 @@ from cpfast.forecast.fast.uno_twin import fuse_uno, is_uno
 from cpfast.forecast.model_state import weights
 from cpfast.forecast.normalised import Normalised
 from cpfast.forecast.stepping import Batch, Model, Stepper
-from cpfast.forecast.user_code import is_stock, reached_from
 from cpfast.torch_private import has_global_hooks, hooks_of, modules_of, tensors_of, with_layers
+
+_TRUSTED = {"builtins", "collections", "cpfast", "neuralop", "numpy", "tltorch", "torch"}
 
 
 def plan_known(stepper: Stepper, job: Job) -> Stepper | None:
-    """neuraloperator's FNO, TFNO or UNO, with no code around it."""
+    """neuraloperator's FNO, TFNO or UNO, with no code around it that could change it."""
     outer, history = stepper.model, job.history
     wrapper = outer if type(outer) is Normalised else None
     model = unwrapped(outer)
@@ -36,7 +37,7 @@ def plan_known(stepper: Stepper, job: Job) -> Stepper | None:
     refuse_unknown(stepper)
     fast, error = verified(replace(stepper, model=model), history.shape[1:], job)
     job.report(True, f"the plan matched the model's forward pass to {error:.1e}")
-    if job.timer.is_on and allows_trials(model):
+    if job.timer.is_on:
         watched = replace(stepper, adapt=InverseWatch(None))
         fastest = partial(_unroll_fastest, job.timer, outline(outer), watched)
         stepper = replace(stepper, unroll_fastest=fastest)
@@ -59,16 +60,6 @@ def _unroll_fastest(
 
     ways = {name: partial(way.unroll, batch, steps) for name, way in steppers.items()}
     return timer.run(Task("a step", rows, (shape, layers, fast.masks is None)), ways, trials)
-
-
-def allows_trials(model: Model) -> bool:
-    """Whether a known model cannot notice a step more. A UNO's blocks may hold anyone's code."""
-    return is_fno(model) or all(
-        is_stock(code)
-        for code in reached_from(model)
-        if isinstance(code, FunctionType)
-        or (isinstance(code, type) and issubclass(code, nn.Module))
-    )
 
 
 def is_known(model: object) -> bool:
@@ -104,6 +95,8 @@ def refuse_unknown(stepper: Stepper) -> None:
     modules = modules_of(stepper.model)
     _refuse_changes(modules, set(_rates(stepper)))
     _refuse_types(modules, stepper.device)
+    if any(map(is_uno, modules)):  # Its twin keeps the layers that it does not know.
+        _refuse_users_code(modules)
 
 
 def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, float]:
@@ -121,11 +114,8 @@ def verified(stepper: Stepper, shape: torch.Size, job: Job) -> tuple[Stepper, fl
 
 
 def _probe(rows: int, shape: torch.Size, device: torch.device) -> Batch:
-    # Noise reaches every mode and both sides of each activation; the history may be zero or NaN.
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    keys = noise.new_zeros(rows, dtype=torch.int64)
-    return Batch(noise.to(device).expand(rows, *shape), keys=keys.to(device))
+    keys = torch.zeros(rows, dtype=torch.int64, device="cpu")
+    return Batch(noise(shape, device).expand(rows, *shape), keys=keys.to(device))
 
 
 def _refuse_changes(modules: list[nn.Module], keyed: set[nn.Module]) -> None:
@@ -143,6 +133,14 @@ def _refuse_changes(modules: list[nn.Module], keyed: set[nn.Module]) -> None:
         for attribute in sorted(names[kind].intersection(vars(module))):
             if callable(getattr(kind, attribute, None)) and module not in keyed:
                 raise UnplannedError(f"{_name(module, modules[0])} has its own {attribute}")
+
+
+def _refuse_users_code(modules: list[nn.Module]) -> None:
+    for module in modules:
+        for part in (module, *(value for name, value in vars(module).items() if name != "forward")):
+            code = part if isinstance(part, FunctionType | MethodType | type) else type(part)
+            if str(code.__module__).partition(".")[0] not in _TRUSTED:
+                raise UnplannedError(f"{_name(module, modules[0])} runs {code.__name__}")
 
 
 def _name(module: nn.Module, model: nn.Module) -> str:

@@ -6,45 +6,33 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, update_wrapper
 from itertools import pairwise, starmap
-from types import FunctionType
-from typing import Any, cast
+from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cpfast.forecast.fast.job import Job
-from cpfast.forecast.fast.known import (
-    allows_trials,
-    is_known,
-    planned,
-    refuse_unknown,
-    unwrapped,
-    verified,
-)
+from cpfast.forecast.fast.known import is_known, planned, refuse_unknown, unwrapped, verified
 from cpfast.forecast.fast.phases import during, preparing
 from cpfast.forecast.fast.plan import Plan, UnplannedError
+from cpfast.forecast.fast.precision import are_equal
 from cpfast.forecast.fast.timing import MODEL, Task, Ways, outline
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import rows_within
 from cpfast.forecast.stepping import Batch, Stepper
-from cpfast.forecast.user_code import is_stock, names_in, reached_from
+from cpfast.forecast.user_code import reached_from
 from cpfast.torch_private import (
     REPLICATE,
     current_stream,
-    hooks_of,
+    has_global_hooks,
     is_compiled_function,
     is_plain_arithmetic,
     modules_of,
-    tensors_of,
-    version_of,
     with_layers,
 )
 
-# Writing through these leaves a tensor's version as it was. Capture sees such writes.
-_UNCOUNTED_WRITES = {"data", "numpy"}
 _REPLACED_METHODS = ("forward", "__getstate__", REPLICATE)
-# What a layer assigns to itself, and what `_forward_replaced` assigns.
-_PASSING_ATTRIBUTES = {"_grid", "_res", *_REPLACED_METHODS}
 
 
 def plan_nested(stepper: Stepper, job: Job) -> Stepper | None:
@@ -53,96 +41,68 @@ def plan_nested(stepper: Stepper, job: Job) -> Stepper | None:
     # With no code around it, `plan_known` has refused it already.
     if not inner or (is_known(unwrapped(stepper.model)) and stepper.adapt is None):
         return None
-    if any(map(_may_hide_changes, reached_from(stepper.model, stepper.adapt))):
+    if any(map(is_compiled_function, reached_from(stepper.model, stepper.adapt))):
         return None
-    if any(weight.is_inference() for weight in tensors_of(modules_of(*inner))):
-        return None
-    layers = [_Planned(replace(stepper, model=fno, adapt=None, steady=True), job) for fno in inner]
+    operators = [_Operator(module, stepper, job) for module in inner]
 
     def call(model: Callable[..., Tensor], /, *args: Any, **static: Any) -> Tensor:
         with ExitStack() as undo:
-            for module, layer in zip(inner, layers, strict=True):
-                undo.enter_context(_forward_replaced(module, layer))
+            for operator in operators:
+                undo.enter_context(operator.in_place())
             if stepper.adapt is None:
                 return model(*args, **static)
             return stepper.adapt(model, *args, **static)
 
-    job.report(
-        False, "the model has not called its operator on a float32 field alone, in this thread"
-    )
+    job.report(False, "the model has not called its operator on a float32 field alone")
     return replace(stepper, adapt=call)
 
 
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
-    """Copies, pickles and DataParallel's replicas keep the forward pass of their class.
+class _Operator:
+    """A forward pass by a plan, for the first grid that it meets and until the operator changes."""
 
-    They have weights of their own, which `forward` knows nothing of.
-    """
-
-    def state() -> dict[str, Any]:
-        whole = type(module).__getstate__(module)
-        return {name: value for name, value in whole.items() if name not in _REPLACED_METHODS}
-
-    def replica() -> nn.Module:
-        return getattr(with_layers(module), REPLICATE)()
-
-    vars(module).update(zip(_REPLACED_METHODS, (forward, state, replica), strict=True))
-    try:
-        yield
-    finally:
-        for name in _REPLACED_METHODS:
-            del vars(module)[name]
-
-
-def _may_hide_changes(code: object) -> bool:
-    if not isinstance(code, FunctionType):
-        return False
-    if is_compiled_function(code):
-        return True
-    return not is_stock(code) and not _UNCOUNTED_WRITES.isdisjoint(names_in(code.__code__))
-
-
-class _Planned:
-    """An operator's forward pass, with a plan for each grid. What none covers goes to its own."""
-
-    def __init__(self, stepper: Stepper, job: Job) -> None:
-        self._stepper, self._job = stepper, job
-        self._model = cast(Any, stepper.model)
-        update_wrapper(self, self._model.forward)  # `wrap` reads which keywords it takes.
-        self._plans: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
+    def __init__(self, model: Any, outer: Stepper, job: Job) -> None:
+        self._model, self._job, self._masks = model, job, outer.masks
+        self._stepper = Stepper(model, outer.device, outer.dtype, masks=outer.masks, steady=True)
+        update_wrapper(self, model.forward)  # `wrap` reads which keywords it takes.
         self._refused, self._queue = False, self._present_queue()
-        timed = job.timer.is_on and allows_trials(self._model)
-        self._layers = outline(self._model) if timed else None
-        refuse_unknown(stepper)
+        self._plan: tuple[torch.Size, Callable[[Tensor], Tensor], _Snapshot] | None = None
+        self._layers = outline(model) if job.timer.is_on else None
+        refuse_unknown(self._stepper)
         # A reading for a tiny grid refuses unknown layers now, while capture can still take them.
-        tiny = torch.zeros(0, 1, *[2] * self._model.n_dim, device=stepper.device)
-        planned(stepper, tiny.float(), job)
-        self._parts = _parts_of(self._model)
-        self._stamps = _stamps_of(self._parts)
+        tiny = torch.zeros(0, 1, *[2] * model.n_dim, device=outer.device)
+        planned(self._stepper, tiny.float(), job)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Copies, pickles and replicas have weights of their own, so they keep their class's."""
+        model = self._model
+
+        def state() -> dict[str, Any]:
+            whole = type(model).__getstate__(model)
+            return {name: value for name, value in whole.items() if name not in _REPLACED_METHODS}
+
+        methods = (self, state, lambda: getattr(with_layers(model), REPLICATE)())
+        vars(model).update(zip(_REPLACED_METHODS, methods, strict=True))
+        try:
+            yield
+        finally:
+            for name in _REPLACED_METHODS:
+                del vars(model)[name]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         x: Any = args[0] if args else kwargs.get("x")
         others = [*args[1:], *(value for name, value in kwargs.items() if name != "x")]
-        if torch.is_grad_enabled():  # A fused optimiser's step leaves the versions as they were.
-            self._stamps = []
-        if all(value is None for value in others) and self._fits(x):
-            try:
-                return self._fastest(x)
-            except UnplannedError as reason:
-                self._refused = True
-                self._job.report(False, str(reason))
-        return type(self._model).forward(self._model, *args, **kwargs)
-
-    def _fastest(self, x: Tensor) -> Tensor:
-        if self._layers is None:
-            return self._plan_for(x)(x)
-        ways: Ways = {
-            "the plan": lambda: self._plan_for(x)(x),
-            MODEL: partial(type(self._model).forward, self._model, x),
-        }
-        task = Task("the operator", len(x), (x.shape, self._layers, self._stepper.masks is None))
-        return self._job.timer.run(task, ways, lambda: ways)
+        plain = partial(type(self._model).forward, self._model, *args, **kwargs)
+        if any(value is not None for value in others) or not self._fits(x):
+            return plain()
+        try:
+            ways: Ways = {"the plan": partial(self._checked_plan(x), x), MODEL: plain}
+            task = Task("the operator", len(x), (x.shape, self._layers, self._masks is None))
+            return self._job.timer.run(task, ways, lambda: ways)
+        except UnplannedError as reason:
+            self._refused, self._plan = True, None
+            self._job.report(False, str(reason))
+        return plain()
 
     def _present_queue(self) -> tuple[int, int]:
         """Plans reuse their memory, so all their work must come from one thread and one stream."""
@@ -156,34 +116,32 @@ class _Planned:
             and (x.dtype, x.device, x.layout)
             == (torch.float32, self._stepper.device, torch.strided)
             and (x.ndim - 2, *x.shape[1:2]) == (self._model.n_dim, self._model.in_channels)
+            and (self._plan is None or x.shape[1:] == self._plan[0])
             and x.numel()
             and is_plain_arithmetic()
         )
 
-    def _plan_for(self, x: Tensor) -> Callable[[Tensor], Tensor]:
-        if _stamps_of(_parts_of(self._model)) != self._stamps:
-            raise UnplannedError(
-                "the model changed its operator during the call, or took gradients"
-            )
-        if x.shape[1:] not in self._plans:
-            masks, row = self._stepper.masks or Masks(), x[:1, None]
-            stock = replace(self._stepper, model=with_layers(self._model))
-            with during(preparing), masks.interrupted():
+    def _checked_plan(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        if self._plan is None:
+            row, stock = x[:1, None], replace(self._stepper, model=with_layers(self._model))
+            with during(preparing), (self._masks or Masks()).interrupted():
+                refuse_unknown(stock)
                 fast, error = verified(stock, row.shape[1:], self._job)
-            if fast.plan is None:
-                self._plans[x.shape[1:]] = fast.model
-            else:
-                rows = rows_within(None, fast, Batch(row), 1)
-                self._plans[x.shape[1:]] = partial(self._run, fast.plan, rows)
+                run = fast.model
+                if fast.plan is not None:
+                    run = partial(self._run, fast.plan, rows_within(None, fast, Batch(row), 1))
+                self._plan = x.shape[1:], run, _Snapshot(self._model)
             self._job.report(True, f"the plan matched the operator within the model to {error:.1e}")
-        return self._plans[x.shape[1:]]
+        elif has_global_hooks() or not self._plan[2].matches(self._model):
+            raise UnplannedError("the model changed its operator during the call")
+        return self._plan[1]
 
     def _run(self, plan: Plan, rows: int, x: Tensor) -> Tensor:
         """The plan takes about so many `rows` at once, whatever batch suits the code around it."""
         keys, draw = None, 0
         if plan.draws:
-            assert self._stepper.masks is not None
-            if (reserved := self._stepper.masks.reserve(plan.draws, len(x))) is None:
+            assert self._masks is not None
+            if (reserved := self._masks.reserve(plan.draws, len(x))) is None:
                 raise UnplannedError("the operator has dropout, and its batch is not the model's")
             keys, draw = reserved[0].to(x.device), reserved[1]
         # A few rows left over join the last part, since each part reads all the weights.
@@ -195,19 +153,27 @@ class _Planned:
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
+class _Snapshot:
+    """All that a model's layers hold, down to the values of its tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parts = _parts_of(model)
+        self._values = [(part.clone(), part) for part in self._parts if isinstance(part, Tensor)]
+
+    def matches(self, model: nn.Module) -> bool:
+        parts = _parts_of(model)
+        same = len(parts) == len(self._parts) and all(map(is_, parts, self._parts))
+        return same and all(starmap(are_equal, self._values))
+
+
 def _parts_of(model: nn.Module) -> list[object]:
-    """The layers, attributes, hooks and weights."""
-    modules = modules_of(model)
-    parts: list[object] = [*modules, *tensors_of(modules)]
-    for module in modules:
-        parts += [value for name, value in vars(module).items() if name not in _PASSING_ATTRIBUTES]
-        parts += hooks_of(module)
+    """Each layer's forward pass and attributes. Its weights and hooks are in tables among those."""
+    parts: list[object] = []
+    for module in modules_of(model):
+        parts.append(type(module).forward)
+        for name, value in vars(module).items():
+            if isinstance(value, dict):
+                parts += value.values()
+            elif module is not model or name not in _REPLACED_METHODS:
+                parts += value if type(value) is list else [value]
     return parts
-
-
-def _stamps_of(parts: list[object]) -> list[object]:
-    """They differ after any change to a model, so long as its earlier `parts` are kept."""
-    return [
-        (id(part), part.data_ptr(), version_of(part)) if type(part) is nn.Parameter else id(part)
-        for part in parts
-    ]
