@@ -19,9 +19,7 @@ from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
 
-_OWNERS = SimpleNamespace(
-    torch=torch, module=nn.Module(), storage=torch.UntypedStorage, operator=torch.ops.aten.neg.out
-)
+_OWNERS = SimpleNamespace(torch=torch, module=nn.Module(), operator=torch.ops.aten.neg.out)
 _missing_in_modules: list[str] = []
 _missing_for_modes: list[str] = []
 missing_for_fast_paths: list[str] = []
@@ -161,19 +159,12 @@ without_transforms = _find("torch._C._DisableFuncTorch")
 is_under_transform = _find("torch._C._are_functorch_transforms_active")
 make_placeholder = _find("torch.Tensor._make_wrapper_subclass")
 forbid_data_pointer = _find("torch._C._set_throw_on_mutable_data_ptr")
-Overload = _find("torch._ops.OpOverload")
-OverloadPacket = _find("torch._ops.OpOverloadPacket")
 _is_autocast_on = _find("torch._C._is_any_autocast_enabled")
-_has_storage = _find("torch._C._has_storage")
-_find("torch.Tensor._version")
 _find("torch.autograd.forward_ad._current_level")
 _find("torch.nn.modules.module._global_forward_pre_hooks")
 _find("torch.nn.modules.module._global_forward_hooks")
 _find("operator._schema")
-_find("storage._cdata")
 _find(f"module.{REPLICATE}")
-version_of = attrgetter("_version")
-"""How often torch has written to a tensor."""
 base_of: Callable[[Tensor], Tensor | None] = (
     attrgetter("_base") if _find("torch.Tensor._base") else lambda tensor: None
 )
@@ -194,11 +185,6 @@ def has_global_hooks() -> bool:
     """Whether a forward hook is registered for all modules."""
     source = nn.modules.module
     return bool(source._global_forward_hooks or source._global_forward_pre_hooks)
-
-
-def memory_of(tensor: Tensor) -> int:
-    """A number that all views of the same memory share."""
-    return tensor.untyped_storage()._cdata if _has_storage(tensor) else id(tensor)
 
 
 def with_layers(model: M, /, **layers: nn.Module) -> M:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cpfast import torch_private
-from cpfast.forecast.fast.capture.mode import Deferred
+from cpfast.forecast.fast.capture.placeholders import deferred_of
 from cpfast.forecast.fast.phases import preparing
 from cpfast.forecast.model_state import attribute_set
 from cpfast.forecast.stepping import Batch, Stepper
@@ -29,7 +29,7 @@ _PLAN_MEMORY_PER_THREAD = 12 * 2**20
 # however many threads there are, and faulting the rest in again costs as much as the arithmetic.
 _MODEL_MEMORY = 64 * 2**20
 # Capture's work in Python is the same for any batch, and the kernels need no workspace.
-_CAPTURED_MEMORY = 3 * _MODEL_MEMORY
+_CAPTURED_MEMORY = 4 * _MODEL_MEMORY
 _ACCELERATOR_MEMORY = 2 * 2**30
 
 
@@ -99,7 +99,7 @@ class _Peak(TorchFunctionMode):
 
 def _owners(value: object) -> Iterator[Tensor]:
     """The dense tensors that own the memory behind `value`; a view costs nothing."""
-    if isinstance(value, Tensor) and type(value) is not Deferred and value.layout == torch.strided:
+    if isinstance(value, Tensor) and not deferred_of(value) and value.layout == torch.strided:
         yield value if (base := torch_private.base_of(value)) is None else base
     elif isinstance(value, tuple | list):
         for item in value:

@@ -1,7 +1,7 @@
 """Computes nodes by the kernels, once each piece of a graph has been checked against torch."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,13 +13,12 @@ from torch.nn import functional
 
 from cpfast.forecast.fast.capture.chains import STEPS, Chain, factorised_summands
 from cpfast.forecast.fast.capture.graph import Kind, Node, UnknownCallError
+from cpfast.forecast.fast.capture.layouts import Layouts, Order, rows_to_check
 from cpfast.forecast.fast.capture.terms import convolution_of
-from cpfast.forecast.fast.phases import during, preparing
-from cpfast.forecast.fast.precision import TOLERANCE, ExactProducts, difference
+from cpfast.forecast.fast.precision import ExactProducts, difference, failed_rows, noise
 from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels.layout import Workspace, laid_out, new_field, padded_width, resized
 from cpfast.kernels.operations.pointwise import Stage
-from cpfast.torch_private import version_of
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,6 @@ class _Piece:
     """One, or the summands of a factorised one."""
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    """A piece's weights as the kernel reads them, or None if it cannot, and what they were."""
-
-    kernel: Any
-    weights: Sequence[Tensor]
-    stamps: list[Hashable]
-
-
 class Lowering:
     """Keeps the checks and the laid-out weights of one call's graphs from step to step."""
 
@@ -50,25 +40,14 @@ class Lowering:
         """Whether the kernels are used at all."""
         self.lowered: Counter[Kind] = Counter()
         """The pieces of this step that the kernels made, by their last calls."""
-        self.error, self.refused = 0.0, list[float]()
-        """The largest error of the checks that passed, and the errors of those that failed."""
         self.differences: list[float] | None = None
         """While this is a list, torch also makes each piece, and how far they differ is added."""
         self._workspace, self._timer = workspace, timer
-        self._numbers: dict[Hashable, int] = {}
-        self._orders: dict[int, tuple[int, ...] | None] = {}
-        self._prepared: dict[Hashable, _Prepared] = {}
-        self._met: Counter[Hashable] = Counter()
+        self.layouts = Layouts()
 
     def start_step(self) -> None:
-        self._met.clear()
+        self.layouts.start_step()
         self.lowered.clear()
-
-    def forget(self, is_written: Callable[[Tensor], bool]) -> None:
-        """Drop the layouts of weights that are about to change."""
-        for key, prepared in list(self._prepared.items()):
-            if any(map(is_written, prepared.weights)):
-                del self._prepared[key]
 
     def tensor(self, node: Node) -> Tensor:
         """The value of `node`, with the strides and the aliases that torch would have given it."""
@@ -87,27 +66,30 @@ class Lowering:
             node.order = _order_of(self.tensor(node))
 
     def _lower(self, node: Node) -> bool:
-        if not self.enabled or not (piece := _piece(node)):
+        if not self.enabled or node.declined or not (piece := _piece(node)):
             return False
         for source in piece.inputs:
             self.settle(source)
-        description, weights = _describe(piece)
-        key = self._numbers.setdefault(description, len(self._numbers))
-        if (
-            self._orders.get(key, ()) is None
-            or (kernel := self._kernel(piece, key, weights)) is None
-        ):
+        convolves = bool(piece.convolutions)
+        ready = self.layouts.kernel(
+            *_describe(piece),
+            partial(_build, piece, self._timer),
+            partial(self._check, piece),
+            costly=convolves,
+            rows=rows_to_check(node),
+        )
+        if ready is None:
+            node.declined = True
             return False
-        if key not in self._orders:
-            with during(preparing):
-                self._orders[key] = self._check(piece, kernel)
-        if (order := self._orders[key]) is None:
-            return False
+        kernel, node.order = ready
         for source in piece.inputs:
             if source.field is None:
                 source.field = _as_field(self.tensor(source), source)
-        node.field = self._run(piece, kernel, [source.field for source in piece.inputs])
-        node.order = order
+        fields = [source.field for source in piece.inputs]
+        node.field = self._run(piece, kernel, fields, self._workspace)
+        rows = failed_rows(node.field, node.space) if convolves else None
+        if rows is not None:  # torch may keep a NaN to its own channel.
+            _on_grid(node.field, node)[rows] = _by_torch(piece, rows)
         if self.differences is not None:
             found = _on_grid(node.field, node)
             self.differences.append(difference(partial(_by_torch, piece), found))
@@ -115,37 +97,22 @@ class Lowering:
         self.lowered.update(part.kind for part in piece.convolutions or [node])
         return True
 
-    def _kernel(self, piece: _Piece, key: int, weights: list[Tensor]) -> Any:
-        # Layers that look alike are told apart by their turns within the step.
-        self._met[key] += 1
-        place, stamps = (key, self._met[key]), [*map(_stamp, weights)]
-        old = self._prepared.get(place)
-        if old is None or (old.stamps != stamps and not _has_same_values(old, weights)):
-            with during(preparing):
-                old = self._prepared[place] = _Prepared(_build(piece, self._timer), weights, stamps)
-        return old.kernel
-
-    def _check(self, piece: _Piece, kernel: Any) -> tuple[int, ...] | None:
-        """Run one row of noise both ways. If they agree, return the order of torch's result."""
-        generator, values = torch.Generator().manual_seed(0), {}
-        for source in piece.inputs:
-            shape = (1, *source.shape[1:])
-            noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-            values[source] = _in_order(noise.to(source.device), source.order)
-        found = self._run(
-            piece, kernel, [_as_field(values[source], source) for source in piece.inputs]
-        )
+    def _check(self, piece: _Piece, kernel: Any) -> tuple[Order, float]:
+        """Run a few rows of noise both ways. Return the order of torch's result, and the error."""
+        values = {}
+        for number, source in enumerate(piece.inputs):
+            shape = [rows_to_check(piece.node), *source.shape[1:]]
+            drawn = noise([shape[axis] for axis in source.order], source.device, number)
+            values[source] = drawn.permute([*map(source.order.index, range(len(shape)))])
+        fields = [_as_field(values[source], source) for source in piece.inputs]
+        found = self._run(piece, kernel, fields, Workspace())
         with ExactProducts() if found.is_cuda else nullcontext():
             expected = _replayed(values, piece.node)
         size = expected.norm().clamp(min=torch.finfo(expected.dtype).tiny)  # A ReLU may give all 0.
         error = float((_on_grid(found, piece.node) - expected).norm() / size)
-        if not error <= TOLERANCE:
-            self.refused.append(error)
-            return None
-        self.error = max(self.error, error)
-        return _order_of(expected)
+        return _order_of(expected), error
 
-    def _run(self, piece: _Piece, kernel: Any, fields: list[Any]) -> Tensor:
+    def _run(self, piece: _Piece, kernel: Any, fields: list[Any], workspace: Workspace) -> Tensor:
         node, (rows, points, _) = piece.node, fields[0].shape
         if node.kind in (Kind.PAD, Kind.CROP):
             return _resized(fields[0], node)
@@ -153,7 +120,7 @@ class Lowering:
             return _as_field(node.by_torch(lambda each: _on_grid(fields[0], each)), node)
         result = new_field(node.device, rows, points, padded_width(node.channels, node.device))
         if piece.chain is None:
-            return kernel(_padded(fields[0]), result, self._workspace)
+            return kernel(_padded(fields[0]), result, workspace)
         stages: list[Stage] = kernel
         if piece.chain.skipped is not None or stages[0].weight.ndim == 1:
             fields = [*map(_padded, fields)]
@@ -212,12 +179,10 @@ def _number(
     return numbers[node]
 
 
-def _by_torch(piece: _Piece) -> Tensor:
-    """What torch makes of the whole batch, from the fields that the kernel was given."""
+def _by_torch(piece: _Piece, rows: Tensor | slice = slice(None)) -> Tensor:
+    """What torch makes of those rows, from the fields that the kernel was given."""
     fields: dict[Node, Any] = {source: source.field for source in piece.inputs}
-    values = {
-        source: _in_order(_on_grid(fields[source], source), source.order) for source in fields
-    }
+    values = {s: _in_order(_on_grid(fields[s], s)[rows], s.order) for s in fields}
     return _replayed(values, piece.node)
 
 
@@ -231,24 +196,9 @@ def _replayed(values: dict[Node, Tensor], node: Node) -> Tensor:
     return values[node]
 
 
-def _stamp(weight: Tensor) -> Hashable:
-    """Differs for any other values, so long as `weight` is kept and torch does the writing."""
-    version = 0 if weight.is_inference() else version_of(weight)
-    return weight.data_ptr(), version, weight.is_conj(), weight.is_neg()
-
-
-def _has_same_values(old: _Prepared, weights: Sequence[Tensor]) -> bool:
-    """For weights that a model forms anew at each step. Asking a GPU would mean waiting for it."""
-    return (
-        not weights[0].is_cuda
-        and old.stamps == [*map(_stamp, old.weights)]
-        and all(map(torch.equal, old.weights, weights))
-    )
-
-
 def _order_of(tensor: Tensor) -> tuple[int, ...]:
-    strides = tensor.stride()
-    return (0, *sorted(range(1, tensor.ndim), key=lambda axis: -strides[axis]))
+    strides, shape = tensor.stride(), tensor.shape
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], shape[axis] == 1)))
 
 
 def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
