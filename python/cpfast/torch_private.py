@@ -48,6 +48,22 @@ reads_modules = not _missing_in_modules
 missing_for_fast_paths += _missing_in_modules
 
 
+# The bases of all of torch's convolutions and dropouts, from which users derive layers too.
+CONVOLUTIONS: Any = _find("torch.nn.modules.conv._ConvNd") or nn.Conv1d.__base__
+DROPOUTS: Any = _find("torch.nn.modules.dropout._DropoutNd") or nn.Dropout.__base__
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often torch has written to a tensor, or 0 where it keeps no count."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def exported_inputs(module: nn.Module) -> tuple[Any, dict[str, Any]] | None:
+    """The `args` and `kwargs` that a module of `torch.export` takes, with None for each tensor."""
+    layout = getattr(module, "_in_spec", None) if isinstance(module, torch.fx.GraphModule) else None
+    return None if layout is None else layout.unflatten([None] * layout.num_leaves)
+
+
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
     """The module's own layers by name."""
     return module._modules if reads_modules else dict(module.named_children())

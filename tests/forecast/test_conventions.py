@@ -248,9 +248,9 @@ def test_a_shape_that_does_not_fit_suggests_a_pattern_that_does(shape, pattern):
 
 def test_a_model_that_fails_on_its_input_is_shown_the_shape():
     model = ChannelsLast(T * C, C)
-    with pytest.raises(RuntimeError, match=r"\(1, 6, 6, 8\).*input='b x y \(t c\)'"):
+    with pytest.raises(RuntimeError, match=r"\(5, 6, 6, 8\).*input='b x y \(t c\)'"):
         rollout(model, frames(), 1)
-    with pytest.raises(RuntimeError, match=r"input='b c t x y' the model got shape \(1, 2, 3,"):
+    with pytest.raises(RuntimeError, match=r"input='b c t x y' the model got shape \(5, 2, 3,"):
         rollout(wrap(model, input="b c t x y"), frames(), 1)
 
 
@@ -265,7 +265,7 @@ def test_a_model_that_fails_on_its_input_is_shown_the_shape():
         ({"encode": 3}, TypeError, "encode is a int"),
         ({"residual": "no"}, TypeError, "residual is 'no'"),
         ({"data_processor": nn.Tanh()}, TypeError, "must have preprocess"),
-        ({"input": "b x y t"}, ValueError, r"= \(1, 3, 2, 6, 8\).*'b x y \(t c\)'"),
+        ({"input": "b x y t"}, ValueError, r"= \(5, 3, 2, 6, 8\).*'b x y \(t c\)'"),
         ({"input": "b x (t c)"}, ValueError, "name each space axis"),
         ({"decode": lambda y: (y,)}, TypeError, "returned a tuple"),
         ({"decode": lambda y: y[..., 1:]}, ValueError, "crop it with decode"),

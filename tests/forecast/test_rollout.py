@@ -185,7 +185,7 @@ def test_progress_counts_every_rollout(capsys):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"model": lambda x: x}, ValueError, r"returned shape \(1, 2, 4\).*\(1, 1, 4\)"),
+        ({"model": lambda x: x}, ValueError, r"returned shape \(3, 2, 4\).*\(3, 1, 4\)"),
         ({"model": lambda x: x[:, 0]}, ValueError, "returned shape"),
         ({"model": lambda x: x[:1, :1], "batch_size": 3}, ValueError, "for a batch of 3"),
         ({"model": lambda x: (x,)}, TypeError, "returned a tuple"),

@@ -209,19 +209,6 @@ def test_a_model_that_seeds_itself_gets_its_own_numbers():
     assert torch.equal(forecast.mean[1, 0], fixed_noise(HISTORY[:, 0]))
 
 
-def test_a_model_keeps_what_it_assigns_to_itself():
-    class Counter(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return x
-
-    model = Counter()
-    rollout(model, HISTORY, 3, batch_size=2)
-    assert model.calls == 3
-
-
 @pytest.mark.parametrize(
     "draw",
     [

@@ -5,9 +5,11 @@ from cpfast.forecast.dropout import mc_dropout
 from cpfast.forecast.equivariance import equivariance_error, symmetry_average
 from cpfast.forecast.fast.paths import RolloutPath, record_paths
 from cpfast.forecast.operators import build_operator, paper_operator
-from cpfast.forecast.rollouts import Forecast, ensemble, predict, rollout
+from cpfast.forecast.rollouts import ensemble, predict, rollout
+from cpfast.forecast.sampling import sample
 from cpfast.forecast.training.snapshots import Epoch, Training, train_snapshots
 from cpfast.forecast.transforms import Transform, navier_stokes_symmetries
+from cpfast.samples.predictions import Forecast
 
 __all__ = [
     "Epoch",
@@ -24,6 +26,7 @@ __all__ = [
     "predict",
     "record_paths",
     "rollout",
+    "sample",
     "symmetry_average",
     "train_snapshots",
     "wrap",

@@ -1,35 +1,28 @@
 """Monte Carlo dropout."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from types import FunctionType
+from functools import lru_cache
 from typing import Any, Unpack
 
-import numpy as np
 from torch import Tensor, nn
 
-from cpfast import torch_private
 from cpfast.arguments import as_count
 from cpfast.errors import public, warn
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.arguments import as_number, as_size
-from cpfast.forecast.masks import DropoutCalls, Masks, member_keys
+from cpfast.forecast.conventions.exported import runnable
+from cpfast.forecast.hidden_state import HiddenState
+from cpfast.forecast.masks import DropoutCalls, Masks
 from cpfast.forecast.model_state import attribute_set, is_compiled
 from cpfast.forecast.randomness import draws_of, seeded
-from cpfast.forecast.rollouts import Forecast
 from cpfast.forecast.runner import Inputs, Options, Runner, Steady
-from cpfast.forecast.stepping import Batch, Stepper
-from cpfast.forecast.user_code import is_stock, reached_from
-from cpfast.torch_private import modules_of
-
-_WEIGHT_LAYERS = (
-    nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d,
-    nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d,
-)  # fmt: skip
-_DROPOUT_LAYERS = (
-    nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout,
-)  # fmt: skip
+from cpfast.forecast.sampling import Sampler
+from cpfast.forecast.stepping import Stepper
+from cpfast.forecast.user_code import has_own_code, is_stock, own_names, reached_from
+from cpfast.samples.predictions import Forecast
+from cpfast.torch_private import CONVOLUTIONS, DROPOUTS, modules_of
 
 
 @public
@@ -45,9 +38,10 @@ def mc_dropout(
 ) -> Forecast:
     """Mean and std of `samples` rollouts, each its own trajectory with new masks at every step.
 
-    Only dropout is switched on, in layers and in calls of `torch.nn.functional.dropout`, so
-    normalisation statistics stay frozen. The model and torch's random state are left as they were,
-    also after an exception, and memory does not grow with `samples`.
+    Only dropout is switched on, in layers, in calls of `torch.nn.functional.dropout` and in
+    attention, so normalisation statistics stay frozen. No two rollouts share a mask. The model and
+    torch's random state are left as they were, also after an exception, and memory does not grow
+    with `samples`.
 
     Args:
         model: A torch module, as for `rollout`.
@@ -65,7 +59,7 @@ def mc_dropout(
         >>> cpfast.mc_dropout(torch.nn.Dropout(0.1), torch.ones(4, 2, 8), samples=20, seed=0)
         Forecast(mean and std of 20 members, shape (4, 2, 8))
     """
-    if not isinstance(model, nn.Module):
+    if not isinstance(model := runnable(model), nn.Module):
         raise TypeError(
             f"model is a {type(model).__name__}, which has no layers to switch to dropout "
             "or to give a rate. Pass the torch module, and the code around it as adapt=."
@@ -75,35 +69,13 @@ def mc_dropout(
     if rate is not None and (rate := as_number(rate, "rate", below=1)) == 0:
         raise ValueError("rate is 0, which gives no spread. The paper uses rate=0.05.")
 
-    entropy = np.random.SeedSequence(seed)
     with Runner(history, Steady.PASS if steps is None else steps, **options) as runner:
         runner.members = samples
         stepper = runner.borrow(model, switch_on=lambda own: _switch_on(own, rate, runner))
         assert stepper.masks is not None
         draws = draws_of(stepper.model, options.get("adapt"), dropout=not stepper.masks.complete)
-        runner.enter_context(seeded(draws, stepper.device, seed))
-        # torch's generator fills a batch in order, so there a seed needs each rollout on its own.
-        alone = seed is not None and not stepper.masks.complete
-        if alone:
-            runner.one_at_a_time()
-
-        def members(chosen: slice, batch: Batch) -> Iterator[Tensor]:
-            # Members share a batch, and with it the work before their first dropout.
-            together = runner.rows() // len(batch.history)
-            for done in range(0, samples, together):
-                group = range(done, min(samples, done + together))
-                keys = member_keys(entropy, range(chosen.start, chosen.stop), group)
-                with (
-                    seeded(draws, stepper.device, seed, chosen.start, done)
-                    if alone
-                    else nullcontext()
-                ):
-                    pred = stepper.unroll(
-                        replace(batch, copies=len(group), keys=keys), runner.steps
-                    )
-                yield pred.unflatten(0, (len(group), -1))
-
-        mean, std = runner.moments(samples, members, together=samples)
+        sampler = Sampler(runner, stepper, draws, seed, unseen=False)
+        mean, std = runner.moments(samples, sampler.members, together=samples)
     if not std.any():
         warn(f"all {samples} rollouts were equal. Does the forward pass use the dropout?")
     return Forecast(mean, std, samples)
@@ -112,9 +84,9 @@ def mc_dropout(
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Each of torch's layers that can drop values, with the attribute that holds its rate."""
     return [
-        (module, "p" if isinstance(module, _DROPOUT_LAYERS) else "dropout")
+        (module, "p" if isinstance(module, DROPOUTS) else "dropout")
         for module in modules_of(model)
-        if isinstance(module, (*_DROPOUT_LAYERS, nn.MultiheadAttention))
+        if isinstance(module, (DROPOUTS, nn.MultiheadAttention))
         or (isinstance(module, nn.RNNBase) and module.num_layers > 1)
     ]
 
@@ -127,8 +99,12 @@ def _switch_on(stepper: Stepper, rate: float | None, undo: Runner) -> Masks:
     masks.complete = keyed = not is_compiled(model)
     layers = dropout_rates(model)
     active = [(layer, name) for layer, name in layers if getattr(layer, name) > 0]
-    may_call = keyed and _has_own_code(stepper)
-    called = _called_rates(stepper, undo.first()) if may_call and not active else set()
+    may_call = keyed and has_own_code(reached_from(model, stepper.adapt))
+    attending = [module for module in modules_of(model) if may_call and _attends(type(module))]
+    trial = DropoutCalls(Masks())
+    if may_call and (attending or not active):
+        trial = _calls_of_a_step(stepper, attending, undo)
+    called = trial.rates | {*filter(None, trial.attention)}
     has_rates = bool(active) or any(called)
     if rate is None and not has_rates:
         raise ValueError(
@@ -136,7 +112,7 @@ def _switch_on(stepper: Stepper, rate: float | None, undo: Runner) -> Masks:
             "the same. Pass rate=0.05 to add dropout."
         )
     if called or (may_call and active):
-        masks.calls = DropoutCalls(masks, rate, from_zero=not has_rates)
+        masks.calls = DropoutCalls(masks, rate, from_zero=not has_rates, attention=trial.attention)
     if rate is not None and not layers and not called:
         _add(model, rate, masks.drop if keyed else _torch_dropout, undo)
     # A layer at rate 0 among active ones was turned off on purpose.
@@ -152,21 +128,29 @@ def _switch_on(stepper: Stepper, rate: float | None, undo: Runner) -> Masks:
     return masks
 
 
-def _has_own_code(stepper: Stepper) -> bool:
-    """Whether a step runs code of the user's, which may call a dropout function."""
-    return not torch_private.reads_modules or any(
-        isinstance(code, type | FunctionType) and not is_stock(code)
-        for code in reached_from(stepper.model, stepper.adapt)
-    )
+@lru_cache(maxsize=256)
+def _attends(kind: type) -> bool:
+    """Whether a class may give torch's attention a dropout rate in training mode alone."""
+    methods = [
+        member for base in kind.__mro__ if not is_stock(base) for member in vars(base).values()
+    ]
+    names = own_names(reached_from(*methods)) if methods else set()
+    return {"training", "scaled_dot_product_attention"} <= names
 
 
-def _called_rates(stepper: Stepper, row: Batch) -> set[float]:
-    """The rates of the dropout functions that a trial step calls."""
-    masks = Masks()
+def _calls_of_a_step(stepper: Stepper, training: list[nn.Module], runner: Runner) -> DropoutCalls:
+    """The calls of dropout and attention in a trial step, with some layers in training mode.
+
+    The rollouts then run with those rates in eval mode, so nothing else of training is switched on.
+    """
+    masks, draws = Masks(), draws_of(stepper.model, stepper.adapt, dropout=False)
     masks.calls = DropoutCalls(masks)
-    with seeded(draws_of(stepper.model, stepper.adapt, dropout=False), stepper.device, 0):
-        replace(stepper, masks=masks).unroll(row, 1)
-    return masks.calls.rates
+    with ExitStack() as undo, seeded(draws, stepper.device, 0):
+        for module in training:
+            undo.enter_context(attribute_set(module, "training", True))
+        hidden = HiddenState.of(stepper.model, stepper.adapt)
+        replace(stepper, masks=masks, hidden=hidden).unroll(runner.first(), 1)
+    return masks.calls
 
 
 def _torch_dropout(values: Tensor, *, rate: float) -> Tensor:
@@ -181,7 +165,9 @@ def _add(model: nn.Module, rate: float, drop: Callable[..., Tensor], undo: ExitS
             setattr(owner, name, value)
             undo.callback(delattr, owner, name)
         return
-    layers = [module for module in modules_of(model) if isinstance(module, _WEIGHT_LAYERS)]
+    layers = [
+        module for module in modules_of(model) if isinstance(module, (nn.Linear, CONVOLUTIONS))
+    ]
     if not layers:
         raise ValueError(
             f"rate={rate} needs a dropout, linear or convolution layer, and this "

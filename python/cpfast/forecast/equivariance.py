@@ -1,6 +1,8 @@
 """Rollouts of transformed histories: how far they disagree, and their average."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Unpack
 
 import torch
@@ -8,10 +10,13 @@ from torch import Tensor
 
 from cpfast.arrays.convert import Data
 from cpfast.errors import public
-from cpfast.forecast.rollouts import Forecast
+from cpfast.forecast.batch import Batch, then
+from cpfast.forecast.conventions.feedback import fed_back_from
 from cpfast.forecast.runner import Options, Runner, as_members
-from cpfast.forecast.stepping import Batch, Model, Stepper
-from cpfast.forecast.transforms import Transform, transformed
+from cpfast.forecast.stepping import Model, Stepper
+from cpfast.forecast.transforms import Transform, moved_with, transformed
+from cpfast.forecast.trees import map_leaves
+from cpfast.samples.predictions import Forecast
 
 
 @public
@@ -33,8 +38,9 @@ def symmetry_average(
         steps: How many frames to predict.
         transforms: One for each member, so list the identity if you want the plain rollout among
             them. A transform that is no symmetry of the dynamics biases the mean.
-        options: Those of `rollout`, such as `max_memory="2GB"`. Static fields reach the model as
-            they are, so the transforms must leave them unchanged.
+        options: Those of `rollout`, such as `max_memory="2GB"`. A forcing or a state on the
+            grid moves with the field. Static fields reach the model as they are, so the transforms
+            must leave them unchanged.
 
     Returns:
         The members' mean and std.
@@ -46,10 +52,10 @@ def symmetry_average(
     """
     transforms = as_members(transforms, "transforms")
     with Runner(history, steps, **options) as runner:
-        for transform in transforms:
-            _check(transform, runner)
         runner.members = len(transforms)
         stepper = runner.borrow(model)
+        for transform in transforms:
+            _check(transform, runner, stepper)
         mean, std = runner.moments(
             len(transforms),
             lambda _, batch: (_unroll(stepper, batch, runner.steps, t)[None] for t in transforms),
@@ -80,8 +86,8 @@ def equivariance_error(
         0.0
     """
     with Runner(history, steps, **options) as runner:
-        _check(transform, runner)
         stepper = runner.borrow(model)
+        _check(transform, runner, stepper)
         error, size = torch.zeros(2, dtype=torch.float64, device="cpu")
         for _, batch in runner.batches(1):
             plain = stepper.unroll(batch, runner.steps).cpu().double()
@@ -91,12 +97,19 @@ def equivariance_error(
 
 
 def _unroll(stepper: Stepper, batch: Batch, steps: int, transform: Transform) -> Tensor:
-    moved = Batch(transformed(transform, batch.history), batch.static)
+    history, among = fed_back_from(batch.history, stepper.feedback), stepper.feedback
+    move = partial(moved_with, transform, history, among)
+    moved = replace(
+        batch,
+        history=transformed(transform, history, among),
+        forcing={name: then(read, partial(move, name)) for name, read in batch.forcing.items()},
+        state=map_leaves(partial(move, "state"), batch.state),
+    )
     return transformed(transform.inverse(), stepper.unroll(moved, steps))
 
 
-def _check(transform: Transform, runner: Runner) -> None:
-    """Refuse a transform that does not fit the history, before any model runs."""
+def _check(transform: Transform, runner: Runner, stepper: Stepper) -> None:
+    """Refuse a transform that does not fit the history, before any rollout."""
     if not isinstance(transform, Transform):
         raise TypeError(
             f"got a {type(transform).__name__} as a transform. "
@@ -107,4 +120,5 @@ def _check(transform: Transform, runner: Runner) -> None:
             f"{transform} has {transform.ndim} space axes, but history of shape "
             f"{tuple(runner.history.shape)} has {runner.history.ndim - 3}. Build it with that ndim."
         )
-    transformed(transform, runner.history[0, 0])
+    frame = fed_back_from(runner.history[:1, :1], stepper.feedback)
+    transformed(transform, frame[0, 0], stepper.feedback)

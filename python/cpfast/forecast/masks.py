@@ -1,6 +1,6 @@
 """Keyed masks in a model's own dropout layers and calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from cpfast.forecast.row_draws import RowAxes
 from cpfast.kernels.operations.dropout import dropout, split
 
 # The number of space axes that each kind of layer drops together.
@@ -18,7 +19,9 @@ _WHOLE_AXES: dict[type, int] = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2,
 _FUNCTIONS: dict[object, int] = {
     functional.dropout: 0, functional.dropout1d: 1, functional.dropout2d: 2,
     functional.dropout3d: 3, torch.dropout: 0, torch.dropout_: 0,
+    torch.ops.aten.dropout.default: 0,
 }  # fmt: skip
+_ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def first_draw(step: int) -> int:
@@ -43,6 +46,7 @@ class Masks:
         """Whether no layer is left that draws from torch's generator."""
         self.calls: DropoutCalls | None = None
         """Serves the model's own calls of `functional.dropout`, while it takes a step."""
+        self.axes = RowAxes()
         self._keys: Tensor | None = None
         self._draw = 0
 
@@ -59,15 +63,18 @@ class Masks:
     def start(self, keys: Tensor | None, step: int) -> None:
         """Announce a call of the model, with a key for each of its rows."""
         self._keys, self._draw = keys, first_draw(step)
+        if self.calls is not None:
+            self.calls.attentions = 0
 
     @contextmanager
     def interrupted(self) -> Iterator[None]:
         """Let the block make calls of its own, after which the model's call goes on."""
-        state = self._keys, self._draw
+        state = self._keys, self._draw, self.axes
+        self.axes = RowAxes()
         try:
             yield
         finally:
-            self._keys, self._draw = state
+            self._keys, self._draw, self.axes = state
 
     def reserve(self, draws: int, rows: int) -> tuple[Tensor, int] | None:
         """The keys and the first of `draws` uses of dropout, if there is a key for each row."""
@@ -87,11 +94,18 @@ class Masks:
             leading = 2 if whole == 2 or input.ndim == whole + 2 else 1
             shape = input.shape[:leading] + (1,) * (input.ndim - leading)
             return input * self.drop(input.real.new_ones(shape), rate=rate)
-        # Where the rows do not lead, one key still gives independent masks.
-        leads = input.ndim > 0 and len(input) % len(self._keys) == 0
-        keys = (self._keys if leads else self._keys[:1]).to(input.device)
+        keys, draw = self._keys.to(input.device), self._draw
         self._draw += 1
-        return keyed_dropout(input, keys, self._draw - 1, rate)
+        axis = self.axes.axis_of(draw, input.shape, len(keys))
+        if not axis:
+            return keyed_dropout(input, keys if axis == 0 else keys[:1], draw, rate)
+        by_row = input.unflatten(axis, (len(keys), -1)).movedim(axis, 0)
+        return (
+            keyed_dropout(by_row, keys, draw, rate)
+            .movedim(0, axis)
+            .reshape(input.shape)
+            .contiguous()
+        )
 
 
 def keyed_dropout(values: Tensor, keys: Tensor, draw: int, rate: float) -> Tensor:
@@ -105,17 +119,33 @@ class DropoutCalls(TorchFunctionMode):
     """Gives calls of torch's dropout functions keyed masks, whatever their `training` says.
 
     `rates` has each rate that a call has asked for. `rate` replaces those above 0, and with
-    `from_zero` the others too.
+    `from_zero` the others too. Attention is given the rates in `attention`, call after call.
     """
 
-    def __init__(self, masks: Masks, rate: float | None = None, *, from_zero: bool = False) -> None:
+    def __init__(
+        self,
+        masks: Masks,
+        rate: float | None = None,
+        *,
+        from_zero: bool = False,
+        attention: Sequence[float] | None = None,
+    ) -> None:
         super().__init__()
         self.rates: set[float] = set()
+        self.attention = [*(attention or ())]
+        """Unless it was given, the rate of each call of attention so far."""
+        self.attentions = 0
+        """The calls of attention in this step."""
         self._masks, self._rate, self._from_zero = masks, rate, from_zero
+        self._notes_attention = attention is None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            return func(
+                **self._with_dropout(dict(zip(_ATTENTION, args, strict=False)) | (kwargs or {}))
+            )
         if func not in _FUNCTIONS:
             return func(*args, **(kwargs or {}))
         given = dict(zip(("input", "p", "training", "inplace"), args, strict=False)) | (
@@ -127,3 +157,12 @@ class DropoutCalls(TorchFunctionMode):
             return values
         dropped = self._masks.drop(values, rate=self._rate or rate, whole=_FUNCTIONS[func])
         return values.copy_(dropped) if given.get("inplace") or func is torch.dropout_ else dropped
+
+    def _with_dropout(self, given: dict[str, Any]) -> dict[str, Any]:
+        rate = float(given.get("dropout_p", 0))
+        if self._notes_attention:
+            self.attention.append(rate)
+        elif self.attention:
+            rate = rate or self.attention[self.attentions % len(self.attention)]
+        self.attentions += 1
+        return given | {"dropout_p": rate and (self._rate or rate)}

@@ -1,5 +1,6 @@
 """How many rollouts fit in a batch, from the memory that one takes on a trial step."""
 
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,10 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cpfast import torch_private
+from cpfast.forecast.conventions.exported import Exported
+from cpfast.forecast.conventions.foreign import Foreign
 from cpfast.forecast.fast.capture.mode import Deferred
 from cpfast.forecast.fast.phases import preparing
 from cpfast.forecast.model_state import attribute_set
+from cpfast.forecast.randomness import Draws, Stream
 from cpfast.forecast.stepping import Batch, Stepper
+from cpfast.forecast.trees import leaves
 from cpfast.torch_private import (
     modules_of,
     uncompiled_attributes,
@@ -31,10 +36,43 @@ _MODEL_MEMORY = 64 * 2**20
 # Capture's work in Python is the same for any batch, and the kernels need no workspace.
 _CAPTURED_MEMORY = 3 * _MODEL_MEMORY
 _ACCELERATOR_MEMORY = 2 * 2**30
+# So few values fit in one batch whatever the model, with a row counted as at least the second.
+_FEW_VALUES, _LEAST_ROW = 2**14, 2**9
+# What NumPy and JAX allocate cannot be seen, so it is taken to be this many times their input.
+_FOREIGN_FACTOR = 64
+_RANDOM = re.compile(
+    r"rand(n|int|perm)?(_like)?$|random_|normal_?$|uniform_|bernoulli|multinomial|poisson$|"
+    r"exponential_|cauchy_|geometric_|standard_gamma|dirichlet|gumbel|dropout"
+)
+
+
+def is_small(row: Batch, rollouts: int) -> bool:
+    """Whether so many rollouts like `row` need no trial to go in one batch."""
+    values = sum(tensor.numel() for tensor in leaves([row.history, row.static, row.state]))
+    return rollouts * max(values, _LEAST_ROW) <= _FEW_VALUES
+
+
+def holds_state_for(samples: int, stepper: Stepper, row: Batch) -> bool:
+    """Whether the model's own state has a row for each sample, as after a run on all of them."""
+
+    def has_rows(values: object) -> bool:
+        shapes = (getattr(leaf, "shape", ()) for leaf in leaves(values))
+        return any(len(shape) > 1 and samples in shape[:2] for shape in shapes)
+
+    if stepper.hidden is None or not has_rows(stepper.hidden.arrays):
+        return False
+    try:
+        _trial(stepper, row)
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        return True  # Any other fault shows again in the rollout itself.
+    return has_rows(stepper.hidden.replaced)
 
 
 def rows_within(memory: int | None, stepper: Stepper, row: Batch, steps: int) -> int:
     """How many rollouts like `row` fit in `memory` bytes, or by default suit the device."""
+    for module in modules_of(stepper.model):
+        if isinstance(module, Exported) and module.rows:
+            return module.rows  # A smaller batch would be filled up to this.
     size = bytes_per_row(stepper, row, steps)
     if memory or stepper.device.type != "cpu":
         return max(1, (memory or _ACCELERATOR_MEMORY) // size)
@@ -53,15 +91,23 @@ def bytes_per_row(stepper: Stepper, row: Batch, steps: int) -> int:
     """Estimate the peak memory that each row of a batch adds to a rollout."""
     if stepper.plan is not None:
         return stepper.plan.bytes_per_row(row.history, steps)
+    if any(type(vars(module).get("model")) is Foreign for module in modules_of(stepper.model)):
+        return (_FOREIGN_FACTOR + 4 * steps) * row.history.nbytes
+    most, frame = _trial(stepper, row)
+    # The frames, and their copies by a transform and in the result's type.
+    return _WORKSPACE_FACTOR * most + row.history.nbytes + 4 * steps * frame.nbytes
+
+
+def _trial(stepper: Stepper, row: Batch) -> tuple[int, Tensor]:
+    """A step's peak memory and its frame. The stepper puts the model's state back afterwards."""
     with ExitStack() as undo:
-        eager = _uncompiled(stepper, undo)
+        eager = uncompiled(stepper, undo)
         with _Peak() as peak:
             frame = eager.unroll(row, 1)
-    # The frames, and their copies by a transform and in the result's type.
-    return _WORKSPACE_FACTOR * peak.most + row.history.nbytes + 4 * steps * frame.nbytes
+    return peak.most, frame
 
 
-def _uncompiled(stepper: Stepper, undo: ExitStack) -> Stepper:
+def uncompiled(stepper: Stepper, undo: ExitStack) -> Stepper:
     """A compiled model would be compiled again for the trial, and hide its tensors from it.
 
     torch's own switch for this, `set_stance`, acts on all threads.
@@ -74,7 +120,10 @@ def _uncompiled(stepper: Stepper, undo: ExitStack) -> Stepper:
 
 
 class _Peak(TorchFunctionMode):
-    """Follows the tensors that torch functions create, and notes the most bytes alive at once."""
+    """Follows the tensors that torch functions create, and notes the most bytes alive at once.
+
+    Their random numbers come from elsewhere, so the rollouts get those of a plain loop.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -87,8 +136,15 @@ class _Peak(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or preparing.get() or not (found := [*_owners(result)]):
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or preparing.get():
+            return func(*args, **kwargs)
+        if _RANDOM.search(getattr(func, "__name__", "")) and kwargs.get("training") is not False:
+            with Stream(0).drawing(Draws.PRIVATE):
+                result = func(*args, **{k: v for k, v in kwargs.items() if k != "generator"})
+        else:
+            result = func(*args, **kwargs)
+        if not (found := [*_owners(result)]):
             return result
         given = {id(tensor) for tensor in _owners(args)}
         if created := {id(tensor): tensor for tensor in found if id(tensor) not in given}:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.model_lock import holding
-from cpfast.torch_private import is_compiled_layer, modules_of, tensors_of
+from cpfast.forecast.trees import leaves
+from cpfast.torch_private import exported_inputs, is_compiled_layer, modules_of, tensors_of
 
 
 def weights(model: nn.Module) -> dict[str, Tensor]:
@@ -21,15 +22,28 @@ def weights(model: nn.Module) -> dict[str, Tensor]:
 
 def device_of(model: object) -> torch.device | None:
     """Where the model's first weight lies, if it has one."""
-    return next((tensor.device for tensor in tensors_of(modules_of(model))), None)
+    return next((tensor.device for tensor in _weights_of(model)), None)
 
 
 def dtype_of(model: object) -> torch.dtype | None:
     """The real float type of the model's first weight, if it has one."""
-    tensors = tensors_of(modules_of(model))
-    return next(
-        (t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()), None
-    )
+    floats = (t for t in _weights_of(model) if t.is_floating_point() or t.is_complex())
+    return next((tensor.dtype.to_real() for tensor in floats), None)
+
+
+def _weights_of(model: object) -> Iterator[Tensor]:
+    modules = modules_of(model)
+    yield from tensors_of(modules)
+    frozen: list[Any] = [*filter(_is_frozen, modules)]
+    for module in frozen:  # Its weights are constants of its graph.
+        constants = (
+            node.output().toIValue() for node in module.graph.findAllNodes("prim::Constant")
+        )
+        yield from (value for value in constants if isinstance(value, Tensor) and value.ndim)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
 
 
 def is_compiled(model: object) -> bool:
@@ -39,7 +53,15 @@ def is_compiled(model: object) -> bool:
 
 def copy_to(model: nn.Module, device: torch.device) -> nn.Module:
     """A copy of `model` on `device`. Never a cast: that would drop imaginary parts."""
-    duplicate = copy.deepcopy(model).to(device)
+    # torch copies no result of a computation, such as the weight that the old `weight_norm` keeps.
+    held = leaves([[*vars(module).values()] for module in modules_of(model)])
+    made = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    duplicate = copy.deepcopy(model, made).to(device)
+    if any(map(_is_frozen, modules_of(model))) and device_of(duplicate) not in (None, device):
+        raise ValueError(
+            f"the model is frozen on {device_of(model)}, so it cannot move to {device}. Freeze it "
+            "there, or load it with torch.jit.load(path, map_location=device)."
+        )
     neuraloperator.forget_grids(modules_of(duplicate), device)
     neuraloperator.move_processors(modules_of(duplicate), device)
     return duplicate
@@ -67,7 +89,7 @@ def borrowed(
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode, then give each submodule the mode that it had."""
-    modules = modules_of(model)
+    modules = [module for module in modules_of(model) if not _is_frozen(module)]
     modes = [module.training for module in modules]
     # A `train` of a module's own may do more than set flags, as merging adapters does.
     only_flags = all(map(_has_plain_modes, modules))
@@ -86,7 +108,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def _has_plain_modes(module: nn.Module) -> bool:
     kind, own = type(module), vars(module)
     inherited = kind.train is nn.Module.train and kind.eval is nn.Module.eval
-    return inherited and "train" not in own and "eval" not in own
+    if "train" in own or "eval" in own:  # Those of an exported module only raise an error.
+        return exported_inputs(module) is not None
+    return inherited
 
 
 def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from functools import cache
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -73,13 +73,18 @@ class Stream(ThreadMode):
     mode belongs to one thread.
     """
 
-    def __init__(self, seed: int | None, *stream: int) -> None:
+    def __init__(self, seed: int | None, *stream: int, hashed: bool = False) -> None:
         super().__init__()
-        sequence = np.random.SeedSequence(seed, spawn_key=stream)
-        self._seed = int(sequence.generate_state(1, np.uint64)[0])
+        sequence = None if hashed else np.random.SeedSequence(seed, spawn_key=stream)
+        self._seed = int(sequence.generate_state(1, np.uint64)[0]) if sequence else seed or 0
         self._generators: dict[torch.device, torch.Generator] = {}
         self.served = 0
         """How many operators have drawn from the private generators."""
+
+    @classmethod
+    def of_key(cls, key: int) -> Self:
+        """The stream of one rollout, whose key is a hash already."""
+        return cls(key % 2**64, hashed=True)
 
     def generator(self, device: torch.device = _CPU) -> torch.Generator:
         """The generator for `device`."""
@@ -99,15 +104,14 @@ class Stream(ThreadMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _is_random(func):
+        if (device := device_to_draw_on(func, args, kwargs)) is None:
             return func(*args, **kwargs)
-        given = dict(zip(_arguments(func), args, strict=False)) | kwargs
-        tensors = (value.device for value in args if isinstance(value, Tensor))
-        device = torch.empty(0, device=given.get("device") or next(tensors, _CPU)).device
-        if given.get("generator") is not None or device.type == "meta" or _is_off(func, given):
-            return func(*args, **kwargs)
+        return self.draw(func, args, kwargs, device)
+
+    def draw(self, func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
+        """Call a random operator with this stream's numbers."""
         self.served += 1
-        if (overload := _with_generator(func)) is not None:
+        if (overload := with_generator(func)) is not None:
             return overload(*args, **kwargs | {"generator": self.generator(device)})
         with self.pushed():
             result = func.decompose(*args, **kwargs)
@@ -136,6 +140,17 @@ def seeded(
     return Stream(seed, *stream).drawing(draws, device)
 
 
+def device_to_draw_on(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
+    """Where an operator would use a global generator, if it would."""
+    if not _is_random(func):
+        return None
+    given = dict(zip(argument_names(func), args, strict=False)) | kwargs
+    tensors = (value.device for value in args if isinstance(value, Tensor))
+    device = torch.empty(0, device=given.get("device") or next(tensors, _CPU)).device
+    unused = given.get("generator") is not None or device.type == "meta" or _is_off(func, given)
+    return None if unused else device
+
+
 @cache
 def _is_random(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
@@ -143,16 +158,17 @@ def _is_random(func: Any) -> bool:
 
 def _is_off(func: Any, given: Mapping[str, Any]) -> bool:
     """Whether an attention or RNN operator was called without dropout."""
-    rates = {"dropout", "dropout_p"}.intersection(_arguments(func))
+    rates = {"dropout", "dropout_p"}.intersection(argument_names(func))
     return given.get("train") is False or any(not given.get(name) for name in rates)
 
 
-def _arguments(func: Any) -> list[str]:
+@cache
+def argument_names(func: Any) -> list[str]:
     return [argument.name for argument in schema_of(func).arguments]
 
 
 @cache
-def _with_generator(func: Any) -> Any:
+def with_generator(func: Any) -> Any:
     """The overload that takes the arguments of `func` and a generator, if there is one."""
 
     def signature(overload: Any) -> list[tuple[str, str]]:
@@ -162,7 +178,11 @@ def _with_generator(func: Any) -> Any:
     packet = func.overloadpacket
     overloads = (func, *(getattr(packet, name) for name in packet.overloads()))
     return next(
-        (o for o in overloads if "generator" in _arguments(o) and signature(o) == signature(func)),
+        (
+            o
+            for o in overloads
+            if "generator" in argument_names(o) and signature(o) == signature(func)
+        ),
         None,
     )
 

@@ -1,39 +1,15 @@
 """Rollouts of one model, and of an ensemble."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 from cpfast.arrays.convert import Array, Data
 from cpfast.errors import public
 from cpfast.forecast.arguments import Device, Fast
+from cpfast.forecast.conventions.feedback import Channels
 from cpfast.forecast.runner import Inputs, Options, Runner, Steady, as_members
 from cpfast.forecast.stepping import Model
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Forecast:
-    """The mean and spread of several forecasts of each sample, as `ensemble` returns them.
-
-    The std alone guarantees no coverage. Pass it to `calibrate` as the scale for that.
-
-    Attributes:
-        mean: `[n, steps, channel, *space]`, or a steady operator's `[n, *output]`.
-        std: The sample standard deviation, with members − 1 as its divisor, in the same shape.
-        members: How many forecasts of each sample there were.
-
-    Examples:
-        >>> forecast = cpfast.ensemble([lambda x: x - 1, lambda x: x + 3], torch.zeros(1, 1))
-        >>> forecast.mean, forecast.std
-        (tensor([[1.]]), tensor([[2.8284]]))
-    """
-
-    mean: Array
-    std: Array
-    members: int
-
-    def __repr__(self) -> str:
-        return f"Forecast(mean and std of {self.members} members, shape {tuple(self.mean.shape)})"
+from cpfast.samples.predictions import Forecast
 
 
 @public
@@ -43,6 +19,9 @@ def rollout(
     steps: int,
     *,
     static: Mapping[str, Data] | None = None,
+    forcing: Mapping[str, Any] | None = None,
+    state: Any = None,
+    feedback: Channels | None = None,
     adapt: Model | None = None,
     batch_size: int | None = None,
     max_memory: int | str | None = None,
@@ -52,8 +31,9 @@ def rollout(
 ) -> Array:
     """Run a model forward in time, feeding each frame that it predicts back in.
 
-    The model runs in eval mode, in its own float type and without gradients. It gets its own mode
-    back, and threads may share it: their calls take turns.
+    The model runs in eval mode, in its own float type and without gradients. Each batch starts
+    from the module as it was given, with any hidden state that it keeps, and the call leaves it so.
+    Threads may share it: their calls take turns.
 
     Args:
         model: A torch module or a function. It maps the last `time` frames, oldest first as
@@ -63,7 +43,13 @@ def rollout(
         steps: How many frames to predict.
         static: Arrays that the model takes by keyword at every step. The first axis of each is
             n, or 1 for a field that all samples share.
-        adapt: Called as `adapt(model, x, **static)` in place of `model(x, **static)`.
+        forcing: Arrays `[n or 1, steps, ...]` that change with the step, and may be on disk. The
+            call that predicts frame k, from 0, takes entry k by keyword.
+        state: The first hidden state: an array `[n or 1, ...]`, or tuples, lists and dicts of them.
+            The model takes it as `state=`, and returns `(output, state)`.
+        feedback: The output channels that are fed back, if others are diagnostics, as for `wrap`.
+            The history holds those or all of the channels, and the result holds all.
+        adapt: Called as `adapt(model, x, **inputs)` in place of `model(x, **inputs)`.
         batch_size: Rollouts in each call of the model. Give this or `max_memory`.
         max_memory: A batch's working memory, as estimated by one trial step: bytes, or a size with
             a unit, such as `"2GB"` or `"512MiB"`. The default is 2 GiB on a GPU. On the CPU it
@@ -88,6 +74,9 @@ def rollout(
         history,
         steps,
         static=static,
+        forcing=forcing,
+        state=state,
+        feedback=feedback,
         adapt=adapt,
         batch_size=batch_size,
         max_memory=max_memory,

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from enum import Enum, auto
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import islice
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cpfast.arguments import as_bytes, as_count
-from cpfast.arrays.convert import Array, Data, as_raw_tensor, as_tensor, like
+from cpfast.arrays.convert import Array, Data, like
 from cpfast.arrays.devices import on_huge_pages
 from cpfast.forecast.arguments import (
     MOST_REPEATS,
@@ -26,18 +25,29 @@ from cpfast.forecast.arguments import (
     as_inputs,
     as_size,
     check_fits,
-    check_same_order,
-    without_names,
+)
+from cpfast.forecast.batch import (
+    Batch,
+    as_forcing,
+    as_state,
+    as_static,
+    by_step,
+    for_steps,
+    state_of,
 )
 from cpfast.forecast.conventions import keywords
-from cpfast.forecast.conventions.wrapping import fields_for
+from cpfast.forecast.conventions.exported import runnable
+from cpfast.forecast.conventions.feedback import Channels, as_feedback, feedback_of
+from cpfast.forecast.conventions.wrapping import check_takes, fields_for
 from cpfast.forecast.fast.job import Job
 from cpfast.forecast.fast.paths import choose_path
 from cpfast.forecast.fast.timing import Schedule
+from cpfast.forecast.float_types import HALF, at_least_float32, is_shell, taking_float32
+from cpfast.forecast.hidden_state import HiddenState
 from cpfast.forecast.masks import Masks
-from cpfast.forecast.memory import rows_within
-from cpfast.forecast.model_state import borrowed, device_of, dtype_of
-from cpfast.forecast.stepping import Batch, Model, Stepper
+from cpfast.forecast.memory import holds_state_for, is_small, rows_within
+from cpfast.forecast.model_state import attribute_set, borrowed, device_of, dtype_of
+from cpfast.forecast.stepping import Model, Stepper
 from cpfast.kernels import Moments
 from cpfast.kernels.layout import Workspace
 from cpfast.labels.labels import has_names
@@ -45,6 +55,8 @@ from cpfast.progress import progress_bar
 
 T = TypeVar("T")
 Inputs = Data | Mapping[str, Data]
+Groups = Callable[[slice, Batch], Iterable[Tensor]]
+"""Gives the members of some samples, in groups `[members, rows, steps, ...]`."""
 
 
 class Steady(Enum):
@@ -57,6 +69,9 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `rollout`, which every forecast function takes."""
 
     static: Mapping[str, Data] | None
+    forcing: Mapping[str, Any] | None
+    state: Any
+    feedback: Channels | None
     adapt: Model | None
     batch_size: int | None
     max_memory: int | str | None
@@ -88,7 +103,17 @@ class Runner(ExitStack):
             self.history = as_frames(history, "history")
             self.steps = as_size(steps, "steps")
         self._original = history
-        self._static = self._as_static(options.get("static"))
+        n = len(self.history)
+        self._static = as_static(options.get("static"), n, history)
+        self._forcing = for_steps(as_forcing(options.get("forcing"), n, history), self.steps)
+        self._state = as_state(options.get("state"), n)
+        self._feedback = as_feedback(options.get("feedback"))
+        self._changing = [*self._forcing, *(() if self._state is None else ["state"])]
+        names = [*self._static, *self._changing]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(
+                f"static, forcing and state give the model {twice[0]!r} twice. Give it once."
+            )
         self._adapt = options.get("adapt")
         if self._adapt is not None and not callable(self._adapt):
             raise TypeError(f"adapt is {self._adapt!r}. Pass a function of (model, x).")
@@ -121,50 +146,89 @@ class Runner(ExitStack):
         self, models: Mapping[str, Model], switch_on: Callable[[Stepper], Masks] | None = None
     ) -> list[Stepper]:
         """Like `borrow`, for all the models of the call, by their names in messages."""
+        models = {name: runnable(model) for name, model in models.items()}
         for name, model in models.items():
             if not callable(model):
                 raise TypeError(
                     f"{name} is a {type(model).__name__}. It must be a torch module "
                     "or a function from [batch, time * channel, *space] to the next frame."
                 )
+            if self._adapt is None:
+                check_takes(model, self._changing, name)
         devices = [self._device or device_of(m) or self.history.device for m in models.values()]
         for model in [self._adapt] if self._adapt else models.values():
-            self._static = self._as_static(fields_for(model, self._sample)) | self._static
+            fields = as_static(fields_for(model, self._sample), len(self.history), self._original)
+            self._static = fields | self._static
         for name in keywords.geometry(self._static):
             shapes = self._static[name]
             if shapes.stride(0) and not shapes.equal(shapes[:1].expand_as(shapes)):
-                self.one_at_a_time()
+                self._rows = 1
         steppers = []
         lent = self.enter_context(borrowed(list(models.values()), devices, self._adapt))
         for model, device in zip(lent, devices, strict=True):
-            dtype = dtype_of(model) or torch.promote_types(self.history.dtype, torch.float32)
-            by_name = keywords.call if keywords.leads_with(model, self._static) else None
-            adapt = self._adapt or by_name
-            stepper = Stepper(model, device, dtype, adapt, steady=self._steady)
+            stepper = self._stepper(model, device)
             steppers.append(replace(stepper, masks=switch_on(stepper)) if switch_on else stepper)
         rollouts = len(self.history) * self.members
-        job = Job(self.history, self.steps, rollouts, self._rows, bool(self._static), Workspace())
-        self._steppers = [choose_path(s, job, bool(self._fast), self._schedule) for s in steppers]
+        extras = bool(self._static or self._changing) or any(s.feedback for s in steppers)
+        job = Job(self.history, self.steps, rollouts, self._rows, extras, Workspace())
+        self._steppers = [
+            replace(
+                choose_path(stepper, job, bool(self._fast), self._schedule),
+                hidden=HiddenState.of(stepper.model, self._adapt),
+            )
+            for stepper in steppers
+        ]
         return self._steppers
+
+    def _stepper(self, model: Model, device: torch.device) -> Stepper:
+        dtype = dtype_of(model) or at_least_float32(self.history.dtype)
+        by_name = keywords.leads_with(model, [*self._static, *self._changing])
+        casts = is_shell(model)
+        if self._adapt and dtype in HALF and not casts and isinstance(model, nn.Module):
+            casts = not any(isinstance(part, torch.jit.ScriptModule) for part in model.modules())
+            if casts:  # A scripted module takes no hooks.
+                self.enter_context(taking_float32(model))
+        return Stepper(
+            model,
+            device,
+            dtype,
+            self._adapt or (keywords.call if by_name else None),
+            steady=self._steady,
+            feedback=feedback_of(model, self._feedback),
+            takes_float32=casts,
+        )
+
+    @cached_property
+    def is_one_batch(self) -> bool:
+        """Whether a model's own state is for all the samples, so that they must stay together."""
+        n = len(self.history)
+        may_be = 1 < n <= (self._rows or n) and self._memory is None
+        return may_be and any(holds_state_for(n, s, self.first()) for s in self._steppers)
 
     def rows(self) -> int:
         """How many rollouts go through a model at once."""
+        if self.is_one_batch:
+            return len(self.history)
         if self._rows is None:
-            row = self.first()
-            self._rows = min(rows_within(self._memory, s, row, self.steps) for s in self._steppers)
+            row, self._rows = self.first(), len(self.history) * self.members
+            if self._rows > 1 and (self._memory or not is_small(row, self._rows)):
+                self._rows = min(
+                    rows_within(self._memory, s, row, self.steps) for s in self._steppers
+                )
         return self._rows
 
     def first(self) -> Batch:
         """The first sample, for a trial."""
         return self._batch(slice(0, 1))
 
-    def one_at_a_time(self) -> None:
-        """Give the model a single rollout in each call, whatever the options say."""
-        self._rows = 1
+    def untimed(self) -> AbstractContextManager[None]:
+        """A block for rollouts of a batch size that is not worth timing on a GPU."""
+        return attribute_set(self._schedule or Schedule(), "steps", 0)
 
     def batches(self, members: int, together: int = 1) -> Iterator[tuple[slice, Batch]]:
         """Each batch with its samples, leaving room for `together` of each one's `members`."""
-        n, rows = len(self.history), max(1, self.rows() // together)
+        n = len(self.history)
+        rows = n if self.is_one_batch else max(1, self.rows() // together)
         if self._progress:
             self._bar = self.enter_context(
                 progress_bar(total=members * n, desc="forecast", unit="rollout")
@@ -187,69 +251,86 @@ class Runner(ExitStack):
         )
         return self._gather(1, parts)[0]
 
-    def moments(
-        self, count: int, members: Callable[[slice, Batch], Iterable[Tensor]], together: int = 1
-    ) -> tuple[Array, Array]:
-        """Mean and std over `count` members, which come in groups `[members, rows, steps, ...]`."""
+    def moments(self, count: int, members: Groups, together: int = 1) -> tuple[Array, Array]:
+        """Mean and std over `count` members."""
 
         def parts() -> Iterator[tuple[slice, list[Tensor]]]:
             for samples, batch in self.batches(count, together):
-                moments, shapes = Moments(), set()
-                for group in members(samples, batch):
-                    shapes.add(group.shape[2:])
-                    self._check_alike(shapes)
+                moments = Moments()
+                for group in self._checked(members(samples, batch)):
                     moments.update(group.to(self._steppers[0].device, self._dtype()))
-                    if self._bar is not None:
-                        self._bar.update(group.shape[0] * group.shape[1])
                 yield samples, [moments.mean, moments.std]
 
         mean, std = self._gather(2, parts())
         return mean, std
 
-    def _gather(self, count: int, parts: Iterable[tuple[slice, list[Tensor]]]) -> list[Array]:
-        """Join `count` results. A steady operator's shape is known only from its first part."""
-        results = [] if self._steady else self._empty(count, self.history.shape[2:])
+    def all_members(self, members: Groups) -> Array:
+        """`[n, members, steps, ...]`."""
+        parts = (
+            (samples, [torch.cat([*self._checked(members(samples, batch))]).transpose(0, 1)])
+            for samples, batch in self.batches(self.members, self.members)
+        )
+        return self._gather(1, parts, (self.members,))[0]
+
+    def _checked(self, groups: Iterable[Tensor]) -> Iterator[Tensor]:
+        shapes = set()
+        for group in groups:
+            shapes.add(group.shape[3:])
+            self._check_alike(shapes)
+            yield group
+            if self._bar is not None:
+                self._bar.update(group.shape[0] * group.shape[1])
+
+    def _gather(
+        self, count: int, parts: Iterable[tuple[slice, list[Tensor]]], members: tuple[int, ...] = ()
+    ) -> list[Array]:
+        """Join `count` results. The shape of a frame is known only from the first part."""
+        n, dtype, device = len(self.history), self._dtype(), self.history.device
+        axis, results = 1 + len(members), list[Tensor]()
+        if not self._steady:  # The history tells about how large they are, before any work.
+            self._check_fits(count, (n, *members, self.steps, *self.history.shape[2:]))
         for samples, values in parts:
-            results = results or self._empty(count, values[0].shape[2:])
-            self._check_alike({results[0].shape[1:], values[0].shape[1:]})
-            for index, value in enumerate(values):
-                if len(value) == len(self.history):  # A single batch needs no copy.
-                    results[index] = value.to(results[index]).contiguous()
-                else:
-                    results[index][samples] = value
-        return [like(part[:, 0] if self._steady else part, self._original) for part in results]
+            if len(values[0]) == n:  # A single batch needs no copy.
+                results = [value.to(device, dtype).contiguous() for value in values]
+                continue
+            if not results:
+                self._check_fits(count, shape := (n, *values[0].shape[1:]))
+                results = [
+                    on_huge_pages(self.history.new_empty(shape, dtype=dtype)) for _ in values
+                ]
+            self._check_alike({results[0].shape[axis + 1 :], values[0].shape[axis + 1 :]})
+            for result, value in zip(results, values, strict=True):
+                result[samples] = value
+        return [like(x.squeeze(axis) if self._steady else x, self._original) for x in results]
 
     def _check_alike(self, shapes: set[torch.Size]) -> None:
         if len(shapes) > 1:
-            first, second = sorted(tuple(shape[1:]) for shape in shapes)
+            first, second = sorted(map(tuple, shapes))
             raise ValueError(
                 f"one output has shape {first} and another {second}. They must be "
                 "equal for all samples and members."
             )
 
-    def _as_static(self, static: Mapping[str, Data] | None) -> dict[str, Tensor]:
-        fields = _as_static(static, len(self.history))
-        for name, field in (static or {}).items():
-            check_same_order(field, self._original, f"static[{name!r}]")
-        return fields
-
     def _batch(self, samples: slice) -> Batch:
-        static = {name: value[samples] for name, value in self._static.items()}
-        return Batch(self.history[samples], static)
+        history = self.history[samples]
+        return Batch(
+            history,
+            {name: value[samples] for name, value in self._static.items()},
+            forcing=by_step(self._forcing, samples, len(history)),
+            state=state_of(self._state, samples, len(history)),
+        )
 
     def _dtype(self) -> torch.dtype:
         dtypes = [self.history.dtype, *(stepper.dtype for stepper in self._steppers)]
         return reduce(torch.promote_types, dtypes, torch.float)
 
-    def _empty(self, count: int, frame: torch.Size) -> list[Tensor]:
-        shape, dtype = (len(self.history), self.steps, *frame), self._dtype()
+    def _check_fits(self, count: int, shape: tuple[int, ...]) -> None:
         check_fits(
             f"the result, of shape {shape},",
-            count * math.prod(shape) * dtype.itemsize,
+            count * math.prod(shape) * self._dtype().itemsize,
             "Lower steps, or pass fewer samples at a time.",
             self.history.device,
         )
-        return [on_huge_pages(self.history.new_empty(shape, dtype=dtype)) for _ in range(count)]
 
 
 def as_members(members: Iterable[T], name: str) -> list[T]:
@@ -263,24 +344,3 @@ def as_members(members: Iterable[T], name: str) -> list[T]:
     if len(listed) < 2:
         raise ValueError(f"{name} has {len(listed)} entries. A std needs at least 2.")
     return listed
-
-
-def _as_static(static: Mapping[str, Data] | None, n: int) -> dict[str, Tensor]:
-    if static is None:
-        return {}
-    if not isinstance(static, Mapping) or not all(isinstance(name, str) for name in static):
-        raise TypeError(
-            f"static is a {type(static).__name__}. Pass a dict from the model's keyword "
-            "names to arrays, such as {'force': force}."
-        )
-    fields = {}
-    for name, array in static.items():
-        convert = as_tensor if isinstance(array, np.ma.MaskedArray) else as_raw_tensor
-        value = convert(without_names(array), f"static[{name!r}]")
-        if value.ndim == 0 or len(value) not in (1, n):
-            raise ValueError(
-                f"static[{name!r}] has shape {tuple(value.shape)}. Its first axis must "
-                f"be {n}, one entry a sample, or 1 to share it; add that axis with [None]."
-            )
-        fields[name] = value.expand(n, *value.shape[1:])
-    return fields

@@ -1,6 +1,7 @@
 """Exact symmetries of a grid, and how they act on scalar, pseudoscalar and vector fields."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import combinations
@@ -45,6 +46,7 @@ class Transform:
     _periods: tuple[Fraction, ...]
     _cells: tuple[int, ...]
     _kinds: tuple[str, ...] = ()
+    _forcing_kinds: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
     @classmethod
     def identity(cls, *, ndim: int = 2) -> "Transform":
@@ -119,7 +121,7 @@ class Transform:
         """The number of space axes."""
         return len(self._axes)
 
-    def acting_on(self, *kinds: str) -> "Transform":
+    def acting_on(self, *kinds: str, **forcing: str | Sequence[str]) -> "Transform":
         """Return the same map, for channels that are not all scalars.
 
         Args:
@@ -128,10 +130,14 @@ class Transform:
                 dimensions, also changes sign under a reflection. A "vector", such as velocity,
                 takes one channel for each space axis, and its components turn. A "pseudovector",
                 such as vorticity in three dimensions, both turns and changes sign.
+            forcing: The kinds of a forcing's channels, by its name, as in `wind="vector"`. Without
+                them, one with as many channels as the field has its kinds, and others are scalars.
         """
-        if not kinds or not all(kind in _KINDS for kind in kinds):
-            raise ValueError(f"kinds are {kinds}. Each must be one of {_KINDS}.")
-        return replace(self, _kinds=kinds)
+        named = {name: (own,) if isinstance(own, str) else (*own,) for name, own in forcing.items()}
+        for listed in (kinds, *named.values()):
+            if not listed or not all(kind in _KINDS for kind in listed):
+                raise ValueError(f"kinds are {listed}. Each must be one of {_KINDS}.")
+        return replace(self, _kinds=kinds, _forcing_kinds=tuple(sorted(named.items())))
 
     def inverse(self) -> "Transform":
         """The transform that undoes this one."""
@@ -146,7 +152,8 @@ class Transform:
     def __matmul__(self, first: "Transform") -> "Transform":
         if not isinstance(first, Transform):
             return NotImplemented
-        if first.ndim != self.ndim or len({self._kinds, first._kinds} - {()}) > 1:
+        kinds = {(each._kinds, each._forcing_kinds) for each in (self, first) if each._kinds}
+        if first.ndim != self.ndim or len(kinds) > 1:
             raise ValueError(
                 f"cannot compose {self} with {first}. Their numbers of space axes and "
                 "their kinds of channel must agree."
@@ -159,6 +166,7 @@ class Transform:
             tuple((a + b) % 1 for a, b in periods),
             tuple(a + b for a, b in cells),
             self._kinds or first._kinds,
+            self._forcing_kinds or first._forcing_kinds,
         )
 
     def __call__(self, field: Array) -> Array:
@@ -184,19 +192,29 @@ class Transform:
     def _source_points(self, axis: int, size: int) -> Tensor:
         """For each point along `axis` of the result, the point that it comes from."""
         offset = self._periods[axis] * size + self._cells[axis]
-        if offset.denominator != 1:
+        if offset.denominator != 1 and size > 1:
             raise ValueError(
                 f"{self} shifts space axis {axis} by {self._periods[axis]} of its {size} cells. "
                 f"The grid must be a multiple of {self._periods[axis].denominator} there."
             )
         return self._signs[axis] * (torch.arange(size, device="cpu") - int(offset) % size) % size
 
-    def _source_channels(self, channels: int) -> tuple[list[int], list[int]]:
-        """For each channel of the result, the channel that it comes from and its sign."""
+    def _source_channels(
+        self, channels: int, among: Sequence[int] | None = None
+    ) -> tuple[list[int], list[int]]:
+        """For each channel of the result, the channel that it comes from and its sign.
+
+        The field may hold only `among` the channels that the kinds describe.
+        """
         swaps = sum(a > b for a, b in combinations(self._axes, 2))
         determinant = (-1) ** swaps * math.prod(self._signs)
         kinds = self._kinds or ("scalar",)
         taken = sum(self.ndim if kind.endswith("vector") else 1 for kind in kinds)
+        if among is not None and len(kinds) > 1 and max(among) < taken:
+            every, turns = self._source_channels(taken)
+            if not {every[channel] for channel in among} <= {*among}:
+                raise ValueError(f"{self} turns a vector that feedback={[*among]} splits.")
+            return [among.index(every[c]) for c in among], [turns[c] for c in among]
         repeats = max(1, channels // taken) if len(kinds) == 1 else 1
         if taken * repeats != channels:
             raise ValueError(
@@ -212,8 +230,8 @@ class Transform:
         return sources, signs
 
 
-def transformed(transform: Transform, field: Tensor) -> Tensor:
-    """Apply `transform` to a floating-point tensor `[..., channel, *space]`."""
+def transformed(transform: Transform, field: Tensor, among: Sequence[int] | None = None) -> Tensor:
+    """Apply `transform` to a tensor `[..., channel, *space]`, which may hold only some channels."""
     first = field.ndim - transform.ndim
     if first < 1 or 0 in field.shape[first - 1 :]:
         raise ValueError(
@@ -224,9 +242,39 @@ def transformed(transform: Transform, field: Tensor) -> Tensor:
     for axis, size in enumerate(result.shape[first:]):
         points = transform._source_points(axis, size)
         result = result.index_select(first + axis, points.to(field.device))
-    sources, signs = transform._source_channels(field.shape[first - 1])
+    sources, signs = transform._source_channels(field.shape[first - 1], among)
     result = result.index_select(first - 1, torch.tensor(sources, device=field.device))
     return result.mul_(field.new_tensor(signs).view(-1, *[1] * transform.ndim))
+
+
+def moved_with(
+    transform: Transform, frames: Tensor, among: Sequence[int] | None, name: str, values: Tensor
+) -> Tensor:
+    """A step of the forcing `name`, or a part of the state, as it goes with transformed `frames`.
+
+    It moves if its last axes are the grid's. Numbers for each sample, such as controls, stay.
+    """
+    grid, kinds = frames.shape[3:], dict(transform._forcing_kinds).get(name)
+    last = values.shape[1:][-len(grid) :]
+    on_grid = len(last) == len(grid) and all(a in (1, b) for a, b in zip(last, grid, strict=True))
+    if not on_grid or (math.prod(last) == 1 and kinds is None):
+        if kinds is None and (on_grid or values.ndim <= 2 or name == "state"):
+            return values
+        raise ValueError(
+            f"a step of forcing[{name!r}] has shape {tuple(values.shape[1:])}, so a transform "
+            f"cannot move it. Its last axes must be the grid's, {tuple(grid)}, or have length 1; "
+            "lay it out for the model in wrap's encode."
+        )
+    field = values[:, None] if values.ndim == 1 + len(grid) else values
+    if (
+        kinds is None
+        and field.is_floating_point()
+        and field.shape[-len(grid) - 1] == frames.shape[2]
+    ):
+        result = transformed(transform, field, among)
+    else:
+        result = transformed(replace(transform, _kinds=kinds or ()), field)
+    return result if field is values else result[:, 0]
 
 
 @public

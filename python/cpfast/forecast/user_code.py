@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cpfast import torch_private
 from cpfast.torch_private import children_of, hooks_of
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -55,6 +57,20 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def has_own_code(reached: Iterable[object]) -> bool:
+    """Whether any of what `reached_from` gave is code that is not stock."""
+    return not torch_private.reads_modules or any(
+        issubclass(type(code), type | FunctionType) and not is_stock(code)  # type: ignore[arg-type]
+        for code in reached
+    )
+
+
+def own_names(reached: Iterable[object]) -> set[str]:
+    """The globals and attributes that any function among them names, unless it is stock."""
+    functions = [code for code in reached if type(code) is FunctionType and not is_stock(code)]
+    return set().union(*(names_in(function.__code__) for function in functions))
+
+
 def _held_by(value: Any) -> list[object]:
     kind = type(value)
     if issubclass(kind, nn.Module):
@@ -63,7 +79,7 @@ def _held_by(value: Any) -> list[object]:
     if issubclass(kind, list | tuple | set | dict):
         return list(dict.values(value) if issubclass(kind, dict) else value)
     if issubclass(kind, type):
-        bases = [base for base in value.__mro__ if not _is_library(base.__module__)]
+        bases = [base for base in value.__mro__ if not is_library(base.__module__)]
         members = [pair for base in bases for pair in [*vars(base).items()]]
         return [member for name, member in members if name != "__init__"]
     if issubclass(kind, ModuleType | Tensor | np.generic):
@@ -76,19 +92,19 @@ def _held_by(value: Any) -> list[object]:
 
 
 def _globals_of(function: FunctionType) -> list[object]:
-    if _is_library(function.__globals__.get("__name__")):
+    if is_library(function.__globals__.get("__name__")):
         return []
     names = names_in(function.__code__)
     found = list(map(function.__globals__.get, names))
     for source in found:  # It grows, to follow `package.settings.model`.
-        if type(source) is ModuleType and not _is_library(source.__name__):
+        if type(source) is ModuleType and not is_library(source.__name__):
             named = map(vars(source).get, names)
             found += [value for value in named if all(value is not old for old in found)]
     return found
 
 
 @lru_cache(maxsize=1024)
-def _is_library(module: str | None) -> bool:
+def is_library(module: str | None) -> bool:
     """Whether `module` is installed code, whose globals do not hold a user's model."""
     package = (module or "").partition(".")[0]
     if package in sys.stdlib_module_names or package in ("cpfast", "torch", "neuralop"):

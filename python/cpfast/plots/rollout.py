@@ -7,12 +7,13 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from cpfast.arguments import as_count
 from cpfast.arrays.convert import Data
 from cpfast.errors import public
-from cpfast.labels.labels import is_data_array
+from cpfast.labels.dimensions import SPACE, usual_names
+from cpfast.labels.labels import Labels, is_data_array
 from cpfast.metrics.curve import Floats
 from cpfast.metrics.sums import gather_gaussian
+from cpfast.plots.band_view import within
 from cpfast.plots.canvas import (
     BLUE,
     GREEN,
@@ -31,7 +32,7 @@ def plot_rollout(
     std: Data,
     truth: Data,
     *,
-    channel: int = 0,
+    channel: int | None = None,
     leads: Sequence[int] | None = None,
     error_limit: float | None = None,
 ) -> Figure:
@@ -41,10 +42,12 @@ def plot_rollout(
 
     Args:
         mean: One forecast, [steps, channel, *space], with 1, 2 or 3 space axes. A volume is cut at
-            the middle of its last axis.
+            the middle of its last axis. [steps, x] and [steps, x, y] need no channel axis: as for
+            `plot_band`, a second axis of three is space if its name says so, or if it has no such
+            name and is at least 4 long.
         std: Its standard deviation, of the same shape.
         truth: Its truth, of the same shape.
-        channel: Which to draw, from 0.
+        channel: Which to draw, from 0; by default the first. With it, the second axis is channels.
         leads: Those that get a column, from 1. By default five, spread over the rollout.
         error_limit: Where the scale of error and std ends. Pass the same one to figures that are
             to be compared.
@@ -58,17 +61,17 @@ def plot_rollout(
         >>> plots.plot_rollout(0 * truth, np.ones_like(truth), truth).savefig("rollout.png")
     """
     first = mean.dims[0] if is_data_array(mean) else None  # type: ignore[union-attr]
-    batch = gather_gaussian(mean, std, truth, sample_dim=first).on_grid(
-        "which have no cells to draw"
-    )
-    if not 3 <= len(shape := tuple(batch.shape)) <= 5:
+    samples = gather_gaussian(mean, std, truth, sample_dim=first)
+    batch = samples.on_grid("which have no cells to draw")
+    if not 2 <= len(shape := tuple(batch.shape)) <= 5:
         raise ValueError(
             f"mean has shape {shape}. It must be one sample, as [steps, channel, *space]; take one "
             "with mean[0]."
         )
     fields = [to_floats(values, "mean") for values in (batch.truth, batch.pred, batch.scale)]
-    if as_count(channel, "channel", least=0) >= shape[1]:
-        raise ValueError(f"channel is {channel}. It must be below {shape[1]}.")
+    if len(shape) == 2 or (channel is None and _is_map(shape[1:], samples.form.labels)):
+        fields = [field[:, None] for field in fields]
+    channel = within("channel", channel or 0, fields[0].shape[1])
     leads = choose_leads(leads, shape[0])
     actual, centre, spread = (field[np.array(leads) - 1, channel] for field in fields)
     missing = np.isnan(actual)
@@ -78,6 +81,14 @@ def plot_rollout(
         rows = rows[..., rows.shape[-1] // 2]
     limit = error_limit or finite_range(rows[2:])[1] or 1.0
     return _draw_lines(rows, leads, limit) if rows.ndim == 3 else _draw_maps(rows, leads, limit)
+
+
+def _is_map(frame: tuple[int, ...], labels: Labels | None) -> bool:
+    """Whether a frame of two axes is [x, y], and not [channel, x]."""
+    names = [] if labels is None else [*usual_names(labels).values()]
+    if len(frame) == 2 and any(name in SPACE for name in names):
+        return all(name in SPACE for name in names)
+    return len(frame) == 2 and min(frame) >= 4
 
 
 def _draw_lines(rows: Floats, leads: list[int], limit: float) -> Figure:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from cpfast.arguments import as_count
-from cpfast.arrays.convert import Data, as_tensor, like
+from cpfast.arrays.convert import Array, Data, as_tensor, like
 from cpfast.arrays.lazy import is_file
 from cpfast.errors import public
 from cpfast.labels.dimensions import MEMBERS, usual_names
@@ -17,7 +17,8 @@ class Quantiles:
     """A quantile model's lower and upper predictions, to pass in place of `pred`.
 
     The score is max(lower − truth, truth − upper), as in conformalised quantile regression
-    (Romano et al. 2019). It is negative inside the pair, so a band can also narrow it.
+    (Romano et al. 2019). It is negative inside the pair, so a band can also narrow it. An index,
+    as in `quantiles[:100]`, is applied to both arrays.
 
     Args:
         lower: The predicted lower quantiles, [n, *field].
@@ -32,6 +33,43 @@ class Quantiles:
     lower: Data
     upper: Data
 
+    __iter__ = None  # Else `lower, upper = quantiles` would unpack two samples.
+
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(_indexed(self.lower, index), _indexed(self.upper, index))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Forecast:
+    """The mean and spread of several forecasts of each sample, as `ensemble` returns them.
+
+    The std alone guarantees no coverage. For that, pass the forecast in place of `pred`, which
+    stands for `forecast.mean` with `scale=forecast.std`. An index, as in `forecast[:100]`, is
+    applied to both.
+
+    Attributes:
+        mean: `[n, steps, channel, *space]`, or a steady operator's `[n, *output]`.
+        std: The sample standard deviation, with members − 1 as its divisor, in the same shape.
+        members: How many forecasts of each sample there were.
+
+    Examples:
+        >>> forecast = cpfast.ensemble([lambda x: x - 1, lambda x: x + 3], torch.zeros(1, 1))
+        >>> forecast.mean, forecast.std
+        (tensor([[1.]]), tensor([[2.8284]]))
+    """
+
+    mean: Array
+    std: Array
+    members: int
+
+    __iter__ = None
+
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(self.mean[index], self.std[index], self.members)
+
+    def __repr__(self) -> str:
+        return f"Forecast(mean and std of {self.members} members, shape {tuple(self.mean.shape)})"
+
 
 @public
 class Members:
@@ -43,7 +81,8 @@ class Members:
     member that is not finite has failed.
 
     The guarantee is that of `calibrate`. It counts each forecast as one sample, and assumes nothing
-    of the members. The band then needs ensembles of as many members.
+    of the members. The band then needs ensembles of as many members. An index, as in
+    `members[:100]`, chooses along the first axis that is not the members'.
 
     Args:
         array: The predictions [n, *field] with one more axis, of at least two members. It may be a
@@ -79,13 +118,40 @@ class Members:
                 "members on that axis, and at least one value in each."
             )
 
+    __iter__ = None
+
+    def __getitem__(self, index: Any) -> "Members":
+        if isinstance(index, tuple | str) or index is None or index is Ellipsis:
+            raise TypeError(
+                f"the index is {index!r}. It must choose samples; for more, use .array."
+            )
+        if isinstance(self.array, Mapping):
+            parts = {key: Members(array, self.axis)[index] for key, array in self.array.items()}
+            axis = self.axis if isinstance(self.axis, str) else next(iter(parts.values())).axis
+            return Members(_fields_like(self.array, {k: v.array for k, v in parts.items()}), axis)
+        if self.axis == 0:
+            return Members(self.array[:, index], 0)
+        chosen = self.array[index]
+        return Members(chosen, self.axis + len(chosen.shape) - len(self.array.shape))
+
     def __repr__(self) -> str:
         array = self.array
         held = f"fields {[*array]}" if isinstance(array, Mapping) else f"shape {tuple(array.shape)}"
         return f"Members({self.count} on axis {self.axis} of {held})"
 
 
-Prediction = Data | Quantiles | Members
+Prediction = Data | Quantiles | Members | Forecast
+
+
+def _indexed(array: Any, index: Any) -> Any:
+    """Several fields are indexed one by one, and a table by its rows."""
+    if isinstance(array, Mapping) and not isinstance(index, str):
+        return _fields_like(array, {key: _indexed(field, index) for key, field in array.items()})
+    return getattr(array, "iloc", array)[index]
+
+
+def _fields_like(given: Mapping[Any, Any], fields: dict[Any, Any]) -> Any:
+    return cast(Any, type(given))(fields) if has_names(given) else fields
 
 
 def _as_array(array: Any) -> Any:

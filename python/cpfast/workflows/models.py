@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
-from typing import Any, Unpack, overload
+from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
@@ -19,6 +20,8 @@ from cpfast.data.trajectories import Trajectories
 from cpfast.errors import public
 from cpfast.forecast import predict, rollout, wrap
 from cpfast.forecast.arguments import as_frames, as_inputs, without_names
+from cpfast.forecast.conventions.exported import runnable
+from cpfast.forecast.conventions.feedback import Channels, as_feedback, check_fed_back, feedback_of
 from cpfast.forecast.model_state import borrowed, device_of
 from cpfast.forecast.neuraloperator import check_processor
 from cpfast.forecast.runner import Options
@@ -28,6 +31,7 @@ from cpfast.samples.strata import StrataOption
 from cpfast.storage.files import PathLike
 from cpfast.streaming.distributed import Group, check_ranks_alike, shard
 from cpfast.workflows.mesh_batches import OwnArrays, of_one_size
+from cpfast.workflows.sample_inputs import SampleInputs
 from cpfast.workflows.strata import BatchStrata
 
 Data = PathLike | Trajectories | Iterable[Any]
@@ -52,6 +56,9 @@ def calibrate_model(
     max_samples: int | None = None,
     batch_size: int | None = None,
     static: Mapping[str, Array] | None = None,
+    forcing: Mapping[str, Any] | None = None,
+    state: Any = None,
+    feedback: Channels | None = None,
     adapt: Model | None = None,
     data_processor: Any = None,
     strata: StrataOption = None,
@@ -66,9 +73,10 @@ def calibrate_model(
         model: A torch module or a function, as for `rollout`.
         data: A trajectory file or folder, `Trajectories`, or a `DataLoader` or other iterable. Its
             batches are trajectories [n, time, channel, *space], or (history, truth) pairs of that
-            layout, which may have a dict of the samples' static fields as a third item.
-            Dicts of `"x"` and `"y"`, as neuraloperator's loaders give, are a steady operator's
-            inputs and truths. The band's field is then the shape of the model's output.
+            layout, which may be followed by a dict of the samples' static fields and one of their
+            forcing. Dicts of `"x"` and `"y"`, as neuraloperator's loaders give, are a steady
+            operator's inputs and truths, and so are pairs with too few axes to be frames. The
+            band's field is then the shape of the model's output.
             Outputs [points, *rest] may be meshes of different sizes, in batches of one or in lists.
         alpha: The allowed miss rate, or several.
         history: How many frames of a trajectory the model sees. Pairs do not need it.
@@ -76,6 +84,11 @@ def calibrate_model(
         max_samples: The most samples over all ranks, where `data` cannot tell.
         batch_size: Samples read from a file at once; about 128 MiB of them by default.
         static: Fields that all samples share, each with a first axis of 1, as for `rollout`.
+        forcing: As for `rollout`, for all samples in the order of `data`, or with a first axis of
+            1. For trajectories it may also have an entry for each frame: that of frame t goes to
+            the call that predicts it.
+        state: As for `rollout`, likewise for all samples or with a first axis of 1.
+        feedback: As for `rollout`. The truths hold the diagnostics too.
         adapt: As for `rollout`.
         data_processor: A neuraloperator data processor, to run in eval mode around the model.
         strata: A label for each sample in the order of `data`, as for `calibrate`. For a loader
@@ -109,6 +122,9 @@ def calibrate_model(
     in_order = not distributed and isinstance(sampler, SequentialSampler | None)
     is_file = isinstance(data, str | os.PathLike | Trajectories)
     labels = BatchStrata(strata, in_order=in_order or is_file)
+    model = runnable(model)
+    inputs = SampleInputs(forcing, state, in_order=in_order or is_file)
+    shared: Options = {"static": static, "adapt": adapt, "feedback": feedback_of(model, feedback)}
     with ExitStack() as stack:
         if isinstance(data, str | os.PathLike):
             data = stack.enter_context(open_trajectories(data))
@@ -116,6 +132,7 @@ def calibrate_model(
             mine = shard(len(data), group=group) if distributed else range(len(data))
             total, own = len(data), len(mine)
             labels.keep(mine, total)
+            inputs.keep(mine, total, data.shape[1])
             batches = _read(data, mine, _frames(history, steps, data.shape[1]), batch_size)
         else:
             _check_loader(data, batch_size)
@@ -134,12 +151,14 @@ def calibrate_model(
         for whole in batches:
             labels.begin(whole)
             for batch in of_one_size(whole) if isinstance(whole, Mapping) else [whole]:
+                if history is None and steps is None and _is_steady_pair(batch):
+                    batch = {"x": batch[0], "y": batch[1]}
                 if steady := isinstance(batch, Mapping):
                     _check_steady(history, steps)
-                    pred, truth = _steady(model, batch, data_processor, static=static, adapt=adapt)
+                    pred, truth = _steady(model, batch, data_processor, inputs, shared)
                 else:
-                    parts = _split(batch, history, steps)
-                    pred, truth = _rolled(model, *parts, data_processor, static=static, adapt=adapt)
+                    arguments = (history, steps, data_processor, inputs, shared)
+                    pred, truth = _rolled(model, batch, *arguments)
                 real = len(truth) if own is None else min(len(truth), own - calibrator.samples)
                 own_strata = labels.take(len(truth), real)
                 pred, truth = pred[:real], truth[:real].to(pred.device)
@@ -151,6 +170,7 @@ def calibrate_model(
                 bar.update(real)
     arrays.check_used(calibrator.samples)
     labels.check_used()
+    inputs.check_used()
     return (calibrator.merge_ranks(group) if distributed else calibrator).band()
 
 
@@ -230,7 +250,7 @@ def _check_steady(history: int | None, steps: int | None) -> None:
 
 
 def _steady(
-    model: Model, batch: Mapping[str, Any], processor: Any, **options: Unpack[Options]
+    model: Model, batch: Mapping[str, Any], processor: Any, inputs: SampleInputs, options: Options
 ) -> tuple[Any, Tensor]:
     """Predictions and truths, as neuraloperator's trainer evaluates them."""
     with ExitStack() as undo, torch.no_grad():
@@ -246,7 +266,7 @@ def _steady(
             )
         x = as_inputs(sample["x"], "x")
         device = device_of(model) or x.device
-        pred: Any = predict(model, sample | {"x": x.to(device)}, **options)
+        pred: Any = predict(model, sample | {"x": x.to(device)}, **options | inputs.take(len(x), 1))
         if processor is not None:
             pred, sample = processor.postprocess(pred.to(x.device), sample)
     truth = as_tensor(without_names(sample["y"]), "y")
@@ -259,35 +279,71 @@ def _steady(
     return pred.to(device), truth.reshape(pred.shape)
 
 
+def _is_steady_pair(batch: object) -> bool:
+    """Whether it is an input and a truth, of which one has too few axes to be frames."""
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        return False
+    return any(0 < getattr(item, "ndim", 0) < 4 for item in batch)
+
+
 def _rolled(
     model: Model,
-    seen: Tensor,
-    truth: Tensor,
-    fields: Mapping[str, Array],
+    batch: Any,
+    history: int | None,
+    steps: int | None,
     processor: Any,
-    *,
-    static: Mapping[str, Array] | None,
-    adapt: Model | None,
+    inputs: SampleInputs,
+    options: Options,
 ) -> tuple[Any, Tensor]:
-    wrapped = model if processor is None else wrap(model, data_processor=processor)
-    seen, inputs = seen.to(device_of(model) or seen.device), {**(static or {}), **fields}
-    return rollout(wrapped, seen, truth.shape[1], static=inputs, adapt=adapt), truth
-
-
-def _split(
-    batch: Any, history: int | None, steps: int | None
-) -> tuple[Tensor, Tensor, Mapping[str, Array]]:
     items = batch if isinstance(batch, tuple | list) else [batch]
-    if not 1 <= len(items) <= 3:
+    seen, truth = _split(items, history, steps)
+    before = seen.shape[1] if len(items) == 1 else 0
+    if before and (feedback := as_feedback(options["feedback"])):
+        check_fed_back(feedback, seen.shape[2])
+        seen = seen[:, :, feedback]
+    static, forcing = [*items[2:], {}, {}][:2]
+    following = np.shape(items[0 if before else 1])[1] - before
+    own = inputs.take(len(seen), truth.shape[1], following, before, forcing)
+    own["static"] = {**(options["static"] or {}), **(static or {})}
+    wrapped = model if processor is None else wrap(model, data_processor=processor)
+    try:
+        pred = rollout(
+            wrapped, seen.to(device_of(model) or seen.device), truth.shape[1], **options | own
+        )
+        if pred.shape != truth.shape:
+            raise ValueError(
+                f"the rollouts have shape {tuple(pred.shape)} but their truths have "
+                f"{tuple(truth.shape)}. They must be equal, with any diagnostics in both."
+            )
+    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+        # A steady operator's (x, y) on a grid looks like (history, truth) on a line.
+        said_nothing = len(items) == 2 and history is None and steps is None
+        if (
+            not said_nothing
+            or inputs.taken > len(seen)
+            or isinstance(error, torch.OutOfMemoryError)
+        ):
+            raise
+        raise ValueError(
+            f"a pair of shapes {tuple(seen.shape)} and {tuple(truth.shape)} was read as (history, "
+            f"truth), each [n, time, channel, *space], and failed with {error!r}. "
+            "For a steady operator, pass dicts of 'x' and 'y', as in "
+            "({'x': x, 'y': y} for x, y in loader), with max_samples."
+        ) from error
+    return pred, truth
+
+
+def _split(items: Sequence[Any], history: int | None, steps: int | None) -> tuple[Tensor, Tensor]:
+    if not 1 <= len(items) <= 4 or not all(isinstance(x, Mapping | None) for x in items[2:]):
         raise TypeError(
-            f"a batch is a {type(batch).__name__} of {len(batch)}. It must be "
-            "trajectories, (history, truth), (history, truth, static) or a dict of 'x' and 'y'; "
-            "convert others with a generator."
+            f"a batch is a {type(items).__name__} of {len(items)}. It must be trajectories, "
+            "(history, truth), (history, truth, static), (history, truth, static, forcing) or a "
+            "dict of 'x' and 'y'; convert others with a generator."
         )
     if len(items) == 1:
         frames = as_frames(items[0], "batch")
         end = _frames(history, steps, frames.shape[1])
-        return frames[:, :history], frames[:, history:end], {}
+        return frames[:, :history], frames[:, history:end]
     seen, truth = as_frames(items[0], "history"), as_frames(items[1], "truth")
     if history not in (None, seen.shape[1]):
         raise ValueError(
@@ -295,4 +351,4 @@ def _split(
             "frames. Leave it out."
         )
     end = _frames(seen.shape[1], steps, seen.shape[1] + truth.shape[1]) - seen.shape[1]
-    return seen, truth[:, :end], items[2] if len(items) == 3 else {}
+    return seen, truth[:, :end]

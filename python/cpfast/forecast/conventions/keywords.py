@@ -4,8 +4,10 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
+from cpfast.forecast.conventions.exported import Exported
 from cpfast.torch_private import uncompiled_module
 
 _GEOMETRY = frozenset({"input_geom", "latent_queries", "output_queries"})
@@ -40,17 +42,35 @@ def call(model: Callable[..., Any], x: object, /, **fields: object) -> Any:
     return model(**{"x" if "x" in free or not free else free[0]: x}, **fields)
 
 
+def output_and_state(result: object) -> tuple[Any, Any]:
+    """The two results of a model that was given a state."""
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+        raise TypeError(
+            f"the model returned a {type(result).__name__}{size}. Given state=, it must return "
+            "(output, state)."
+        )
+    return result[0], result[1]
+
+
 def geometry(fields: Mapping[str, object]) -> frozenset[str]:
     """The names of the fields that a GINO takes once for a whole batch, if these are a GINO's."""
     return _GEOMETRY if fields.keys() >= _GEOMETRY else frozenset()
 
 
 def _forward(function: Any) -> Any:
+    if isinstance(function, Exported):
+        return function.model.forward
     return uncompiled_module(function).forward if isinstance(function, nn.Module) else function
 
 
 def _signature(function: object) -> list[inspect.Parameter]:
+    forward = _forward(function)
+    if isinstance(forward, torch.ScriptMethod | torch.ScriptFunction):
+        names = [argument.name for argument in forward.schema.arguments]  # type: ignore[union-attr]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return [inspect.Parameter(n, kind) for n in names if n != "self" and n.isidentifier()]
     try:
-        return list(inspect.signature(_forward(function)).parameters.values())
-    except (TypeError, ValueError):  # Built-in and scripted functions have none.
+        return list(inspect.signature(forward).parameters.values())
+    except (TypeError, ValueError):  # Built-in functions have none.
         return []

@@ -61,13 +61,23 @@ class Pattern:
         known |= {name: size for name, size in grid if name in merged}
         return rearrange(array, f"{self.text} -> {self._frames}", **known)
 
-    def to_next_frames(self, array: Tensor, frame: Sequence[int]) -> Tensor | None:
+    def to_next_frames(
+        self, array: Tensor, frame: Sequence[int], *, any_channels: bool = False
+    ) -> Tensor | None:
         """`array` as one or more frames of the shape `[batch, channel, *space]`, if it fits."""
+        sizes = {"c": frame[1]}
+        if any_channels:
+            sizes = {"t": 1} if self.merges_time_and_channel else {}
         with suppress(EinopsError):
-            frames = self.to_frames(array, {"c": frame[1]}, frame[2:])
-            if frames.shape[1] and (len(frames), *frames.shape[2:]) == tuple(frame):
+            frames = self.to_frames(array, sizes, frame[2:])
+            channels = frames.shape[2] if any_channels else frame[1]
+            if frames.shape[1] and frames[:, 0].shape == (frame[0], channels, *frame[2:]):
                 return frames
         return None
+
+    @property
+    def merges_time_and_channel(self) -> bool:
+        return any({"t", "c"} <= {*group.split()} for group in re.findall(r"\((.*?)\)", self.text))
 
     @property
     def _frames(self) -> str:

@@ -1,9 +1,9 @@
 """A model with its calling convention."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 import torch
 from einops import EinopsError
@@ -12,12 +12,27 @@ from torch import Tensor, nn
 from cpfast.errors import public
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.conventions import keywords
+from cpfast.forecast.conventions.exported import runnable
+from cpfast.forecast.conventions.feedback import Channels, as_feedback, check_fed_back
+from cpfast.forecast.conventions.foreign import Foreign, refuse_foreign_output, refuse_if_foreign
 from cpfast.forecast.conventions.patterns import Pattern, space_names, suggest
+from cpfast.forecast.float_types import Shell, narrowed_for, widened
+from cpfast.torch_private import uncompiled_module
 
 Function = Callable[..., Tensor]
 
 _ONE_FRAME = Pattern("b c ...", ("b", "c", "..."), ("...",))
-_window: ContextVar[tuple[int, int] | None] = ContextVar("cpfast_window", default=None)
+
+
+class Window(NamedTuple):
+    """The frames that a rollout gives its model, and the channels fed back, if not all are."""
+
+    time: int
+    channels: int
+    feedback: tuple[int, ...] | None = None
+
+
+_window: ContextVar[Window | None] = ContextVar("cpfast_window", default=None)
 
 
 @public
@@ -29,15 +44,18 @@ def wrap(
     encode: Function | None = None,
     decode: Function | None = None,
     residual: bool = False,
+    feedback: Channels | None = None,
+    arrays: Literal["torch", "numpy", "jax"] = "torch",
     data_processor: Any = None,
 ) -> nn.Module:
     """Describe how `model` is called, so that every forecast function can run it.
 
     A step lays the history out as `input`, and then applies `encode`, the model and `decode`.
-    An entry of `static=` goes by keyword to each of those three that has a parameter of its name.
+    An entry of `static=` or `forcing=` goes by keyword to each of those three that has a parameter
+    of its name. All but the model itself works in float32, also if that is in half precision.
 
     Args:
-        model: A torch module or a function.
+        model: A torch module, which may be scripted, frozen or exported, or a function.
         input: An einops pattern for the model's input. `b` is the batch, `t` time, `c` the channel,
             and other names are the space axes in their order. The default is `"b (t c) ..."`.
         output: The pattern of its output. With a `t` it may hold several frames, which are all fed
@@ -45,6 +63,10 @@ def wrap(
         encode: Applied to the model's input, in the model's layout.
         decode: Applied to the model's output, in the model's layout.
         residual: Whether the decoded output is a change, to be added to the last input frame.
+        feedback: The output channels that the model takes as input, in that order, such as
+            `[0, 1]`. The others are diagnostics: they are in the result, and are never a residual.
+        arrays: What the model takes and returns. `encode` and `decode` always get tensors. An
+            Equinox module that takes one sample is mapped over the batch.
         data_processor: A neuraloperator data processor. It runs directly around the model.
 
     Returns:
@@ -56,7 +78,7 @@ def wrap(
         >>> cpfast.rollout(model, torch.zeros(4, 3, 1, 8, 6), steps=5).shape
         torch.Size([4, 5, 1, 8, 6])
     """
-    optional = {"encode": encode, "decode": decode}
+    model, optional = runnable(model), {"encode": encode, "decode": decode}
     for name, function in {"model": model, **optional}.items():
         if not callable(function) and not (function is None and name in optional):
             raise TypeError(
@@ -70,20 +92,25 @@ def wrap(
     after = None if output is None else Pattern.parse(output, "output")
     if before and after:
         after = after.following(before)
-    return Wrapped(model, before, after, encode, decode, residual, data_processor)
+    if arrays not in ("torch", "numpy", "jax"):
+        raise ValueError(f"arrays is {arrays!r}. It must be 'torch', 'numpy' or 'jax'.")
+    model = model if arrays == "torch" else Foreign(model, arrays)
+    wrapped = Wrapped(model, before, after, encode, decode, residual, data_processor)
+    wrapped.feedback = as_feedback(feedback)
+    return wrapped
 
 
 @contextmanager
-def window_of(sizes: tuple[int, int] | None) -> Iterator[None]:
-    """Tell wrapped models how many frames and channels their input has; `None` if it is steady."""
-    token = _window.set(sizes)
+def window_of(window: Window | None) -> Iterator[None]:
+    """Tell wrapped models what their input holds; `None` if it is steady."""
+    token = _window.set(window)
     try:
         yield
     finally:
         _window.reset(token)
 
 
-class Wrapped(nn.Module):
+class Wrapped(Shell):
     """Maps `[batch, time * channel, *space]` to the next frame, or to `[batch, t, channel, ...]`.
 
     Outside a rollout it is a steady operator from `[batch, channel, *space]` to the same layout.
@@ -118,7 +145,8 @@ class Wrapped(nn.Module):
     def extra_repr(self) -> str:
         patterns = {"input": self.input, "output": self.output}
         given = [f"{name}={pattern.text!r}" for name, pattern in patterns.items() if pattern]
-        return ", ".join([*given, "residual=True"] if self.residual else given)
+        options = {"residual": self.residual, "feedback": self.feedback}
+        return ", ".join(given + [f"{name}={value}" for name, value in options.items() if value])
 
     def takes(self, name: str) -> bool:
         """Whether any part has a use for a static field of that name."""
@@ -128,31 +156,32 @@ class Wrapped(nn.Module):
             or takes(self.model, name)
         )
 
-    def forward(self, x: Tensor, /, **static: Tensor) -> Tensor:
+    def forward(self, x: Tensor, /, **static: Any) -> Any:
         window = _window.get()
-        time, channels = window or (1, x.shape[1])
+        time, channels, feedback = window or Window(1, x.shape[1])
+        feedback = self.feedback or feedback
         frame = (len(x), channels, *x.shape[2:])
         # A copy, because the model may overwrite its input.
         last = x[:, (time - 1) * channels : time * channels].clone() if self.residual else None
         own = self._laid_out(x, window)
         if self.encode is not None:
-            own = self.encode(own, **_among(static, self._for_encode))
-        out = self._call(own, static)
+            own = _coded(self.encode, own, _among(static, self._for_encode))
+        out, *state = self._call(own, static)
         if self.decode is not None:
-            out = self.decode(out, **_among(static, self._for_decode))
+            out = _coded(self.decode, out, _among(static, self._for_decode))
         if not isinstance(out, Tensor):
+            refuse_foreign_output(out)
             raise TypeError(
                 f"the wrapped model returned a {type(out).__name__}. Pick the tensor out with "
-                "decode=, as in decode=lambda out: out[0]."
+                "decode=, as in decode=lambda out: out[0], or pass state= if it returns one."
             )
         if window is None and last is None:
-            return self._steady(out, frame)
-        frames = self._frames(out, frame)
-        if last is not None:
-            frames = last[:, None] + frames
-        return frames.squeeze(1)
+            out = self._steady(out, frame)
+        else:
+            out = _with_residual(self._frames(out, frame, feedback), last, feedback).squeeze(1)
+        return (out, *state) if state else out
 
-    def _laid_out(self, x: Tensor, window: tuple[int, int] | None) -> Tensor:
+    def _laid_out(self, x: Tensor, window: Window | None) -> Tensor:
         if self.input is None:
             return x
         time = window[0] if window else 1 if "c" in self.input.names else x.shape[1]
@@ -172,7 +201,8 @@ class Wrapped(nn.Module):
                 f"length is 1, as {example!r} does."
             ) from None
 
-    def _call(self, x: Tensor, static: Mapping[str, Tensor]) -> Any:
+    def _call(self, x: Tensor, static: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The output, followed by the next state if there is one."""
         if self.data_processor is not None:
             # Processors expect a truth, which they leave alone in eval mode.
             sample = {"y": torch.zeros_like(x[:, :1]), **static, "x": x}
@@ -182,32 +212,38 @@ class Wrapped(nn.Module):
                 name: value.to(x.device) if isinstance(value, Tensor) else value
                 for name, value in fields_for(self.model, sample).items()
             }
-            out = self._model(sample["x"].to(x.device), fields)
+            out, *state = self._model(sample["x"].to(x.device), fields)
             if isinstance(out, Tensor):
                 out = out.to(sample["x"].device)
             out = self.data_processor.postprocess(out, sample)[0]
-            return out.to(x.device) if isinstance(out, Tensor) else out
+            return out.to(x.device) if isinstance(out, Tensor) else out, *state
         if unused := [name for name in static if not self.takes(name)]:
-            raise TypeError(
-                f"neither the wrapped model, encode nor decode takes static[{unused[0]!r}]. To "
-                f"append it to the channels, pass encode=lambda x, {unused[0]}: "
-                f"torch.cat([x, {unused[0]}], dim=1)."
-            )
+            _refuse_unused(unused[0], "neither the wrapped model, encode nor decode takes")
         coded = self._for_encode + self._for_decode
         named = keywords.parameters(self.model) if static else []
         return self._model(x, {k: v for k, v in static.items() if k in named or k not in coded})
 
-    def _model(self, x: Tensor, fields: Mapping[str, object]) -> Any:
+    def _model(self, x: Tensor, fields: Mapping[str, object]) -> tuple[Any, ...]:
+        given = narrowed_for(self.model, (x, fields))
         try:
-            return keywords.call(self.model, x, **fields)
-        except RuntimeError as error:
+            out = keywords.call(self.model, given[0], **given[1])
+        except Exception as error:
+            refuse_if_foreign(self.model, error)
             laid_out = self.input.text if self.input else "b (t c) ..."
             error.add_note(f"with wrap's input={laid_out!r} the model got shape {tuple(x.shape)}.")
             raise
+        if "state" in fields and isinstance(out, tuple | list) and len(out) == 2:
+            return widened(out[0]), out[1]
+        return (widened(out),)
 
-    def _frames(self, out: Tensor, frame: tuple[int, ...]) -> Tensor:
+    def _frames(self, out: Tensor, frame: tuple[int, ...], feedback: object) -> Tensor:
+        if feedback and self.output and self.output.merges_time_and_channel:
+            raise ValueError(
+                f"wrap's output={self.output.text!r} merges t and c, and with feedback= the number "
+                "of channels is not known. Leave t out, or split that axis with decode=."
+            )
         for pattern in [self.output] if self.output else filter(None, [self.input, _ONE_FRAME]):
-            frames = pattern.to_next_frames(out, frame)
+            frames = pattern.to_next_frames(out, frame, any_channels=bool(feedback))
             if frames is not None and (self.output or frames.shape[1] == 1):
                 return frames
         fitting = suggest(out.shape, frame, self.input.space if self.input else ())
@@ -216,6 +252,11 @@ class Wrapped(nn.Module):
             + (f"output={self.output.text!r}" if self.output else "the default output")
             + f" does not read as frames of [b, c, *space] = {frame}. "
             + (f"Try output={fitting!r}." if fitting else "Reshape or crop it with decode=.")
+            + (
+                ""
+                if feedback
+                else " If some channels are not fed back, name the others as feedback=."
+            )
         )
 
     def _steady(self, out: Tensor, frame: tuple[int, ...]) -> Tensor:
@@ -233,7 +274,26 @@ class Wrapped(nn.Module):
 
 def takes(model: object, name: str) -> bool:
     """Whether a model, wrapped or not, has a use for a keyword."""
-    return model.takes(name) if isinstance(model, Wrapped) else keywords.takes(model, name)
+    model = uncompiled_module(model) if isinstance(model, nn.Module) else model
+    if isinstance(model, Wrapped):
+        return model.takes(name)
+    return takes(model.model, name) if isinstance(model, Shell) else keywords.takes(model, name)
+
+
+def check_takes(model: object, names: Iterable[str], called: str = "model") -> None:
+    """Refuse inputs that a model would not take, or like neuraloperator's would ignore."""
+    if keywords.parameters(model) and (unused := [n for n in names if not takes(model, n)]):
+        _refuse_unused(unused[0], f"{called} does not take")
+
+
+def _refuse_unused(name: str, who: str) -> NoReturn:
+    """`who` starts the sentence which says that there is no parameter of that name."""
+    if name == "state":
+        raise TypeError(f"{who} 'state'. It must be a keyword of the model's forward pass.")
+    raise TypeError(
+        f"{who} {name!r}. To append it to the channels, use "
+        f"wrap(model, encode=lambda x, {name}: torch.cat([x, {name}], dim=1))."
+    )
 
 
 def fields_for(model: object, sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -243,3 +303,21 @@ def fields_for(model: object, sample: Mapping[str, Any]) -> dict[str, Any]:
 
 def _among(static: Mapping[str, Tensor], names: list[str]) -> dict[str, Tensor]:
     return {name: static[name] for name in names if name in static}
+
+
+def _coded(function: Function, values: Any, fields: Mapping[str, Tensor]) -> Any:
+    # A normaliser's buffers may be in half precision, but only layers need their input to be.
+    if isinstance(function, nn.Module) and next(function.parameters(), None) is not None:
+        values, fields = narrowed_for(function, (values, fields))
+    return widened(function(values, **fields))
+
+
+def _with_residual(frames: Tensor, last: Tensor | None, feedback: tuple[int, ...] | None) -> Tensor:
+    if last is None:
+        return frames
+    if feedback is None:
+        return last[:, None] + frames
+    check_fed_back(feedback, frames.shape[2])
+    start = last.new_zeros(len(last), frames.shape[2], *last.shape[2:])
+    start[:, feedback] = last
+    return start[:, None] + frames

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +21,15 @@ from cpfast.forecast.arguments import (
     check_fits,
     check_same_order,
 )
+from cpfast.forecast.batch import as_forcing, as_state, entries, for_steps
+from cpfast.forecast.conventions.feedback import Channels, check_fed_back, feedback_of
+from cpfast.forecast.conventions.wrapping import check_takes
 from cpfast.forecast.model_lock import holding
 from cpfast.forecast.model_state import copy_to, device_of, weights
 from cpfast.forecast.normalised import chunks
 from cpfast.forecast.training.checkpoint import Checkpoint, describe_model, digest
-from cpfast.forecast.training.epochs import Settings, Trainer
+from cpfast.forecast.training.epochs import Examples, Settings, Trainer
+from cpfast.forecast.trees import leaves
 from cpfast.progress import progress_bar
 from cpfast.storage.files import PathLike
 from cpfast.torch_private import modules_of, tensors_of
@@ -87,6 +92,11 @@ def train_snapshots(
     *,
     history: int,
     validation: Data | None = None,
+    forcing: Mapping[str, Any] | None = None,
+    state: Any = None,
+    feedback: Channels | None = None,
+    validation_forcing: Mapping[str, Any] | None = None,
+    validation_state: Any = None,
     steps: int | None = None,
     windows: int = 1,
     cycles: int = 6,
@@ -115,6 +125,14 @@ def train_snapshots(
         history: How many frames the model sees. It takes `history * channel` input channels.
         validation: Trajectories on which the same loss is reported after each epoch, with one
             fixed window from each.
+        forcing: Arrays `[n or 1, time, ...]`, whose entry t goes by keyword to the call that
+            predicts frame t. Those of the first `history` frames may be left out. They may be on
+            disk, and are not normalised.
+        state: The hidden state that each window starts from, as for `rollout`. A model that keeps
+            its own starts each batch from the one that it was given with.
+        feedback: The channels that the model takes, if the trajectories also hold diagnostics.
+        validation_forcing: The forcing of `validation`, unless all samples share `forcing`.
+        validation_state: Its first state, unless all samples share `state`.
         steps: How many frames to unroll in the loss; by default all that follow the history. With
             fewer, each window starts at a random time.
         windows: How many windows are drawn from each trajectory in an epoch.
@@ -171,6 +189,13 @@ def train_snapshots(
         seed=as_count(seed, "seed", least=0),
     )
     _check_run(settings, data, held_out)
+    examples, others = _examples(data, forcing, state, history, ""), None
+    if held_out is not None:
+        others = _held_out(examples, held_out, validation_forcing, validation_state, history)
+    elif validation_forcing is not None or validation_state is not None:
+        raise ValueError("validation_forcing and validation_state need validation trajectories.")
+    check_takes(model, examples.names)
+    check_fed_back(fed := feedback_of(model, feedback), data.shape[2])
     target = as_device(device or device_of(model) or "cpu")
     # An epoch's order takes four int64 numbers for each window.
     check_fits("an epoch's windows", 32 * len(data) * settings.windows, "Lower windows.")
@@ -180,16 +205,45 @@ def train_snapshots(
         model = copy_to(model, target)
     store = None
     if checkpoint is not None:
-        identity = {"trajectories": _describe(data), "validation": _describe(held_out)}
+        identity: dict[str, Any] = {
+            "trajectories": _describe(data),
+            "validation": _describe(held_out),
+        }
+        identity |= {"forcing or state": _describe_inputs(examples, others), "feedback": fed}
         store = Checkpoint(checkpoint, asdict(settings) | identity | describe_model(model), cycles)
-    trainer = Trainer(model, data, settings, target)
-    return _run(trainer, settings, held_out, store, progress, callback)
+    trainer = Trainer(model, examples, settings, target, fed)
+    return _run(trainer, settings, others, store, progress, callback)
+
+
+def _examples(
+    frames: Tensor, forcing: object, state: object, history: int, prefix: str
+) -> Examples:
+    series = as_forcing(forcing, len(frames), name=f"{prefix}forcing")
+    series = for_steps(series, frames.shape[1] - history, history)
+    return Examples(frames, series, as_state(state, len(frames), f"{prefix}state"))
+
+
+def _held_out(
+    training: Examples, frames: Tensor, forcing: object, state: object, history: int
+) -> Examples:
+    """What all the training samples share serves for validation too."""
+    if forcing is None and all(series.shape[0] == 1 for series in training.forcing.values()):
+        forcing = training.forcing
+    if state is None and all(len(leaf) == 1 for leaf in leaves(training.state)):
+        state = training.state
+    examples = _examples(frames, forcing, state, history, "validation_")
+    if sorted(examples.names) != sorted(training.names):
+        raise ValueError(
+            f"the model takes {training.names} in training, but validation has {examples.names}. "
+            "Pass its own as validation_forcing and validation_state."
+        )
+    return examples
 
 
 def _run(
     trainer: Trainer,
     settings: Settings,
-    validation: Tensor | None,
+    validation: Examples | None,
     store: Checkpoint | None,
     progress: bool,
     callback: Callable[[Epoch], object] | None,
@@ -262,3 +316,15 @@ def _check_trajectories(data: Tensor, name: str, settings: Settings) -> None:
 
 def _describe(data: Tensor | None) -> str | None:
     return None if data is None else f"{tuple(data.shape)} {digest(chunks(data))}"
+
+
+def _describe_inputs(*sets: Examples | None) -> str | None:
+    def values(examples: Examples) -> Iterator[Tensor]:
+        for _, series in sorted(examples.forcing.items()):
+            yield from (
+                entries(series, slice(i, i + 1), slice(None)) for i in range(series.shape[0])
+            )
+        yield from leaves(examples.state)
+
+    given = [examples for examples in sets if examples is not None and examples.names]
+    return " ".join(f"{sorted(each.names)} {digest(values(each))}" for each in given) or None
