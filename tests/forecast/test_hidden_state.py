@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -151,6 +153,18 @@ def test_a_state_that_was_spun_up_on_the_samples_stays_with_them(size, resets):
     expected = loop(model, history)
     close(rollout(model, history, STEPS, batch_size=size), expected)
     close(cpfast.sample(model, history, STEPS, members=2, batch_size=size).array[:, 1], expected)
+
+
+@pytest.mark.parametrize("kind", [Rebinds, Plain])
+def test_threads_may_share_a_model_with_a_state(kind):
+    def adapt(model, x):
+        time.sleep(0.001)  # The other threads' chance to run.
+        return model(x)
+
+    model, history = kind(), torch.randn(2, 1, 1, 4)
+    with ThreadPoolExecutor(3) as pool:
+        preds = [*pool.map(lambda _: rollout(model, history, STEPS, adapt=adapt), range(3))]
+    close(preds, [loop(model, history)] * 3)
 
 
 def test_an_error_leaves_the_state_as_it_was():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +40,7 @@ def narrowed_for(network: object, tree: Any) -> Any:
     if not isinstance(network, nn.Module) or is_shell(network):
         return tree
     dtype = dtype_of(network)
-    return _cast(tree, (torch.float32,), dtype) if dtype in HALF else tree
+    return _cast(tree, (torch.float32,), dtype) if dtype and dtype in HALF else tree
 
 
 @contextmanager
@@ -58,12 +57,8 @@ def _narrow(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return narrowed_for(module, (args, kwargs))
 
 
-def _cast(tree: Any, among: tuple[torch.dtype, ...], dtype: torch.dtype | None) -> Any:
+def _cast(tree: Any, among: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
     # A tree that needs no cast keeps its own classes.
     if not any(isinstance(leaf, Tensor) and leaf.dtype in among for leaf in leaves(tree)):
         return tree
-    return map_among(Tensor, partial(_cast_one, among, dtype), tree)
-
-
-def _cast_one(among: tuple[torch.dtype, ...], dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype in among else tensor
+    return map_among(Tensor, lambda leaf: leaf.to(dtype) if leaf.dtype in among else leaf, tree)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from cpfast.forecast.user_code import reached_from
+from cpfast.forecast.user_code import is_library, reached_from
 
 _changed = threading.Condition()
 _claims: list[tuple[int, set[int]]] = []
@@ -22,7 +22,7 @@ def holding(*models: object) -> Iterator[None]:
     waiting for each other.
     """
     thread = threading.get_ident()
-    wanted = {id(value) for value in reached_from(*models) if issubclass(type(value), nn.Module)}
+    wanted = {id(value) for value in reached_from(*models) if _is_model(value)}
     with _changed:
         _changed.wait_for(lambda: all(t == thread or ids.isdisjoint(wanted) for t, ids in _claims))
         _claims.append((thread, wanted))
@@ -32,6 +32,12 @@ def holding(*models: object) -> Iterator[None]:
         with _changed:
             _claims.remove((thread, wanted))
             _changed.notify_all()
+
+
+def _is_model(value: object) -> bool:
+    """An object of the user's that can be called may keep a state, as a module may."""
+    kind = type(value)
+    return issubclass(kind, nn.Module) or (callable(value) and not is_library(kind.__module__))
 
 
 def _forget_other_threads() -> None:

@@ -43,7 +43,9 @@ def _weights_of(model: object) -> Iterator[Tensor]:
 
 
 def _is_frozen(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
+    # Its script has no mode, though a parent's `train` may have left one in Python.
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return scripted and ("training" in vars(module) or not hasattr(module, "training"))
 
 
 def is_compiled(model: object) -> bool:

@@ -68,7 +68,8 @@ class Stepper:
         once = geometry(batch.static)
         static = {k: self._place(v[:1] if k in once else v) for k, v in batch.static.items()}
         state = {} if batch.state is None else {"state": map_leaves(self._place, batch.state)}
-        time, calls, done, parts, result = len(frames), 0, 0, [], None
+        time, calls, done, result = len(frames), 0, 0, None
+        parts: list[Tensor] = []
         with window_of(None if self.steady else Window(time, history.shape[2], feedback)):
             while done < steps:
                 if self.masks is not None:

@@ -57,11 +57,10 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def has_own_code(reached: Iterable[object]) -> bool:
+def has_own_code(reached: Iterable[Any]) -> bool:
     """Whether any of what `reached_from` gave is code that is not stock."""
     return not torch_private.reads_modules or any(
-        issubclass(type(code), type | FunctionType) and not is_stock(code)  # type: ignore[arg-type]
-        for code in reached
+        issubclass(type(code), type | FunctionType) and not is_stock(code) for code in reached
     )
 
 

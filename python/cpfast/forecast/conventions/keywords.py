@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -67,7 +67,7 @@ def _forward(function: Any) -> Any:
 def _signature(function: object) -> list[inspect.Parameter]:
     forward = _forward(function)
     if isinstance(forward, torch.ScriptMethod | torch.ScriptFunction):
-        names = [argument.name for argument in forward.schema.arguments]  # type: ignore[union-attr]
+        names = [argument.name for argument in cast(Any, forward).schema.arguments]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return [inspect.Parameter(n, kind) for n in names if n != "self" and n.isidentifier()]
     try:
