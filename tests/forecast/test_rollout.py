@@ -258,3 +258,14 @@ def test_the_default_batch_does_not_grow_with_the_threads(threads, monkeypatch):
     rollout(wide, torch.zeros(20, 1, 1, 1024), 1)
     assert 4 <= max(rows) <= 8
     assert max(rows) % threads == 0
+
+
+def test_a_few_samples_left_over_join_the_default_batch(monkeypatch):
+    monkeypatch.setattr("cpfast.forecast.runner.rows_within", lambda *_: 15)
+
+    def batches(n, **options):
+        rows = []
+        rollout(lambda x: rows.append(len(x)) or x, torch.zeros(n, 1, 1, 2048), 1, **options)
+        return rows
+
+    assert (batches(16), batches(20), batches(16, max_memory=9)) == ([16], [15, 5], [15, 1])

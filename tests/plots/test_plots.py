@@ -48,7 +48,6 @@ def test_one_space_axis_is_drawn_as_lines():
         ((2, 3, 5), None, {}, False),
         ((2, 6, 5), None, {"channel": 0}, False),
         ((2, 6, 5), ("lead", "channel", "x"), {}, False),
-        ((2, 5), None, {}, False),
     ],
 )
 def test_a_rollout_needs_no_channel_axis(shape, dims, options, maps):
@@ -59,13 +58,13 @@ def test_a_rollout_needs_no_channel_axis(shape, dims, options, maps):
     if maps:
         np.testing.assert_array_equal(last.images[0].get_array(), truth[1].T)
     else:
-        np.testing.assert_array_equal(last.lines[1].get_ydata(), mean[1].reshape(-1, 5)[0])
+        np.testing.assert_array_equal(last.lines[1].get_ydata(), mean[1, 0])
 
 
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ((4, 1, 1, 2, 2, 2), {}, "must be one sample"),
+        ((4, 5), {}, "must be one sample"),
         ((2, 1, 5), {"channel": 1}, "channel is 1"),
         ((2, 1, 5), {"leads": [3]}, "from 1 to 2"),
         ((2, 1, 5), {"leads": [0]}, "at least 1"),

@@ -210,12 +210,17 @@ class Runner(ExitStack):
         if self.is_one_batch:
             return len(self.history)
         if self._rows is None:
-            row, self._rows = self.first(), len(self.history) * self.members
-            if self._rows > 1 and (self._memory or not is_small(row, self._rows)):
-                self._rows = min(
-                    rows_within(self._memory, s, row, self.steps) for s in self._steppers
-                )
+            self._rows = self._fitting_rows(len(self.history) * self.members)
         return self._rows
+
+    def _fitting_rows(self, rollouts: int) -> int:
+        row = self.first()
+        if rollouts == 1 or (self._memory is None and is_small(row, rollouts)):
+            return rollouts
+        rows = min(rows_within(self._memory, s, row, self.steps) for s in self._steppers)
+        # A CPU's default only suits its cache, so a few rollouts more beat a batch of their own.
+        is_soft = self._memory is None and all(s.device.type == "cpu" for s in self._steppers)
+        return max(rows, rollouts) if is_soft and 4 * rollouts <= 5 * rows else rows
 
     def first(self) -> Batch:
         """The first sample, for a trial."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cpfast import torch_private
 from cpfast.arguments import as_count
+from cpfast.arrays.convert import as_tensor
 from cpfast.errors import public, warn
 from cpfast.forecast.arguments import as_size
 from cpfast.forecast.batch import Batch
@@ -81,7 +82,8 @@ def sample(
         unseen |= not own_names(reached).isdisjoint({"random", "rvs"})
         draws = Draws.GLOBAL if unseen else draws_of(model, adapt, dropout=True)
         array = runner.all_members(Sampler(runner, stepper, draws, seed, unseen=unseen).members)
-    if all((array[:, member] == array[:, 0]).all() for member in range(1, members)):
+    first, *others = as_tensor(array, "the members").unbind(1)
+    if all(map(first.equal, others)):
         warn(f"all {members} members are equal. Does the model draw noise in eval mode?")
     return Members(array, axis=1)
 

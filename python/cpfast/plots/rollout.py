@@ -42,9 +42,8 @@ def plot_rollout(
 
     Args:
         mean: One forecast, [steps, channel, *space], with 1, 2 or 3 space axes. A volume is cut at
-            the middle of its last axis. [steps, x] and [steps, x, y] need no channel axis: as for
-            `plot_band`, a second axis of three is space if its name says so, or if it has no such
-            name and is at least 4 long.
+            the middle of its last axis. Three axes are [steps, x, y], as for `plot_band`, if the
+            last two are named as space or else are both at least 4 long.
         std: Its standard deviation, of the same shape.
         truth: Its truth, of the same shape.
         channel: Which to draw, from 0; by default the first. With it, the second axis is channels.
@@ -63,13 +62,13 @@ def plot_rollout(
     first = mean.dims[0] if is_data_array(mean) else None  # type: ignore[union-attr]
     samples = gather_gaussian(mean, std, truth, sample_dim=first)
     batch = samples.on_grid("which have no cells to draw")
-    if not 2 <= len(shape := tuple(batch.shape)) <= 5:
+    if not 3 <= len(shape := tuple(batch.shape)) <= 5:
         raise ValueError(
             f"mean has shape {shape}. It must be one sample, as [steps, channel, *space]; take one "
             "with mean[0]."
         )
     fields = [to_floats(values, "mean") for values in (batch.truth, batch.pred, batch.scale)]
-    if len(shape) == 2 or (channel is None and _is_map(shape[1:], samples.form.labels)):
+    if channel is None and _is_map(shape[1:], samples.form.labels):
         fields = [field[:, None] for field in fields]
     channel = within("channel", channel or 0, fields[0].shape[1])
     leads = choose_leads(leads, shape[0])
