@@ -185,7 +185,7 @@ def test_progress_counts_every_rollout(capsys):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"model": lambda x: x}, ValueError, r"returned shape \(1, 2, 4\).*\(1, 1, 4\)"),
+        ({"model": lambda x: x}, ValueError, r"returned shape \(3, 2, 4\).*\(3, 1, 4\)"),
         ({"model": lambda x: x[:, 0]}, ValueError, "returned shape"),
         ({"model": lambda x: x[:1, :1], "batch_size": 3}, ValueError, "for a batch of 3"),
         ({"model": lambda x: (x,)}, TypeError, "returned a tuple"),
@@ -258,3 +258,14 @@ def test_the_default_batch_does_not_grow_with_the_threads(threads, monkeypatch):
     rollout(wide, torch.zeros(20, 1, 1, 1024), 1)
     assert 4 <= max(rows) <= 8
     assert max(rows) % threads == 0
+
+
+def test_a_few_samples_left_over_join_the_default_batch(monkeypatch):
+    monkeypatch.setattr("cpfast.forecast.runner.rows_within", lambda *_: 15)
+
+    def batches(n, **options):
+        rows = []
+        rollout(lambda x: rows.append(len(x)) or x, torch.zeros(n, 1, 1, 2048), 1, **options)
+        return rows
+
+    assert (batches(16), batches(20), batches(16, max_memory=9)) == ([16], [15, 5], [15, 1])
