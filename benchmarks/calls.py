@@ -187,6 +187,9 @@ CASES: dict[str, Callable[[Data], partial]] = {
     "rollout": lambda d: partial(cpfast.rollout, d.model, d.pred, 2),
     "predict": lambda d: partial(cpfast.predict, d.model, d.pred[:, :, 0]),
     "mc_dropout": lambda d: partial(cpfast.mc_dropout, d.model, d.pred, 1, samples=2),
+    "sample": lambda d: partial(
+        cpfast.sample, lambda x: torch.normal(x[:, -1:]), d.pred, 1, members=2, seed=0
+    ),
     "ensemble": lambda d: partial(cpfast.ensemble, [d.model] * 2, d.pred, 1),
     "symmetry_average": lambda d: partial(
         cpfast.symmetry_average,

@@ -468,6 +468,9 @@ FORECASTS = {
     "predict": lambda x: cpfast.predict(torch.sin, x),
     "ensemble": lambda x: cpfast.ensemble([summing, lambda x: x[:, :1]], x, 2).std,
     "mc_dropout": lambda x: cpfast.mc_dropout(layers(LEADS), x, 1, samples=2, seed=0).std,
+    "sample": lambda x: (
+        cpfast.sample(lambda x: torch.normal(summing(x)), x, 1, members=2, seed=0).array
+    ),
     "symmetry_average": lambda x: (
         cpfast.symmetry_average(summing, x, 1, transforms=[FLIP] * 2).mean
     ),

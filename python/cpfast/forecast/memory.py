@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cpfast import torch_private
-from cpfast.forecast.fast.capture.placeholders import deferred_of
 from cpfast.forecast.conventions.exported import Exported
 from cpfast.forecast.conventions.foreign import Foreign
+from cpfast.forecast.fast.capture.placeholders import deferred_of
 from cpfast.forecast.fast.phases import preparing
 from cpfast.forecast.model_state import attribute_set
 from cpfast.forecast.randomness import Draws, Stream

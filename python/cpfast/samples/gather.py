@@ -17,7 +17,7 @@ from cpfast.samples.call import Call
 from cpfast.samples.forms import Form, LabelledForm
 from cpfast.samples.grids import broadcast
 from cpfast.samples.identities import identities
-from cpfast.samples.predictions import Members, Quantiles
+from cpfast.samples.predictions import Forecast, Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Piece, Stored, Tile
 
@@ -114,7 +114,7 @@ def gather(
     arrays |= {key: array for key, array in others.items() if array is not None}
     ensemble = pred if isinstance(pred, Members) else None
     for key, array in arrays.items():
-        if isinstance(array, (Members, Quantiles)) and (
+        if isinstance(array, (Members, Quantiles, Forecast)) and (
             key != "pred" or (key in names and not keep_members)
         ):
             raise TypeError(
@@ -124,6 +124,13 @@ def gather(
     if isinstance(pred, Quantiles):
         arrays, names = {"pred": ABSENT, "upper": pred.upper} | arrays, _OF_QUANTILES
         arrays["pred"] = pred.lower
+    elif isinstance(pred, Forecast):
+        if "scale" in arrays:
+            raise ValueError(
+                "a Forecast is scaled by its own std, so leave scale out. For another scale, pass "
+                "its mean as pred."
+            )
+        arrays |= {"pred": pred.mean, "scale": pred.std}
     elif ensemble is not None:
         if "scale" in arrays:
             raise ValueError(

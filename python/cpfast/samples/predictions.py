@@ -76,9 +76,9 @@ class Members:
     """A raw ensemble, to pass in place of `pred` or to `ensemble_metrics`.
 
     A band is centred on the members' mean and scaled by their standard deviation, so it is narrow
-    where they agree. Where they coincide, their spread says nothing of the error, and the scale is
-    1 in the data's units. A `fit_scale` finds its own floor, whatever the units. A forecast with a
-    member that is not finite has failed.
+    where they agree. Where they coincide, the scale is that cell's mean spread in calibration.
+    With a `score`, the spread is the members' root-mean-square score against their mean. A forecast
+    with a member that is not finite has failed.
 
     The guarantee is that of `calibrate`. It counts each forecast as one sample, and assumes nothing
     of the members. The band then needs ensembles of as many members. An index, as in

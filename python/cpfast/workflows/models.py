@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Se
 from cpfast.arguments import Share, as_count
 from cpfast.arrays.convert import Array, as_tensor
 from cpfast.conformal.bands.band import Band
-from cpfast.conformal.calibration.calibrator import Calibrator
+from cpfast.conformal.calibration.calibrator import Calibrator, add_samples
 from cpfast.data.opening import open_trajectories
 from cpfast.data.trajectories import Trajectories
 from cpfast.errors import public
@@ -33,6 +33,7 @@ from cpfast.streaming.distributed import Group, check_ranks_alike, shard
 from cpfast.workflows.mesh_batches import OwnArrays, of_one_size
 from cpfast.workflows.sample_inputs import SampleInputs
 from cpfast.workflows.strata import BatchStrata
+from cpfast.workflows.windows import Windows
 
 Data = PathLike | Trajectories | Iterable[Any]
 
@@ -62,6 +63,7 @@ def calibrate_model(
     adapt: Model | None = None,
     data_processor: Any = None,
     strata: StrataOption = None,
+    clusters: StrataOption = None,
     distributed: bool | None = None,
     group: Group = None,
     progress: bool = False,
@@ -93,6 +95,8 @@ def calibrate_model(
         data_processor: A neuraloperator data processor, to run in eval mode around the model.
         strata: A label for each sample in the order of `data`, as for `calibrate`. For a loader
             that shuffles, it is the key of a dict batch's labels, or a function of the batch.
+        clusters: Likewise, the label of each sample's cluster. Without it, samples that share a
+            frame are of one cluster, and the windows of a single trajectory are in time order.
         distributed: Whether the ranks of `group` share the work, and all get the band. By default
             they do if `data` has a `DistributedSampler`, whose padding is left out.
         group: A `torch.distributed` process group; the default one if it is left out.
@@ -121,7 +125,10 @@ def calibrate_model(
     own: int | None
     in_order = not distributed and isinstance(sampler, SequentialSampler | None)
     is_file = isinstance(data, str | os.PathLike | Trajectories)
-    labels = BatchStrata(strata, in_order=in_order or is_file)
+    labels = {
+        name: BatchStrata(name, given, in_order=in_order or is_file)
+        for name, given in (("strata", strata), ("clusters", clusters))
+    }
     model = runnable(model)
     inputs = SampleInputs(forcing, state, in_order=in_order or is_file)
     shared: Options = {"static": static, "adapt": adapt, "feedback": feedback_of(model, feedback)}
@@ -131,12 +138,17 @@ def calibrate_model(
         if isinstance(data, Trajectories):
             mine = shard(len(data), group=group) if distributed else range(len(data))
             total, own = len(data), len(mine)
-            labels.keep(mine, total)
+            for given in labels.values():
+                given.keep(mine, total)
             inputs.keep(mine, total, data.shape[1])
             batches = _read(data, mine, _frames(history, steps, data.shape[1]), batch_size)
         else:
             _check_loader(data, batch_size)
+            mine = range(0)
             batches, (total, own) = iter(data), _sizes(data, max_samples, distributed)
+        windows = Windows(
+            data, mine.start, in_order=in_order or is_file, group=group, shared=distributed
+        )
         first = [*islice(batches, 1)]
         arrays = OwnArrays(options, first and first[0], sampler, distributed)
         options = {name: value for name, value in options.items() if name not in arrays.given}
@@ -149,29 +161,36 @@ def calibrate_model(
             progress_bar(total=own, desc="calibrate_model", unit="sample", disable=not progress)
         )
         for whole in batches:
-            labels.begin(whole)
+            for given in labels.values():
+                given.begin(whole)
             for batch in of_one_size(whole) if isinstance(whole, Mapping) else [whole]:
                 if history is None and steps is None and _is_steady_pair(batch):
                     batch = {"x": batch[0], "y": batch[1]}
                 if steady := isinstance(batch, Mapping):
                     _check_steady(history, steps)
-                    pred, truth = _steady(model, batch, data_processor, inputs, shared)
+                    seen, pred, truth = _steady(model, batch, data_processor, inputs, shared)
                 else:
                     arguments = (history, steps, data_processor, inputs, shared)
-                    pred, truth = _rolled(model, batch, *arguments)
+                    seen, pred, truth = _rolled(model, batch, *arguments)
                 real = len(truth) if own is None else min(len(truth), own - calibrator.samples)
-                own_strata = labels.take(len(truth), real)
-                pred, truth = pred[:real], truth[:real].to(pred.device)
-                if real and steady and pred.ndim > 1:  # In lists, their sizes may differ.
-                    more = arrays.of(batch, calibrator.samples, real)
-                    calibrator.update([*pred], [*truth], strata=own_strata, **more)
-                elif real:
-                    calibrator.update(pred, truth, strata=own_strata)
+                more = {name: given.take(len(truth), real) for name, given in labels.items()}
+                if not real:
+                    continue
+                seen, pred, truth = seen[:real], pred[:real], truth[:real].to(pred.device)
+                if clusters is None:
+                    more |= windows.take([x[:, None] if steady else x for x in (seen, truth)])
+                if steady and pred.ndim > 1:  # In lists, their sizes may differ.
+                    more |= arrays.of(batch, calibrator.samples, real)
+                    pred, truth = [*pred], [*truth]
+                add_samples(calibrator, pred=pred, truth=truth, **more)
                 bar.update(real)
     arrays.check_used(calibrator.samples)
-    labels.check_used()
+    for given in labels.values():
+        given.check_used()
     inputs.check_used()
-    return (calibrator.merge_ranks(group) if distributed else calibrator).band()
+    calibrator = calibrator.merge_ranks(group) if distributed else calibrator
+    windows.link(calibrator)
+    return calibrator.band()
 
 
 def _check_loader(data: object, batch_size: int | None) -> None:
@@ -251,8 +270,8 @@ def _check_steady(history: int | None, steps: int | None) -> None:
 
 def _steady(
     model: Model, batch: Mapping[str, Any], processor: Any, inputs: SampleInputs, options: Options
-) -> tuple[Any, Tensor]:
-    """Predictions and truths, as neuraloperator's trainer evaluates them."""
+) -> tuple[Tensor, Any, Any]:
+    """Inputs, predictions and truths, as neuraloperator's trainer evaluates them."""
     with ExitStack() as undo, torch.no_grad():
         sample = dict(batch)
         if processor is not None:
@@ -276,7 +295,7 @@ def _steady(
             f"{tuple(truth.shape)}. They may differ only in axes of length 1; describe another "
             "layout with wrap."
         )
-    return pred.to(device), truth.reshape(pred.shape)
+    return x, pred.to(device), truth.reshape(pred.shape)
 
 
 def _is_steady_pair(batch: object) -> bool:
@@ -294,7 +313,7 @@ def _rolled(
     processor: Any,
     inputs: SampleInputs,
     options: Options,
-) -> tuple[Any, Tensor]:
+) -> tuple[Tensor, Any, Any]:
     items = batch if isinstance(batch, tuple | list) else [batch]
     seen, truth = _split(items, history, steps)
     before = seen.shape[1] if len(items) == 1 else 0
@@ -330,7 +349,7 @@ def _rolled(
             "For a steady operator, pass dicts of 'x' and 'y', as in "
             "({'x': x, 'y': y} for x, y in loader), with max_samples."
         ) from error
-    return pred, truth
+    return seen, pred, truth
 
 
 def _split(items: Sequence[Any], history: int | None, steps: int | None) -> tuple[Tensor, Tensor]:

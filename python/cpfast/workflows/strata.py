@@ -29,18 +29,18 @@ def read_strata(option: str, argument: str, pred: Labels) -> Strata:
 
 
 class BatchStrata:
-    """The option `strata` of `calibrate_model`, handed out as the samples come."""
+    """The option `strata` or `clusters` of `calibrate_model`, handed out as the samples come."""
 
-    def __init__(self, strata: StrataOption, *, in_order: bool) -> None:
+    def __init__(self, name: str, strata: StrataOption, *, in_order: bool) -> None:
         """`in_order` says that the samples come as a list of all their labels would have them."""
-        self._given = strata
+        self._name, self._given = name, strata
         self._by_batch = callable(strata) or isinstance(strata, str)
         self._left: Strata | None = None
         if strata is None or self._by_batch:
             return
         if not in_order:
             raise ValueError(
-                "strata lists the labels, but the samples may come in another order. "
+                f"{name} lists the labels, but the samples may come in another order. "
                 "Give the key of a dict batch that holds its labels, or a function of the batch."
             )
         self._left = self._checked(strata)
@@ -48,7 +48,7 @@ class BatchStrata:
     def keep(self, samples: range, total: int) -> None:
         """Of the `total` samples, only these will come."""
         if self._left is not None:
-            Strata.check(self._given, total)
+            Strata.check(self._given, total, self._name)
             self._left = self._left[slice(samples.start, samples.stop)]
 
     def begin(self, batch: Any) -> None:
@@ -57,7 +57,7 @@ class BatchStrata:
         self.check_used()
         key = self._given
         if isinstance(key, str) and not (isinstance(batch, Mapping) and key in batch):
-            raise ValueError(f"strata is {key!r}, but a batch has no such key.")
+            raise ValueError(f"{self._name} is {key!r}, but a batch has no such key.")
         self._left = self._checked(batch[key] if isinstance(key, str) else key(batch))
 
     def take(self, count: int, real: int) -> Strata | None:
@@ -65,16 +65,16 @@ class BatchStrata:
         if (left := self._left) is None:
             return None
         if len(left.codes) < count:
-            raise ValueError("strata has fewer labels than there are samples.")
+            raise ValueError(f"{self._name} has fewer labels than there are samples.")
         self._left = left[slice(count, None)]
         return left[slice(real)]
 
     def check_used(self) -> None:
         if self._left is not None and len(self._left.codes):
-            raise ValueError("strata has more labels than there are samples.")
+            raise ValueError(f"{self._name} has more labels than there are samples.")
 
     def _checked(self, labels: Any) -> Strata:
-        return Strata.check(labels, count_of(labels))
+        return Strata.check(labels, count_of(labels), self._name)
 
 
 def _read_npy(option: str, path: Path) -> Any:

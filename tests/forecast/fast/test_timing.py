@@ -279,7 +279,7 @@ def test_a_model_with_state_notices_nothing(clock, kind, model_wins):
         torch.manual_seed(1)
         model = Restless(build(kind), *[shrink_unseen] * (kind == "captured"))
         pred, path = run(model, LONG + 2, fast=fast)
-        assert model.calls == LONG + 2
+        assert model.calls == 0
         assert ("the model took" in path.reason) == fast
         results.append((pred, torch.get_rng_state()))
     assert_close(results[0][0], results[1][0])
@@ -305,8 +305,8 @@ def out_of_memory(*_):
 def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):
     favour_the_model(clock)
     model = Restless(build(kind, 0.3), noise=0) if kind == "captured" else build(kind, 0.3)
-    options = {"call": mc_dropout, "samples": 2, "seed": 0}
-    options |= {"rows": 1, "batch_size": 2}
+    options = {"call": mc_dropout, "samples": 3, "seed": 0}  # The first may run alone.
+    options |= {"rows": 1, "batch_size": 3}
     expected, _ = run(model, fast="untimed", **options)
     if when == "chosen":
         run(model, **options)
@@ -314,7 +314,8 @@ def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):
 
     def within_memory(name, tensors):
         # The last convolution, which follows the dropout, on more rows than the checks have.
-        if name == "convolution" and tensors[0].shape[:2] == (2, 2) and tensors[1].shape[1] > 4:
+        last = name == "convolution" and tensors[0].shape[:2] in [(2, 2), (3, 2)]
+        if last and tensors[1].shape[1] > 4:
             out_of_memory()
         launch(name, tensors)
 
@@ -348,6 +349,7 @@ def test_a_job_with_no_room_for_trials_runs_untimed(clock, monkeypatch):
 @pytest.mark.parametrize("kind", ["nested", "captured"])
 def test_the_search_for_a_batch_size_meets_the_usual_ways(clock, kind, monkeypatch):
     sizes, rows_within = [], runner.rows_within
+    monkeypatch.setattr(runner, "is_small", lambda *_: False)
     monkeypatch.setattr(runner, "rows_within", lambda *args: sizes.append(rows_within(*args)) or 1)
     favour_the_model(clock)
     model = build(kind)

@@ -13,7 +13,7 @@ from cpfast.conformal.calibration.calibrator_file import read_calibrator, write_
 from cpfast.conformal.calibration.radii import cores_of, side_by_side
 from cpfast.conformal.calibration.state import Commit, RadiusState
 from cpfast.conformal.calibration.stream import Stream
-from cpfast.conformal.calibration.survey import Findings
+from cpfast.conformal.calibration.survey import Findings, Survey
 from cpfast.conformal.calibration.together import (
     FieldScores,
     check_options_together,
@@ -136,7 +136,6 @@ class Calibrator(Accumulator, Generic[Bands]):
         """The size of the state, in bytes."""
         return sum(x.state.nbytes + x.waiting.nbytes for x in self._streams.values() if x.state)
 
-    @locked
     def update(
         self,
         pred: Prediction,
@@ -156,10 +155,14 @@ class Calibrator(Accumulator, Generic[Bands]):
         With `strata`, each label gets a state of its own, which grows with its samples.
         With `clusters`, which may span batches and ranks, the state keeps every sample's scores.
         """
-        fields = by_field(
+        return self._add(
             pred=pred, truth=truth, scale=scale, mask=mask, weights=weights, strata=strata,
             clusters=clusters, history=history,
         )  # fmt: skip
+
+    @locked
+    def _add(self, **arguments: Any) -> Self:
+        fields = by_field(**arguments)
         check_together(self._together, fields.is_split)
         streams = self._streams_for(fields, "this batch")
         samples = streams.map(lambda stream, own: stream.gather(**own), fields)
@@ -310,3 +313,12 @@ class Calibrator(Accumulator, Generic[Bands]):
 
     def _home(self) -> torch.device | None:
         return next((x.state.like.device for x in self._streams.values() if x.state), None)
+
+
+def add_samples(calibrator: Calibrator[Any], **arguments: Any) -> None:
+    """`update`, which also takes a batch's `names` and `dates`."""
+    calibrator._add(**arguments)
+
+
+def surveys_of(calibrator: Calibrator[Any]) -> list[Survey]:
+    return [stream.state.survey for stream in calibrator._streams.values() if stream.state]

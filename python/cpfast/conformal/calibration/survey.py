@@ -139,6 +139,13 @@ class Survey:
             box.copy_(seen.view(box.shape))
             self.gaps.dropped = other.gaps.dropped | self.gaps.dropped
 
+    def rename(self, names: Tensor, clusters: Tensor) -> None:
+        """Put the samples of each name into that cluster, and forget their order in time."""
+        log, (names, order) = self.tensors(), names.sort()
+        keys = clusters[order[torch.searchsorted(names, log["keys"])]]
+        dates = torch.full_like(log["dates"], torch.nan)
+        self._log = {"keys": [keys], "key_strata": [log["key_strata"]], "dates": [dates]}
+
     def conclude(self, tau: Fraction | None = None) -> "Findings":
         """A tile is told `Dependence.tau`, since it has only some of the probes."""
         guarantee, log = self.spec.guarantee, self.tensors() if self._log else {}
