@@ -44,6 +44,14 @@ def sort_missing_last(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return values.where(~values.isnan(), nan).sort(dim=dim)
 
 
+def places_in(table: Tensor, counts: Tensor, values: Tensor, side: str) -> Tensor:
+    """Where `values` [rows, cols] fall among the first `counts` entries of their columns."""
+    used = torch.arange(len(table), device=table.device)[:, None] < counts
+    columns = table.to(values.dtype).where(used, inf).T.contiguous()
+    places = torch.searchsorted(columns, values.T.contiguous(), side=side)
+    return places.T.minimum(counts).contiguous()
+
+
 def _bound(pred: Tensor, radius: Tensor, scale: Tensor | None, side: int) -> Tensor:
     limits = torch.finfo(pred.dtype)
     distance = radius
