@@ -33,6 +33,8 @@ from interpreter.workloads import Workload
 # Microseconds between two launches on one stream.
 GAP = 1.5
 ROWS, COLS, BATCH = 1000, 40960, 64
+# For the operations on sorted columns. A table has as many entries.
+SAMPLES = (100, 300, 600, 1000)
 
 
 def fno_step(width: int) -> Workload:
@@ -66,6 +68,11 @@ CASES = {
     "select 2579 x 15872, alpha 0.05": case(w.select, 2579, 15_872, 0.05),
     'select_pooled for "average"': case(w.select_pooled, ROWS, COLS, 4096, False),
     'select_pooled for "fraction"': case(w.select_pooled, ROWS, COLS, COLS, True),
+    **{f"99 alphas, {n} x 40960": case(w.select_many, n, COLS, 99) for n in SAMPLES},
+    **{f"sort {n} x 40960": case(w.sort, n, COLS) for n in SAMPLES},
+    **{f"look_up {n} x 40960": case(w.look_up, n, COLS, n) for n in SAMPLES},
+    **{f"crps {n} x 40960": case(w.crps, n, COLS, n) for n in SAMPLES},
+    "crps 1000 x 40960, one limit": case(w.crps, ROWS, COLS, ROWS, 0.0),
     "coverage": case(w.coverage, ROWS, COLS, COLS),
     "reduce_groups": case(w.reduce_groups, ROWS, COLS, COLS),
     "gaussian_sums": case(w.gaussian_sums, ROWS, COLS),

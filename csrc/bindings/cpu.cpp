@@ -6,6 +6,7 @@
 #include "bindings/layers.h"
 #include "bindings/operations.h"
 #include "bindings/parts.h"
+#include "bindings/tables.h"
 #include "cpu/kernels.h"
 
 namespace {
@@ -34,6 +35,9 @@ auto kernel_for(const Kernels& k, const ScoresArgs&) { return k.scores; }
 auto kernel_for(const Kernels& k, const SelectArgs&) { return k.select; }
 auto kernel_for(const Kernels& k, const SelectPooledArgs&) { return k.select_pooled; }
 auto kernel_for(const Kernels& k, const KeepLargestArgs&) { return k.keep_largest; }
+auto kernel_for(const Kernels& k, const SortArgs&) { return k.sort; }
+auto kernel_for(const Kernels& k, const LookUpArgs&) { return k.look_up; }
+auto kernel_for(const Kernels& k, const CrpsArgs&) { return k.crps; }
 auto kernel_for(const Kernels& k, const ReduceGroupsArgs&) { return k.reduce_groups; }
 auto kernel_for(const Kernels& k, const BoundsArgs&) { return k.bounds; }
 auto kernel_for(const Kernels& k, const CoverageArgs&) { return k.coverage; }
@@ -69,6 +73,7 @@ struct Backend {
 PYBIND11_MODULE(_cpu, module) {
   bindings::bind_operations<Backend>(module);
   bindings::bind_parts<Backend>(module);
+  bindings::bind_tables<Backend>(module);
   bindings::bind_dropout<Backend>(module);
   bindings::bind_pointwise<Backend>(module);
   bindings::bind_spectral<Backend>(module);

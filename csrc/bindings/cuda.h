@@ -8,8 +8,10 @@
 #include "bindings/layers.h"
 #include "bindings/operations.h"
 #include "bindings/parts.h"
+#include "bindings/tables.h"
 #include "cuda/device.h"
 #include "cuda/operations.h"
+#include "cuda/tables.h"
 
 namespace cpfast::bindings {
 
@@ -136,11 +138,16 @@ void bind_cuda(py::module_& module) {
   using namespace py::literals;
   bind_operations<Backend>(module);
   bind_parts<Backend>(module);
+  bind_tables<Backend>(module);
   bind_dropout<Backend>(module);
   bind_pointwise<Backend>(module);
   bind_mix_modes<Backend>(module);
   bind_truncated_dft<Backend>(module);
   module.def("chain_fits", chain_fits);
+  module.def("longest_columns", [](int compute) {
+    const DType dtype = static_cast<DType>(compute);
+    return py::dict("sort"_a = cuda::longest_sort(dtype), "crps"_a = cuda::longest_crps(dtype));
+  });
   module.def("plan", describe_plan, "operation"_a, "rows"_a, "cols"_a, py::kw_only(),
              "float64"_a = false, "depth"_a = 1, "group"_a = 1, "per_row"_a = false,
              "weighted"_a = false, "column_major"_a = false, "multiprocessors"_a = 132,

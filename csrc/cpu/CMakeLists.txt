@@ -1,6 +1,7 @@
 set(CPFAST_CPU_KERNELS
     bounds.cpp coverage.cpp gaussian_sums.cpp keep_largest.cpp read.cpp reduce_groups.cpp scores.cpp
     select.cpp select_bisect.cpp select_bytes.cpp select_network.cpp select_pooled.cpp table.cpp update_moments.cpp
+    sort.cpp look_up.cpp crps.cpp
     meshes.cpp ensemble_sums.cpp dropout.cpp pointwise.cpp spectral.cpp)
 list(TRANSFORM CPFAST_CPU_KERNELS PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set(CPFAST_CPU_KERNELS ${CPFAST_CPU_KERNELS} PARENT_SCOPE)

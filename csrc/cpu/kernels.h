@@ -5,6 +5,7 @@
 #include "core/ensembles.h"
 #include "core/layers.h"
 #include "core/meshes.h"
+#include "core/tables.h"
 
 namespace cpfast::cpu {
 
@@ -26,6 +27,9 @@ struct Kernels {
   void (*select)(const SelectArgs&, Algorithm, int threads);
   void (*select_pooled)(const SelectPooledArgs&, Algorithm, int threads);
   void (*keep_largest)(const KeepLargestArgs&, int threads);
+  void (*sort)(const SortArgs&, int threads);
+  void (*look_up)(const LookUpArgs&, int threads);
+  void (*crps)(const CrpsArgs&, int threads);
   void (*reduce_groups)(const ReduceGroupsArgs&, int threads);
   void (*bounds)(const BoundsArgs&, int threads);
   void (*coverage)(const CoverageArgs&, int threads);

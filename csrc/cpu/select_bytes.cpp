@@ -228,8 +228,9 @@ class ByteSelector {
         rank_candidates(strip);
       }
       for_open_runs([&](int64_t first, int64_t size) { settle_ties(first, size); });
+      const SelectArgs one_rank{source_, 1, {args_.ranks[r]}, values_ - cells.col, args_.counts};
       for_open_runs([&](int64_t first, int64_t size) {
-        select_by_bisection(args_, cells.col + first, size, 1);
+        select_by_bisection(one_rank, cells.col + first, size, 1);
       });
     }
   }

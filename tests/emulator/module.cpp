@@ -4,6 +4,7 @@
 #include "buffers_pointwise.h"
 #include "buffers_spectral.h"
 #include "buffers_sums.h"
+#include "buffers_tables.h"
 
 namespace cpfast::cuda {
 

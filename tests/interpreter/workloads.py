@@ -63,6 +63,37 @@ def select(rows: int, cols: int, alpha: float, dtype: torch.dtype = torch.float3
     return _workload(rows * cols, 2 * dtype.itemsize, *call)._replace(adaptive=True)
 
 
+def _signed_source(rows: int, cols: int) -> Source:
+    return _source(rows, cols)._replace(score=ScoreKind.ABOVE)
+
+
+def select_many(rows: int, cols: int, alphas: int) -> Workload:
+    ranks = [_rank((i + 1) / (alphas + 1)) for i in range(alphas)]
+    run = functools.partial(kernels.select, _source(rows, cols), ranks)
+    return Workload(run, rows * cols, 4 * (2 * rows + alphas) * cols)
+
+
+def sort(rows: int, cols: int) -> Workload:
+    return _workload(rows * cols, 12, kernels.sort, _signed_source(rows, cols))
+
+
+def _table(rows: int, cols: int) -> tuple[Tensor, Tensor]:
+    """The quantiles of the signed scores, moved a little in each column."""
+    levels = (torch.arange(rows)[:, None] + 0.5) / rows
+    table = 2**0.5 * torch.special.ndtri(levels) + _operands(1, cols)[0] / 10
+    return table, torch.full((cols,), rows)
+
+
+def look_up(rows: int, cols: int, entries: int) -> Workload:
+    run = functools.partial(kernels.look_up, _signed_source(rows, cols), *_table(entries, cols))
+    return Workload(run, rows * cols, 4 * (4 * rows + entries) * cols)
+
+
+def crps(rows: int, cols: int, entries: int, low: float | None = None) -> Workload:
+    call = (kernels.crps, _signed_source(rows, cols), *_table(entries, cols), (low, None))
+    return Workload(functools.partial(*call), rows * cols, 4 * (2 * rows + entries) * cols)
+
+
 def select_pooled(rows: int, cols: int, group: int, per_row: bool) -> Workload:
     call = (kernels.select_pooled, _source(rows, cols), group, _rank(0.05))
     return _workload(rows * cols, 8, *call, per_row=per_row)._replace(adaptive=True)

@@ -34,6 +34,9 @@ def operator_arguments(device):
         "select": (*source, [0, 1, 9, 10]),
         "select_pooled": (*source, 6, True, [0, 0, 1, 2], None, counts, None),
         "keep_largest": (*source, torch.zeros(8, 12, device=device), counts.clone()),
+        "sort": (*source, torch.tensor([[0, 1, 9, 10], [2, 0, 0, 1]])),
+        "look_up": (*source, scale.cumsum(0), 20 * counts),
+        "crps": (source[0], scale.cumsum(0), 20 * counts, 0.0, torch.inf, wide[0]),
         "reduce_groups": (*source, 4, 1, wide[0]),
         "bounds": (intervals,),
         "coverage": (intervals, truth, None, 6, counts),
@@ -104,6 +107,8 @@ def test_the_kernels_compile_into_one_graph(device):
         intervals = Intervals(pred, None, None, radius, radius)
         return (
             kernels.scores(source),
+            *kernels.select(source, [Rank(0, 1, i, 10) for i in range(1, 10)]),
+            *kernels.look_up(source, *kernels.sort(source)),
             *kernels.select_pooled(source, 4, Rank(2), per_row=True),
             *kernels.reduce_groups(source, 4, Reduction.MAXIMUM),
             *kernels.bounds(intervals),

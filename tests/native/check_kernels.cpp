@@ -69,6 +69,72 @@ void check_columns(const Kernels& kernels, Problem<C>& p) {
 }
 
 template <class C>
+void check_tables(const Kernels& kernels, Problem<C>& p) {
+  const int64_t size = p.rows * p.cols;
+  const Rank ranks[] = {{0, 1, 30, 100}, {0, 1, 99, 100}};
+  std::vector<C> table(size), values(2 * p.cols);
+  std::vector<int64_t> counts(p.cols);
+  std::vector<int32_t> below(size), through(size);
+  kernels.sort({p.source(), 2, ranks, values.data(), counts.data()}, kThreads);
+  kernels.sort({p.source(), p.rows, nullptr, table.data(), counts.data()}, kThreads);
+  // Few rows search the table in place.
+  Source source = p.source();
+  source.rows = p.pick(2) ? p.rows : 1;
+  kernels.look_up({source, {p.rows, table.data(), counts.data()}, below.data(), through.data()},
+                  kThreads);
+  for (int64_t col = 0; col < p.cols; ++col) {
+    const auto sorted = sorted_scores(p, 0, p.rows, col, 1);
+    expect("a sorted count", counts[col], sorted.size());
+    for (int r = 0; r < 2; ++r) {
+      expect("one of many ranks", values[r * p.cols + col], at_percent(sorted, ranks[r].numerator));
+    }
+    for (int64_t row = 0, i = col; row < p.rows; ++row, i += p.cols) {
+      expect("a sorted score", table[i], row < counts[col] ? sorted[row] : NAN);
+      if (row >= source.rows) continue;
+      const auto [first, last] = std::equal_range(sorted.begin(), sorted.end(), p.score_at(i));
+      expect("the entries below", below[i], p.observed(i) ? first - sorted.begin() : -1);
+      expect("the entries up to", through[i], p.observed(i) ? last - sorted.begin() : -1);
+    }
+  }
+}
+
+template <class C>
+void check_crps(const Kernels& kernels, const Problem<C>& p, int64_t entries, double low) {
+  constexpr int64_t kPart = 2 * kCrpsPartStep;
+  const int64_t parts = (p.cols + kPart - 1) / kPart;
+  std::vector<C> table(entries * p.cols);
+  std::vector<int64_t> counts(p.cols);
+  for (size_t i = 0; i < table.size(); ++i) table[i] = C(i / p.cols + i % p.cols % 5) / 4 - 1;
+  for (int64_t col = 0; col < p.cols; ++col) counts[col] = entries - col % (entries + 1);
+  std::vector<double> by_cell(p.cols), by_sample(parts * p.rows), cells(p.cols), samples(by_sample);
+  const Source source{p.rows,        p.cols, p.kCompute,     Score::above, p.truth.matrix,
+                      p.pred.matrix, {},     p.scale.matrix, p.mask};
+  kernels.crps({source, {entries, table.data(), counts.data()}, low, INFINITY, nullptr, kPart,
+                by_cell.data(), by_sample.data()},
+               kThreads);
+  for (int64_t i = 0; i < p.rows * p.cols; ++i) {
+    const int64_t col = i % p.cols, m = counts[col];
+    if (!p.observed(i) || m == 0) continue;
+    const double truth = p.truth.values[i], pred = p.pred.values[i];
+    const double scale = p.scale.matrix.data ? p.scale.values[i] : 1;
+    const auto member = [&](int64_t j) {
+      return std::max(pred + scale * table[j * p.cols + col], low);
+    };
+    double crps = 0;
+    for (int64_t j = 0; j < m; ++j) {
+      crps += std::abs(member(j) - truth) / m;
+      for (int64_t k = 0; k < j; ++k) crps -= std::abs(member(j) - member(k)) / (m * m);
+    }
+    if (!std::isfinite(truth + pred + scale)) crps = INFINITY;
+    cells[col] += crps, samples[col / kPart * p.rows + i / p.cols] += crps;
+  }
+  for (size_t i = 0; i < cells.size(); ++i) expect("a cell's CRPS", by_cell[i], cells[i], 1e-5);
+  for (size_t i = 0; i < samples.size(); ++i) {
+    expect("a sample's CRPS", by_sample[i], samples[i], 1e-5);
+  }
+}
+
+template <class C>
 void check_groups(const Kernels& kernels, Problem<C>& p) {
   const bool per_row = p.pick(2);
   const int64_t groups = p.cols / p.group, percent = 1 + p.pick(100);
@@ -180,6 +246,8 @@ bool passes(const Kernels& kernels, unsigned seed, int64_t rows, int64_t cols) {
     check_groups(kernels, problem);
     check_intervals(kernels, problem);
     check_sums(kernels, problem);
+    check_tables(kernels, problem);
+    check_crps(kernels, problem, 1 + seed % 9, seed % 4 < 2 ? -0.5 : -INFINITY);
     return true;
   } catch (const Failure&) {
     std::printf("  %s, seed %u, [%ld, %ld] of %zu bytes\n", kernels.name, seed, rows, cols,

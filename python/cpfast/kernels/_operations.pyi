@@ -35,6 +35,33 @@ def select_pooled(
 def keep_largest(
     context: _Context, source: _Source, depth: int, kept: int, counts: int, /
 ) -> str: ...
+def sort(
+    context: _Context, source: _Source, rank_count: int, ranks: int, values: int, counts: int, /
+) -> str: ...
+def look_up(
+    context: _Context,
+    source: _Source,
+    table_rows: int,
+    entries: int,
+    counts: int,
+    below: int,
+    through: int,
+    /,
+) -> str: ...
+def crps(
+    context: _Context,
+    source: _Source,
+    table_rows: int,
+    entries: int,
+    counts: int,
+    low: float,
+    high: float,
+    cell_weights: int,
+    part_cols: int,
+    by_cell: int,
+    by_sample: int,
+    /,
+) -> str: ...
 def reduce_groups(
     context: _Context,
     source: _Source,

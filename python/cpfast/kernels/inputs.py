@@ -11,6 +11,8 @@ from torch import Tensor
 Operands = Sequence[Tensor | None]
 
 MAX_RANKS = 8
+MAX_COLUMN = 2**24 - 1
+"""The most rows that a kernel sorts, or searches in a table."""
 KEEP_BLOCK = 8
 MAX_WEIGHT = 2**61
 """The largest count, or total weight, for which ranks are exact."""
@@ -42,6 +44,11 @@ class Source(NamedTuple):
     @property
     def operands(self) -> list[Tensor | None]:
         return [self.truth, self.pred, self.upper, self.scale, self.mask]
+
+    def columns(self, chosen: slice) -> "Source":
+        truth, *others = (None if x is None else x[:, chosen] for x in self.operands)
+        assert truth is not None
+        return Source(self.score, truth, *others)
 
 
 class Intervals(NamedTuple):

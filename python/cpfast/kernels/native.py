@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cpfast.kernels import backends
-from cpfast.kernels.inputs import Intervals, Operands, ScoreKind, Source, compute_dtype
+from cpfast.kernels.inputs import MAX_COLUMN, Intervals, Operands, ScoreKind, Source, compute_dtype
 
 Run = Callable[..., None]
 
@@ -17,6 +17,11 @@ ABSENT = (0, 0, 0, 0)
 
 class Matrix(NamedTuple):
     tensor: Tensor | None
+
+
+class TypedSource(NamedTuple):
+    source: Source
+    compute: torch.dtype
 
 
 class TypedIntervals(NamedTuple):
@@ -53,10 +58,9 @@ def _pack(argument: object, device: torch.device) -> object:
             return address(argument, device)
         case Matrix(tensor):
             return _matrix(tensor, device)
-        case Source(score, truth):
-            operands = argument.operands
-            compute = DTYPES[compute_dtype(operands)]
-            return (*truth.shape, compute, score, [_matrix(tensor, device) for tensor in operands])
+        case TypedSource(source, dtype):
+            matrices = [_matrix(tensor, device) for tensor in source.operands]
+            return (*source.truth.shape, DTYPES[dtype], source.score, matrices)
         case TypedIntervals(Intervals(pred, upper, scale, below, above), dtype):
             matrices = [_matrix(tensor, device) for tensor in (pred, upper, scale)]
             radii = (address(below, device), address(above, device))
@@ -66,10 +70,21 @@ def _pack(argument: object, device: torch.device) -> object:
     return argument
 
 
-def read_source(operands: Operands, score: int) -> tuple[Source, Tensor, torch.dtype]:
+def read_source(
+    operands: Operands, score: int, table: Tensor | None = None
+) -> tuple[TypedSource, Tensor, torch.dtype]:
     truth, *others = operands
     assert truth is not None
-    return Source(ScoreKind(score), truth, *others), truth, compute_dtype(operands)
+    dtype = compute_dtype([*operands, table])
+    return TypedSource(Source(ScoreKind(score), truth, *others), dtype), truth, dtype
+
+
+def longest_column(operation: str, like: Tensor, compute: torch.dtype) -> int:
+    """The most rows that `sort` takes, or `crps` in a table. A GPU holds them in shared memory."""
+    if not backends.runs_cuda(like.device):
+        return MAX_COLUMN
+    with torch.cuda.device_of(like):
+        return int(backends.module_for(like.device).longest_columns(DTYPES[compute])[operation])
 
 
 def read_intervals(operands: Operands, compute: torch.dtype) -> tuple[TypedIntervals, Tensor]:

@@ -22,6 +22,8 @@ class Operator(NamedTuple):
     """Allocates the outputs, and launches the kernel by its first argument, a `native.Run`."""
     by_torch: Callable[..., Any]
     """The reference, which also serves devices without kernels."""
+    fits: Callable[..., bool] = lambda *_: True
+    """Whether the kernel can take these arguments. The reference serves those that it cannot."""
 
 
 @dataclass
@@ -48,6 +50,6 @@ class Operation:
     def dispatch(self, *arguments: Any) -> Any:
         assert self.operator is not None
         first = arguments[0] if isinstance(arguments[0], Tensor) else arguments[0][0]
-        if backends.has_native(first.device):
+        if backends.has_native(first.device) and self.operator.fits(*arguments):
             return self.operator.by_kernel(native.launch, *arguments)
         return self.operator.by_torch(*arguments)

@@ -3,10 +3,14 @@
 They follow it exactly, so selections, bounds and counts have the same bits as the kernels'.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, inf, nan
 
-from cpfast.kernels.inputs import Operands, ScoreKind, compute_dtype
+from cpfast.kernels.inputs import Operands, Rank, ScoreKind, compute_dtype
+
+_SORTED_AT_ONCE = 2**24
 
 
 def _widen(operands: Operands, dtype: torch.dtype) -> list[Tensor | None]:
@@ -42,6 +46,30 @@ def or_unreachable(values: Tensor, ranks: Tensor, counts: Tensor) -> Tensor:
 def sort_missing_last(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Ascending, with NaN last. A GPU's radix sort would put a NaN with its sign bit set first."""
     return values.where(~values.isnan(), nan).sort(dim=dim)
+
+
+def plain_sort(
+    operands: Operands, score: int, ranks: Sequence[Rank] | None
+) -> tuple[Tensor, Tensor]:
+    """Each column's sorted scores, or those of `ranks`, and its observed count."""
+
+    def of_columns(columns: slice) -> tuple[Tensor, Tensor]:
+        tile = [None if operand is None else operand[:, columns] for operand in operands]
+        ordered, _ = sort_missing_last(plain_scores(tile, score), 0)
+        counts = (~ordered.isnan()).sum(0)
+        if ranks is None:
+            return ordered, counts
+        wanted = torch.stack([rank.among_each(counts) for rank in ranks])
+        values = ordered.gather(0, (wanted - 1).clamp(0, len(ordered) - 1))
+        return or_unreachable(values, wanted, counts), counts
+
+    # A sort takes many times the memory of its input.
+    assert operands[0] is not None
+    rows, cols = operands[0].shape
+    width = max(_SORTED_AT_ONCE // rows, 1)
+    tiles = [of_columns(slice(first, first + width)) for first in range(0, cols, width)]
+    values, counts = zip(*tiles, strict=True)
+    return torch.cat(values, 1), torch.cat(counts)
 
 
 def places_in(table: Tensor, counts: Tensor, values: Tensor, side: str) -> Tensor:

@@ -48,6 +48,12 @@ def half(source: Source) -> int:
     return source.truth.shape[1] // 2
 
 
+def table_for(source: Source) -> tuple[Tensor, Tensor]:
+    """A table with ties, and counts from none of its rows to all."""
+    table = (8 * noise(36, source.truth.shape[1])).round().sort(0).values / 8
+    return table.to(source.truth.device), (7 - ramp(source)) * 6
+
+
 def intervals_around(source: Source) -> Intervals:
     assert source.pred is not None
     return Intervals(source.pred, source.upper, source.scale, ramp(source) / 4, ramp(source) / 2)

@@ -9,11 +9,12 @@ from torch import Tensor
 from cpfast import kernels
 from cpfast.conformal.confidence import ConfidentRank
 from cpfast.kernels import Rank, Source
-from cpfast.kernels.inputs import MAX_RANKS
+
+_VALUES_AT_ONCE = 2**20
 
 
 def select(source: Source, ranks: Sequence[Rank | ConfidentRank]) -> tuple[Tensor, Tensor]:
-    """As `kernels.select`. A confident rank takes more passes if some scores are missing."""
+    """As `kernels.select`. A confident rank takes a second pass if some scores are missing."""
     rows = len(source.truth)
     values, counts = kernels.select(source, [_rule_at(rank, rows) for rank in ranks])
     if all(isinstance(rank, Rank) for rank in ranks):
@@ -21,13 +22,13 @@ def select(source: Source, ranks: Sequence[Rank | ConfidentRank]) -> tuple[Tenso
     if bool(((counts == rows) | (counts == 0)).all()):
         return values, counts
     distinct, places = counts.unique(return_inverse=True)
-    for rank, radii in zip(ranks, values, strict=True):
-        rules, chosen = _rules_for(rank, distinct.tolist())
-        by_column = counts.new_tensor(chosen)[places]
-        for first in range(0, len(rules), MAX_RANKS):
-            found = kernels.select(source, rules[first : first + MAX_RANKS])[0]
-            own = found.gather(0, (by_column - first).clamp_(0, len(found) - 1)[None])[0]
-            radii.copy_(torch.where(by_column >= first, own, radii))
+    rules: list[Rank] = []
+    chosen = counts.new_tensor([_add_rules(rules, rank, distinct.tolist()) for rank in ranks])
+    width = max(_VALUES_AT_ONCE // len(rules), 1)
+    for first in range(0, len(counts), width):
+        columns = slice(first, first + width)
+        found = kernels.select(source.columns(columns), rules)[0]
+        values[:, columns] = found.gather(0, chosen[:, places[columns]])
     return values, counts
 
 
@@ -40,12 +41,11 @@ def _rule_at(rank: Rank | ConfidentRank, count: int) -> Rank:
     return Rank.of_share(Fraction(wanted, count))
 
 
-def _rules_for(rank: Rank | ConfidentRank, counts: Sequence[int]) -> tuple[list[Rank], list[int]]:
-    """A few rules, and for each of the ascending counts the one that gives its rank."""
-    rules: list[Rank] = []
+def _add_rules(rules: list[Rank], rank: Rank | ConfidentRank, counts: Sequence[int]) -> list[int]:
+    """Adds a few rules, and returns for each of the ascending counts one that gives its rank."""
     chosen = []
     for count in counts:
         if not rules or rules[-1].among(count) != rank.among(count):
             rules.append(_rule_at(rank, count))
         chosen.append(len(rules) - 1)
-    return rules, chosen
+    return chosen

@@ -18,16 +18,17 @@ from cpfast.kernels.inputs import (
 )
 from cpfast.kernels.native import ABSENT, DTYPES, Run, read_source
 from cpfast.kernels.operation import Operation, Operator
-from cpfast.kernels.reference import (
-    or_unreachable,
-    plain_scores,
-    sort_missing_last,
-)
+from cpfast.kernels.operations.sort import select_by_sorting
+from cpfast.kernels.reference import plain_sort
 from cpfast.kernels.trials import on_sources
+
+_LONG_COLUMN, _FEW_COLUMNS, _MANY_RANKS = 16384, 16, 128
 
 
 def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
     """Values [ranks, cols], and the observed counts [cols]."""
+    if _sorting_pays(*source.truth.shape, len(ranks)):
+        return select_by_sorting(source, ranks)
     results = [
         OPERATION.call(
             source.operands,
@@ -39,6 +40,11 @@ def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
     if len(results) == 1:
         return results[0]
     return torch.cat([values for values, _ in results]), results[0][1]
+
+
+def _sorting_pays(rows: int, cols: int, ranks: int) -> bool:
+    """A few long columns would leave most of a sort's lanes idle, and are quick to select from."""
+    return ranks > (MAX_RANKS if rows < _LONG_COLUMN or cols >= _FEW_COLUMNS else _MANY_RANKS // cols)
 
 
 def are_plain(pred: object, truth: object) -> bool:
@@ -86,12 +92,7 @@ def _by_kernel(
 
 
 def _by_torch(operands: Operands, score: int, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
-    ordered, _ = sort_missing_last(plain_scores(operands, score), 0)
-    counts = (~ordered.isnan()).sum(0)
-    rules = [Rank(*ranks[i : i + 4]) for i in range(0, len(ranks), 4)]
-    wanted = torch.stack([rule.among_each(counts) for rule in rules])
-    values = ordered.gather(0, (wanted - 1).clamp(0, len(ordered) - 1))
-    return or_unreachable(values, wanted, counts), counts
+    return plain_sort(operands, score, [Rank(*ranks[i : i + 4]) for i in range(0, len(ranks), 4)])
 
 
 def _trial(source: Source) -> tuple[Tensor, ...]:
