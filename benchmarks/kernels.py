@@ -17,12 +17,15 @@ import torch
 from torch import Tensor
 
 import cpfast
-from support import baselines
+from cpfast import kernels
+from support import baselines, sorted_baselines
 from support.measuring import Job, extra_bytes, machine, median_seconds, save, seconds
 
 SMALL, DEEP, WIDE = (60, 10, 64, 64), (1000, 10, 64, 64), (200, 10, 256, 256)
 TALL = (10_000, 64, 64)
 FRACTION = 0.9
+# `--only "300, 40960"` runs these jobs alone.
+SORTED, SORTED_JOBS = (300, 40960), ("99 alphas", "sort", "look_up", "crps")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ def cases(device: torch.device) -> list[Case]:
         ),
         *(Case("cell", shape) for shape in others),
         *(Case("evaluate", shape) for shape in (SMALL, (100, 1000), (1_000_000, 4))),
+        *(Case(job, SORTED) for job in SORTED_JOBS),
     ]
 
 
@@ -79,8 +83,28 @@ def make_data(case: Case, device: torch.device) -> tuple[Tensor, Tensor]:
     return pred, truth
 
 
+def sorted_contest(job: str, pred: Tensor, truth: Tensor) -> tuple[Job, baselines.Forms]:
+    """A list of alphas, and the three kernels of a distribution."""
+    if job == "99 alphas":
+        alphas = [i / 100 for i in range(1, 100)]
+        places = [cpfast.conformal_rank(len(pred), alpha) - 1 for alpha in alphas]
+        forms = sorted_baselines.sorted_errors(pred, truth, places)
+        return lambda: [band.radius for band in cpfast.calibrate(pred, truth, alphas)], forms
+    source = kernels.Source(kernels.ScoreKind.ABOVE, truth, pred)
+    if job == "sort":
+        return lambda: kernels.sort(source)[0], sorted_baselines.sorted_errors(pred, truth, None)
+    table, counts = kernels.sort(source._replace(truth=truth.roll(1, 0)))
+    if job == "look_up":
+        forms = sorted_baselines.entries_below(pred, truth, table)
+        return lambda: kernels.look_up(source, table, counts)[0], forms
+    forms = sorted_baselines.crps_by_cell(pred, truth, table)
+    return lambda: kernels.crps(source, table, counts)[0], forms
+
+
 def contest(case: Case, pred: Tensor, truth: Tensor) -> tuple[Job, baselines.Forms]:
     """cpfast's call, and the forms that give the same result."""
+    if case.job in SORTED_JOBS:
+        return sorted_contest(case.job, pred, truth)
     n, alpha, flat = len(pred), case.alpha, (pred.flatten(1), truth.flatten(1))
     k = cpfast.conformal_rank(n, alpha)
     if case.job == "evaluate":
@@ -106,8 +130,10 @@ def contenders(
     case: Case, ours: Job, forms: baselines.Forms, device: torch.device
 ) -> baselines.Forms:
     """Check each form once, and keep those within reach of the fastest of their library."""
-    expected = torch.as_tensor(ours()).cpu().double().flatten()
-    tolerance = {"l2": 1e-4, "evaluate": 1e-6}.get(case.job, 0.0)
+    result = ours()
+    result = torch.stack(result) if isinstance(result, list) else torch.as_tensor(result)
+    expected = result.cpu().double().flatten()
+    tolerance = {"l2": 1e-4, "evaluate": 1e-6, "crps": 1e-5}.get(case.job, 0.0)
     first: dict[str, float] = {}
     for name, job in forms.items():
         try:

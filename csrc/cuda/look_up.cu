@@ -21,8 +21,8 @@ CPFAST_DEVICE Rows<C> read_scores(const Source& source, const Stretch& stretch) 
     using Tag = decltype(tag);
 #pragma unroll
     for (int i = 0; i < kColumnRows; ++i) {
-      values[i] =
-          from_key<L>(score_key<L, Tag::score, Tag::scaled>(values[i], pred[i], upper[i], scale[i]));
+      values[i] = from_key<L>(
+          score_key<L, Tag::score, Tag::scaled>(values[i], pred[i], upper[i], scale[i]));
     }
   };
   // Only the usual score has a copy without the division. To divide by 1 changes nothing.
@@ -59,29 +59,30 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, sizeof(C) == 4 ? 2 : 1)
     look_up_kernel(const __grid_constant__ LookUpArgs args, int shift, bool copied) {
   const Source& source = args.source;
-  const int cell = threadIdx.x & ((1 << shift) - 1);
-  const int64_t col = (int64_t{blockIdx.x} << shift) + cell;
+  const TableTile<C> tile{0, static_cast<int>(args.table.rows), shift};
+  const int64_t col = (int64_t{blockIdx.x} << shift) + tile.cell();
   const int count = count_of(args.table, col, source.cols);
-  if (copied) copy_tables(args.table, col - cell, source.cols, shift, &shared_memory<C>());
+  if (copied) tile.copy(args.table, col, source.cols, count);
   if (col >= source.cols) return;
 #pragma unroll 1
   for (int64_t row = (threadIdx.x >> shift) * kColumnRows; row < source.rows;
        row += (blockDim.x >> shift) * kColumnRows) {
-    const Stretch stretch{row, col, static_cast<int>(lesser<int64_t>(source.rows - row, kColumnRows))};
+    const Stretch stretch{row, col,
+                          static_cast<int>(lesser<int64_t>(source.rows - row, kColumnRows))};
     const Rows<C> scores = read_scores<C>(source, stretch);
     Rows<int> below, through;
     if (copied) {
-      const C* const column = &shared_memory<C>() + cell;
-      const int pitch = sizeof(C) << shift, bits = shift + (sizeof(C) == 4 ? 2 : 3);
-      below = through = search<false>(column, pitch, count, scores);
+      below = through = tile.template search<false>(scores);
       bool tied = false;
 #pragma unroll
       for (int i = 0; i < kColumnRows; ++i) {
-        if (below[i] < count * pitch) tied |= column[unsigned(below[i]) / sizeof(C)] == scores[i];
+        if (below[i] < count * tile.pitch()) tied |= tile.at(below[i]) == scores[i];
       }
-      if (tied) through = search<true>(column, pitch, count, scores);
+      if (tied) through = tile.template search<true>(scores);
 #pragma unroll
-      for (int i = 0; i < kColumnRows; ++i) below[i] >>= bits, through[i] >>= bits;
+      for (int i = 0; i < kColumnRows; ++i) {
+        below[i] = tile.row_of(below[i]), through[i] = tile.row_of(through[i]);
+      }
     } else {
       const C* const column = static_cast<const C*>(args.table.entries) + col;
       below = count_in_place<false>(column, source.cols, count, scores);
@@ -103,8 +104,8 @@ void run(const LookUpArgs& args, void* stream) {
   const Source& source = args.source;
   const Card card = current_card();
   const int64_t column_bytes = args.table.rows * element_size(source.compute);
-  const bool copied =
-      source.rows * kEntriesForEachSample >= args.table.rows && 4 * column_bytes <= card.shared_bytes;
+  const bool copied = source.rows * kEntriesForEachSample >= args.table.rows &&
+                      4 * column_bytes <= card.shared_bytes;
   // The widest tile that leaves room for a second block and gives every multiprocessor work.
   int shift = 5;
   const auto bytes = [&] { return static_cast<size_t>(copied ? column_bytes << shift : 0); };

@@ -6,6 +6,7 @@
 // is, and so last. Runs past the end count as missing, and no step of the network would move them.
 #include "core/network.h"
 #include "core/rank.h"
+#include "cuda/residency.h"
 #include "cuda/source.cuh"
 #include "cuda/tables.h"
 
@@ -13,15 +14,17 @@ namespace cpfast::cuda {
 namespace {
 
 constexpr int kStripBytes = 32;
-constexpr int kRunBytes = 128;  // for each cell
 constexpr int kMaxStrips = 16;
-// A multiprocessor holds this many threads, in up to kBlocks blocks.
-constexpr int kThreads = 512, kBlocks = 4;
+// The most runs that one pass merges.
+constexpr int kRadix = 16;
 
+// As many as a multiprocessor has the registers for.
+template <class C>
+constexpr int kThreads = sizeof(C) == 4 ? 512 : 256;
 template <class C>
 constexpr int kCells = kStripBytes / sizeof(C);
 template <class C>
-constexpr int kRun = kRunBytes / sizeof(C);
+constexpr int kRun = sizeof(C) == 4 ? 64 : 16;
 // The spare row puts neighbouring runs in other banks.
 template <class C>
 constexpr int kRunPitch = (kRun<C> + 1) * kCells<C>;
@@ -29,6 +32,42 @@ constexpr int kRunPitch = (kRun<C> + 1) * kCells<C>;
 template <class C>
 CPFAST_DEVICE KeyOf<C> negated(KeyOf<C> key) {
   return static_cast<KeyOf<C>>(-static_cast<typename Limits<C>::Unsigned>(key));
+}
+
+template <class C>
+CPFAST_DEVICE C value_of(KeyOf<C> negated_key) {
+  return from_key<OneLane<C>>(negated<C>(negated_key));
+}
+
+// Minima and maxima share one pipe, which would bound the sort. With `by_sum` the minimum comes
+// from the multiplier instead. The compiler does not know that blockDim.y is 1, or it would add.
+template <class K>
+CPFAST_INLINE void order_keys(K& first, K& second, [[maybe_unused]] bool by_sum) {
+#ifdef __CUDA_ARCH__
+  if (sizeof(K) == 4 && by_sum) {
+    unsigned rest;
+    asm("mad.lo.u32 %0, %1, %2, %3;"
+        : "=r"(rest)
+        : "r"(int(first)), "r"(blockDim.y), "r"(int(second)));
+    first = greater(first, second);
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(rest) : "r"(int(first)), "r"(-blockDim.y), "r"(rest));
+    second = static_cast<int>(rest);
+    return;
+  }
+#endif
+  cpfast::order_pair(first, second);
+}
+
+// The compiler knows `by_sum`, which stays in its place as the keys move.
+template <class K>
+struct HeldKey {
+  K key;
+  bool by_sum;
+};
+
+template <class K>
+CPFAST_INLINE void order_pair(HeldKey<K>& first, HeldKey<K>& second) {
+  order_keys(first.key, second.key, first.by_sum);
 }
 
 // The keys of adjacent cells in one row.
@@ -39,7 +78,19 @@ struct alignas(n * sizeof(K)) Keys {
 
 template <class K, int n>
 CPFAST_INLINE void order_pair(Keys<K, n>& first, Keys<K, n>& second) {
-  for (int i = 0; i < n; ++i) cpfast::order_pair(first.at[i], second.at[i]);
+  for (int i = 0; i < n; ++i) order_keys(first.at[i], second.at[i], i % 2);
+}
+
+// The compiler would make four stores of it, whose banks conflict.
+CPFAST_DEVICE void store_whole(uint4* shared, uint4 piece) {
+#ifdef __CUDA_ARCH__
+  const unsigned address = static_cast<unsigned>(__cvta_generic_to_shared(shared));
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(piece.x),
+               "r"(piece.y), "r"(piece.z), "r"(piece.w)
+               : "memory");
+#else
+  *shared = piece;
+#endif
 }
 
 // The keys come after this in shared memory.
@@ -77,29 +128,33 @@ struct Tile {
   // to the keys of the patch's piece i.
   template <class Visit>
   CPFAST_DEVICE void for_patches(const Source& source, int rows, const Visit& visit) const {
-    const int cell = (threadIdx.x & (2 * strips() - 1)) * kWidth<C>, tall = blockDim.x >> (shift + 1);
+    const int cell = (threadIdx.x & (2 * strips() - 1)) * kWidth<C>,
+              tall = blockDim.x >> (shift + 1);
     const int64_t col = int64_t{blockIdx.x} * cells() + cell;
 #pragma unroll 1
     for (int row = threadIdx.x >> (shift + 1); row < rows; row += kPieces * tall) {
       visit(Patch<C>(row, col, tall, 0, source.rows, source.cols), [&](int i) {
         const int own = row + i * tall;
-        return reinterpret_cast<Piece<K>*>(column(cell) + offset(own));
+        return reinterpret_cast<uint4*>(column(cell) + offset(own));
       });
     }
   }
 
   // Applies `network` to each cell's keys in each of the first `busy` runs.
+  // Each pass starts at another warp, so that none always has the most runs.
   template <class Network>
-  CPFAST_DEVICE void within_runs(int busy, const Network& network) const {
+  CPFAST_DEVICE void within_runs(int busy, int pass, const Network& network) const {
+    unsigned thread = threadIdx.x + (pass * kWarp & (blockDim.x - 1));
+    if (thread >= blockDim.x) thread -= blockDim.x;
 #pragma unroll 1
-    for (int unit = threadIdx.x / kCells<C>; unit < busy << shift; unit += blockDim.x / kCells<C>) {
+    for (int unit = thread / kCells<C>; unit < busy << shift; unit += blockDim.x / kCells<C>) {
       K* const keys = run_of(unit & (strips() - 1), unit >> shift) + threadIdx.x % kCells<C>;
-      K held[kRun<C>];
+      HeldKey<K> held[kRun<C>];
 #pragma unroll
-      for (int i = 0; i < kRun<C>; ++i) held[i] = keys[i * kCells<C>];
+      for (int i = 0; i < kRun<C>; ++i) held[i] = {keys[i * kCells<C>], (i + 1) % 4 < 2};
       network(held);
 #pragma unroll
-      for (int i = 0; i < kRun<C>; ++i) keys[i * kCells<C>] = held[i];
+      for (int i = 0; i < kRun<C>; ++i) keys[i * kCells<C>] = held[i].key;
     }
     __syncthreads();
   }
@@ -108,38 +163,39 @@ struct Tile {
   // part's. A span is two sorted halves if `mirrored`, and otherwise bitonic.
   template <int n, bool mirrored>
   CPFAST_DEVICE void across_runs(int busy, int gap = 1) const {
-    constexpr int side_by_side = kRun<C> / n < kWidth<C> ? kRun<C> / n : kWidth<C>;
-    constexpr int lanes = kCells<C> / side_by_side;
-    using Held = Keys<K, side_by_side>;
+    // A task takes two rows of each run where one would hardly repay its addresses.
+    constexpr int lanes = kCells<C> / kWidth<C>, tall = n <= 4 ? kRun<C> / 2 : kRun<C>;
+    using Held = Keys<K, kWidth<C>>;
 #pragma unroll 1
-    for (unsigned task = threadIdx.x;; task += blockDim.x) {
-      const int cell = task % lanes * side_by_side, row = task / lanes % kRun<C>;
-      const int unit = task / (lanes * kRun<C>), group = unit >> shift, inner = group & (gap - 1);
+    for (unsigned task = unhoisted(threadIdx.x);; task += blockDim.x) {
+      const int unit = task / (lanes * tall), group = unit >> shift, inner = group & (gap - 1);
       const int first = (group - inner) * n;
       if (first >= busy) break;
       const int starts[2] = {first + inner, first + (mirrored ? gap - 1 - inner : inner)};
-      K* const halves[2] = {
-          run_of(unit & (strips() - 1), starts[0]) + row * kCells<C> + cell,
-          run_of(unit & (strips() - 1), starts[1]) +
-              (mirrored ? kRun<C> - 1 - row : row) * kCells<C> + cell};
-      const auto at = [&](int i) {
-        return reinterpret_cast<Held*>(halves[2 * i / n] + i * gap * kRunPitch<C>);
-      };
+      K* const keys = run_of(unit & (strips() - 1), 0) + task % lanes * kWidth<C>;
       // A mirrored span is busy only if it has a second half.
       const auto exists = [&](int i) {
         return (mirrored && i < n / 2) || i * gap < busy - starts[2 * i / n];
       };
-      Held held[n];
 #pragma unroll
-      for (int i = 0; i < n; ++i) {
+      for (int skipped = 0; skipped < kRun<C>; skipped += tall) {
+        const auto at = [&](int i) {
+          const int row = task / lanes % tall + skipped, half = 2 * i / n;
+          return reinterpret_cast<Held*>(keys + (starts[half] + i * gap) * kRunPitch<C> +
+                                         (mirrored && half ? kRun<C> - 1 - row : row) * kCells<C>);
+        };
+        Held held[n];
 #pragma unroll
-        for (K& key : held[i].at) key = missing_key<OneLane<C>>();
-        if (exists(i)) held[i] = *at(i);
-      }
-      mirrored ? merge_halves<n>(held) : sort_bitonic<n>(held);
+        for (int i = 0; i < n; ++i) {
 #pragma unroll
-      for (int i = 0; i < n; ++i) {
-        if (exists(i)) *at(i) = held[i];
+          for (K& key : held[i].at) key = missing_key<OneLane<C>>();
+          if (exists(i)) held[i] = *at(i);
+        }
+        mirrored ? merge_halves<n>(held) : sort_bitonic<n>(held);
+#pragma unroll
+        for (int i = 0; i < n; ++i) {
+          if (exists(i)) *at(i) = held[i];
+        }
       }
     }
     __syncthreads();
@@ -148,24 +204,24 @@ struct Tile {
   template <int n = 4>
   CPFAST_DEVICE void across_halves(int span, int busy) const {
     if (span == n) return across_runs<n, true>(busy);
-    if constexpr (n < kRun<C>) {
+    if constexpr (n < kRadix) {
       across_halves<2 * n>(span, busy);
     } else {
       across_runs<2, true>(busy, span / 2);
       if (span == 2) return;
 #pragma unroll 1
-      for (int gap = span / 4; gap >= n; gap /= 2) across_runs<2, false>(busy, gap);
-      across_runs<n, false>(busy);
+      for (int gap = span / 4; gap >= n / 2; gap /= 2) across_runs<2, false>(busy, gap);
+      across_runs<n / 2, false>(busy);
     }
   }
 
   CPFAST_DEVICE void sort() const {
-    within_runs(runs, [](K* keys) { sort_keys<kRun<C>>(keys); });
+    within_runs(runs, 0, [](HeldKey<K>* keys) { sort_keys<kRun<C>>(keys); });
 #pragma unroll 1
     for (int span = 2; span < 2 * runs; span *= 2) {
       const int last = runs & (span - 1), busy = last > span / 2 ? runs : runs - last;
       across_halves(span, busy);
-      within_runs(busy, [](K* keys) { sort_bitonic<kRun<C>>(keys); });
+      within_runs(busy, __ffs(span) - 1, [](HeldKey<K>* keys) { sort_bitonic<kRun<C>>(keys); });
     }
   }
 
@@ -186,58 +242,80 @@ struct Tile {
 // For a source that has_lean_layout, and a patch whose first piece is inside.
 template <class C>
 CPFAST_DEVICE Values<KeyOf<C>> lean_keys(const Source& source, const Patch<C>& patch) {
-  const Fetched<> bits = fetch_lean<sizeof(C)>(source.truth, patch);
+  using L = OneLane<C>;
+  auto truth = bit_cast<Values<C>>(fetch_lean<sizeof(C)>(source.truth, patch));
   const auto pred = bit_cast<Values<C>>(fetch_lean<sizeof(C)>(source.pred, patch));
-  Fetched<> scale{}, mask{};
-  if (source.scale.data) scale = fetch_lean<sizeof(C)>(source.scale, patch);
-  if (source.mask.data) mask = fetch_lean<1>(source.mask, patch);
-  Values<C> truth = bit_cast<Values<C>>(bits);
-  if (source.mask.data) truth = observed_only(truth, source.mask, mask, patch);
+  if (source.mask.data) {
+    truth = observed_only(truth, source.mask, fetch_lean<1>(source.mask, patch), patch);
+  }
   truth = observed_only(truth, {}, {}, patch);
-  return source.score == Score::above
-             ? keys_as<C, Score::above>(source, patch, truth, pred, scale)
-             : keys_as<C, Score::absolute>(source, patch, truth, pred, scale);
+  Values<KeyOf<C>> keys;
+  if (source.score == Score::absolute) {
+    for_each_entry<C>([&](int i, int j) { keys(i, j) = error_key(truth(i, j), pred(i, j)); });
+  } else {
+    for_each_entry<C>([&](int i, int j) {
+      keys(i, j) = score_key<L, Score::above, false>(truth(i, j), pred(i, j), 0, 0);
+    });
+  }
+  return keys;
 }
 
-// As is_lean, but for the signed error too.
+// As is_lean, but for the signed error too, and with no scale.
 bool has_lean_layout(Source source) {
   if (source.score == Score::above) source.score = Score::absolute;
-  return is_lean(source);
+  return is_lean(source) && !source.scale.data;
 }
 
-// Where the key of a rank lies in its column, or -1. The 128-bit division is too long to inline.
+// Where the key of a rank lies in its column, or -1 if it is out of reach.
 template <class C>
-__device__ __attribute__((noinline)) int offset_of_rank(const Rank* rule, int count) {
-  const int64_t rank = rank_among(*rule, count);
+CPFAST_DEVICE int offset_of_rank(const Rank& rule, int count) {
+  const int64_t rank = rank_among(rule, count);
   return rank > count ? -1 : static_cast<int>(Tile<C>::offset(static_cast<unsigned>(rank - 1)));
 }
 
-// A thread takes a rank, and one half of each strip. A rank costs a division, so it is worked out
-// again only where the count changes.
+// A rank costs a division. So each lane works one out for complete columns, and its warp then
+// writes those ranks' rows. Only a column with some scores missing needs divisions of its own.
 template <class C>
 CPFAST_DEVICE void write_ranks(const SortArgs& args, const Tile<C>& tile) {
-  const int64_t cols = args.source.cols, first = int64_t{blockIdx.x} * tile.cells();
-#pragma unroll 1
-  for (int64_t r = threadIdx.x / 2; r < args.rank_count; r += blockDim.x / 2) {
-    int known = 0, offset = -1;
-#pragma unroll 1
-    for (int cell = threadIdx.x % 2 * kWidth<C>; cell < tile.cells(); cell += kCells<C>) {
-      Values<C, 1> values;
+  const int lane = threadIdx.x % kWarp, rows = static_cast<int>(args.source.rows);
+  const int cell = (lane & (2 * tile.strips() - 1)) * kWidth<C>;
+  const int64_t cols = args.source.cols, col = int64_t{blockIdx.x} * tile.cells() + cell;
+  const KeyOf<C>* const keys = tile.column(cell);
+  const int* const counts = shared_memory<Counts>().of_cell + cell;
+  // Whether this thread's cells are complete, and lie in an aligned piece of each row.
+  bool whole = cols % kWidth<C> == 0 && reinterpret_cast<uintptr_t>(args.values) % kPieceBytes == 0;
 #pragma unroll
-      for (int j = 0; j < kWidth<C>; ++j) {
-        const int count = shared_memory<Counts>().of_cell[cell + j];
-        if (count != known && count > 0) offset = offset_of_rank<C>(args.ranks + r, known = count);
-        values(0, j) = count == 0 || offset < 0
-                           ? unreachable_value<C>(count)
-                           : from_key<OneLane<C>>(negated<C>(tile.column(cell)[offset + j]));
+  for (int j = 0; j < kWidth<C>; ++j) whole &= counts[j] == rows;
+#pragma unroll 1
+  for (int64_t first = threadIdx.x - lane; first < args.rank_count; first += blockDim.x) {
+    const int held = static_cast<int>(lesser<int64_t>(args.rank_count - first, kWarp));
+    const int own = offset_of_rank<C>(args.ranks[first + lesser(lane, held - 1)], rows);
+    C* const values = static_cast<C*>(args.values) + first * cols + col;
+#pragma unroll 1
+    for (int done = 0; done < held; done += kWarp / 2 >> tile.shift) {
+      const int r = done + (lane >> (tile.shift + 1)), usual = __shfl_sync(kAllLanes, own, r);
+      if (r < held && whole && usual >= 0) {
+        const auto piece = bit_cast<Piece<KeyOf<C>>>(*reinterpret_cast<const uint4*>(keys + usual));
+        Piece<C> found;
+#pragma unroll
+        for (int j = 0; j < kWidth<C>; ++j) found.at[j] = value_of<C>(piece.at[j]);
+        __stwb(reinterpret_cast<uint4*>(values + r * cols), bit_cast<uint4>(found));
+      } else if (r < held) {
+#pragma unroll 1
+        for (int j = 0; j < kWidth<C> && col + j < cols; ++j) {
+          const int count = counts[j];
+          int offset = count == rows ? usual : -1;
+          if (count > 0 && count < rows) offset = offset_of_rank<C>(args.ranks[first + r], count);
+          values[r * cols + j] =
+              offset < 0 ? unreachable_value<C>(count) : value_of<C>(keys[offset + j]);
+        }
       }
-      store(args.values, cols, Patch<C, 1>(r, first + cell, 1, 0, args.rank_count, cols), values);
     }
   }
 }
 
 template <class C>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads<C>)
     sort_kernel(const __grid_constant__ SortArgs args, const Tile<C> tile, bool lean) {
   const Source& source = args.source;
   const int rows = static_cast<int>(source.rows), padded = tile.runs * kRun<C>;
@@ -246,7 +324,8 @@ __global__ void __launch_bounds__(kThreads)
     for_each_entry<C>([&](int i, int j) { keys(i, j) = negated<C>(keys(i, j)); });
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      if (static_cast<int>(patch.row_of(i)) < padded) *piece(i) = keys.piece[i];
+      if (static_cast<int>(patch.row_of(i)) < padded)
+        store_whole(piece(i), bit_cast<uint4>(keys.piece[i]));
     }
   });
   __syncthreads();
@@ -264,11 +343,10 @@ __global__ void __launch_bounds__(kThreads)
     Values<KeyOf<C>> keys{};
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      if (patch.has(i, 0)) keys.piece[i] = *piece(i);
+      if (patch.has(i, 0)) keys.piece[i] = bit_cast<Piece<KeyOf<C>>>(*piece(i));
     }
     Values<C> values;
-    for_each_entry<C>(
-        [&](int i, int j) { values(i, j) = from_key<OneLane<C>>(negated<C>(keys(i, j))); });
+    for_each_entry<C>([&](int i, int j) { values(i, j) = value_of<C>(keys(i, j)); });
     store(args.values, source.cols, patch, values);
   });
 }
@@ -277,18 +355,16 @@ template <class C>
 void launch_sort(const SortArgs& args, void* stream) {
   const Card card = current_card();
   const int64_t rows = args.source.rows, cols = args.source.cols;
-  // The card sets 1 KiB aside for each block.
-  const auto resident = [&](const Tile<C>& tile) {
-    return (card.shared_bytes + 1024) / static_cast<int64_t>(tile.bytes() + 1024);
-  };
+  // The widest tile with which each multiprocessor has several blocks to take turns.
+  constexpr int kBlocks = 4;
   Tile<C> tile(rows, 0);
   for (Tile<C> wider(rows, 1); wider.strips() <= kMaxStrips; wider = {rows, wider.shift + 1}) {
-    if (resident(wider) < kBlocks || cols / wider.cells() < kBlocks * card.multiprocessors) break;
+    if (resident_blocks(card, wider.bytes()) < kBlocks) break;
+    if (cols / wider.cells() < kBlocks * card.multiprocessors) break;
     tile = wider;
   }
   const int64_t blocks = ceil_div(cols, tile.cells());
-  const int64_t together = lesser(resident(tile), ceil_div(blocks, card.multiprocessors));
-  const int threads = kThreads / (together > 2 ? kBlocks : together > 1 ? 2 : 1);
+  const int threads = block_threads(card, blocks, tile.bytes(), kThreads<C>);
   launch({"sort", blocks, threads, tile.bytes()}, stream, sort_kernel<C>, args, tile,
          has_lean_layout(args.source));
 }
@@ -300,7 +376,7 @@ void run(const SortArgs& args, void* stream) {
 }
 
 int64_t longest_sort(DType compute) {
-  const int64_t run = kRunBytes / element_size(compute);
+  const int64_t run = compute == DType::float32 ? kRun<float> : kRun<double>;
   const int64_t lines = (current_card().shared_bytes - sizeof(Counts)) / kStripBytes - 3;
   return lines / (run + 1) * run;
 }

@@ -104,7 +104,9 @@ def check_look_up(backend, source, table, counts):
 )
 def test_look_up_matches_counting(backend, drawn, seed, entries, pattern, dtype):
     source, rng = drawn[0], np.random.default_rng(seed)
-    check_look_up(backend, source, *random_table(rng, entries, source.truth.shape[1], pattern, dtype))
+    check_look_up(
+        backend, source, *random_table(rng, entries, source.truth.shape[1], pattern, dtype)
+    )
 
 
 @pytest.mark.parametrize(("rows", "cols", "entries"), [(2, 300, 99), (9, 21, 900), (150, 9, 4000)])
@@ -125,7 +127,9 @@ def crps_of_members(source, table, counts, limits):
         with np.errstate(invalid="ignore"):
             members = pred[:, col, None] + scale[:, col, None] * entries
             members = np.where(np.isinf(entries), entries, members).clip(low, high)
-            crps = scoringrules.crps_ensemble(truth[:, col], members, estimator="qd", backend="numpy")
+            crps = scoringrules.crps_ensemble(
+                truth[:, col], members, estimator="qd", backend="numpy"
+            )
         finite = np.isfinite(truth + pred + scale)[:, col] & np.isfinite(members).all(1)
         terms[:, col] = np.where(finite, crps, np.inf)
     return np.where(np.isnan(numpy_scores(source)), 0, terms)
@@ -153,7 +157,9 @@ def test_crps_matches_scoringrules(backend, seed, limits, dtype, pattern):
         rng, shape, ScoreKind.ABOVE, pattern, stored, scaled=scaled, masked=masked
     )
     weights = rng.integers(0, 4, shape[1]) / 2 if weighted else None
-    check_crps(backend, source, *random_table(rng, entries, shape[1], pattern, dtype), limits, weights)
+    check_crps(
+        backend, source, *random_table(rng, entries, shape[1], pattern, dtype), limits, weights
+    )
 
 
 @pytest.mark.parametrize(
@@ -196,7 +202,9 @@ def test_a_column_too_long_for_shared_memory_is_left_to_torch(dtype):
     try:
         longest = module.longest_columns(int(dtype == torch.float64))
         for extra in (0, 1):
-            scores = Source(ScoreKind.VALUE, values(rng, (longest["sort"] + extra, 2), "normal", dtype))
+            scores = Source(
+                ScoreKind.VALUE, values(rng, (longest["sort"] + extra, 2), "normal", dtype)
+            )
             table, counts = random_table(rng, longest["crps"] + extra, 2, "normal", dtype)
             source, ran = random_source(rng, (3, 2), ScoreKind.ABOVE, "normal", dtype), []
             with backends.forced(emulator=module, ran=ran):

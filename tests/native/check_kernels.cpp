@@ -109,8 +109,14 @@ void check_crps(const Kernels& kernels, const Problem<C>& p, int64_t entries, do
   std::vector<double> by_cell(p.cols), by_sample(parts * p.rows), cells(p.cols), samples(by_sample);
   const Source source{p.rows,        p.cols, p.kCompute,     Score::above, p.truth.matrix,
                       p.pred.matrix, {},     p.scale.matrix, p.mask};
-  kernels.crps({source, {entries, table.data(), counts.data()}, low, INFINITY, nullptr, kPart,
-                by_cell.data(), by_sample.data()},
+  kernels.crps({source,
+                {entries, table.data(), counts.data()},
+                low,
+                INFINITY,
+                nullptr,
+                kPart,
+                by_cell.data(),
+                by_sample.data()},
                kThreads);
   for (int64_t i = 0; i < p.rows * p.cols; ++i) {
     const int64_t col = i % p.cols, m = counts[col];

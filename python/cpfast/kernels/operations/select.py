@@ -44,7 +44,9 @@ def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
 
 def _sorting_pays(rows: int, cols: int, ranks: int) -> bool:
     """A few long columns would leave most of a sort's lanes idle, and are quick to select from."""
-    return ranks > (MAX_RANKS if rows < _LONG_COLUMN or cols >= _FEW_COLUMNS else _MANY_RANKS // cols)
+    return ranks > (
+        MAX_RANKS if rows < _LONG_COLUMN or cols >= _FEW_COLUMNS else _MANY_RANKS // cols
+    )
 
 
 def are_plain(pred: object, truth: object) -> bool:
