@@ -315,7 +315,7 @@ CPFAST_DEVICE void write_ranks(const SortArgs& args, const Tile<C>& tile) {
 }
 
 template <class C>
-__global__ void __launch_bounds__(kThreads<C>)
+__global__ void __launch_bounds__(kThreads<C>, 1)
     sort_kernel(const __grid_constant__ SortArgs args, const Tile<C> tile, bool lean) {
   const Source& source = args.source;
   const int rows = static_cast<int>(source.rows), padded = tile.runs * kRun<C>;

@@ -1,5 +1,6 @@
 // Branches and barriers. A warp follows one path until that waits or ends, and then takes the one
-// that is furthest behind.
+// that is furthest behind. The lanes that it waits for go first, because the two sides of a branch
+// may use the same barrier register.
 #include "machine.h"
 
 namespace interpreter {
@@ -37,11 +38,17 @@ bool release_paths(Warp& warp) {
 void switch_path(Warp& warp) {
   std::vector<Path>& paths = warp.other_paths;
   if (warp.path.lanes) paths.push_back(warp.path);
+  const int awaited = warp.path.awaited;
+  const Mask wanted = awaited == Path::kNothing ? kAllLanes : warp.members[awaited];
   warp.at_barrier = release_paths(warp);
   warp.ended = paths.empty();
   warp.path = {UINT32_MAX, 0};
-  for (const Path& path : paths) {
-    if (path.awaited == Path::kNothing && path.next < warp.path.next) warp.path.next = path.next;
+  for (const Mask lanes : {wanted, kAllLanes}) {
+    if (warp.path.next != UINT32_MAX) break;
+    for (const Path& path : paths) {
+      if (path.awaited != Path::kNothing || !(path.lanes & lanes)) continue;
+      if (path.next < warp.path.next) warp.path.next = path.next;
+    }
   }
   for (size_t i = paths.size(); i--;) {
     if (paths[i].awaited != Path::kNothing || paths[i].next != warp.path.next) continue;

@@ -73,6 +73,16 @@ def test_many_ranks_take_one_pass(backend):
     assert len(ran) == (backend.module is not None)
 
 
+def test_a_long_column_is_selected_from_a_few_ranks_at_a_time():
+    scores, ran = torch.randperm(20_000).float()[:, None], []
+    with backends.forced(ran=ran):
+        found, _ = kernels.select(Source(ScoreKind.VALUE, scores), RANKS)
+    assert found[:, 0].tolist() == [
+        rank - 1 if rank <= 20_000 else np.inf for rank in (rule.among(20_000) for rule in RANKS)
+    ]
+    assert ran == ["bracket", "bracket"]
+
+
 def random_table(rng, rows, cols, pattern, dtype):
     """Counts of every size, and below them rows that would mislead a kernel that used them."""
     table = np.sort(as_numpy(values(rng, (rows, cols), pattern, dtype)), axis=0)

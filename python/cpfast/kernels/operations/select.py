@@ -22,12 +22,16 @@ from cpfast.kernels.operations.sort import select_by_sorting
 from cpfast.kernels.reference import plain_sort
 from cpfast.kernels.trials import on_sources
 
-_LONG_COLUMN, _FEW_COLUMNS, _MANY_RANKS = 16384, 16, 128
+_SEVERAL_RANKS = 4  # A sort costs about as much as selecting these one by one.
+_NEAR_TOP = 16
+_SHORT_COLUMN = 1792  # Any GPU can sort it in shared memory.
+_LONG_COLUMN = 16384
+_RANKS_IN_A_SORT = 96  # Of one long column.
 
 
 def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
     """Values [ranks, cols], and the observed counts [cols]."""
-    if _sorting_pays(*source.truth.shape, len(ranks)):
+    if _sorting_pays(*source.truth.shape, ranks):
         return select_by_sorting(source, ranks)
     results = [
         OPERATION.call(
@@ -42,11 +46,14 @@ def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
     return torch.cat([values for values, _ in results]), results[0][1]
 
 
-def _sorting_pays(rows: int, cols: int, ranks: int) -> bool:
-    """A few long columns would leave most of a sort's lanes idle, and are quick to select from."""
-    return ranks > (
-        MAX_RANKS if rows < _LONG_COLUMN or cols >= _FEW_COLUMNS else _MANY_RANKS // cols
-    )
+def _sorting_pays(rows: int, cols: int, ranks: Sequence[Rank]) -> bool:
+    if len(ranks) < _SEVERAL_RANKS:
+        return False
+    if len(ranks) <= MAX_RANKS:
+        # One pass finds all the ranks that lie near the top.
+        return rows <= _SHORT_COLUMN and rows - min(rank.among(rows) for rank in ranks) >= _NEAR_TOP
+    # A few long columns would leave most of a sort's lanes idle, and are quick to select from.
+    return rows < _LONG_COLUMN or len(ranks) * cols > _RANKS_IN_A_SORT
 
 
 def are_plain(pred: object, truth: object) -> bool:
