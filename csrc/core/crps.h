@@ -23,7 +23,8 @@ struct alignas(sizeof(Real<L>) > 8 ? sizeof(Real<L>) : 2 * sizeof(Real<L>)) Side
   }
 };
 
-// The sizes of the two steps at the entry in `row`, counted from 0, times `place`. `share` is 1 / m.
+// The sizes of the two steps at the entry in `row`, counted from 0, times `place`. `share` is 1 /
+// m.
 template <class L>
 CPFAST_INLINE Sides<L> steps_at(Real<L> row, Real<L> count, Real<L> share, Real<L> place) {
   const Real<L> weighed = is_finite<L>(place) ? place * share : Real<L>{};
@@ -53,7 +54,8 @@ CPFAST_INLINE Sides<L> integrals_to(Real<L> distance, Real<L> scale, Real<L> pas
 template <class L>
 CPFAST_INLINE Real<L> crps_from(Real<L> truth, Real<L> within, Real<L> pred, Real<L> left_at_low,
                                 const Sides<L>& at_truth, Real<L> right_at_high) {
-  // The last term is NaN if the prediction is not finite. A scale that is not has spoilt the others.
+  // The last term is NaN if the prediction is not finite. A scale that is not has spoilt the
+  // others.
   const Real<L> sum = (at_truth.left - left_at_low) + (right_at_high - at_truth.right) +
                       magnitude<L>(truth - within) + pred * Real<L>{};
   return is_finite<L>(sum) ? greater(sum, Real<L>{}) : infinity<L>();

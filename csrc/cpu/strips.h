@@ -32,7 +32,8 @@ struct TableStrip {
   TableStrip(const Table& table, const C* entries, K pitch, int64_t col, int64_t cells)
       : entries(entries), pitch(pitch), rows(static_cast<K>(table.rows)) {
     for (int lane = 0; lane < lesser<int64_t>(L::width, cells); ++lane) {
-      counts[lane] = static_cast<K>(lesser(greater<int64_t>(table.counts[col + lane], 0), table.rows));
+      counts[lane] =
+          static_cast<K>(lesser(greater<int64_t>(table.counts[col + lane], 0), table.rows));
       lanes[lane] = lane;
     }
   }

@@ -52,7 +52,7 @@ LIMITS = {
 # The most bytes that a thread keeps in local memory. Kernels that are not named keep none.
 SPILLS = {
     75: {"coverage": 40, "mix_modes": 8},
-    80: {"bounds": 40, "coverage": 40},
+    80: {"bounds": 40, "coverage": 40, "crps": 8},
     90: {},
     100: {"coverage": 80, "mix_modes": 8, "window": 24},
     120: {"coverage": 88, "forward_dft": 8, "top": 16, "window": 40, "window_part": 8},
