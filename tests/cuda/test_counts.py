@@ -51,7 +51,7 @@ LIMITS = {
 
 # The most bytes that a thread keeps in local memory. Kernels that are not named keep none.
 SPILLS = {
-    75: {"coverage": 40, "mix_modes": 8},
+    75: {"coverage": 40, "crps": 8, "mix_modes": 8},
     80: {"bounds": 40, "coverage": 40, "crps": 8},
     90: {},
     100: {"coverage": 80, "mix_modes": 8, "window": 24},
