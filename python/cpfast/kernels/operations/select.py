@@ -18,16 +18,21 @@ from cpfast.kernels.inputs import (
 )
 from cpfast.kernels.native import ABSENT, DTYPES, Run, read_source
 from cpfast.kernels.operation import Operation, Operator
-from cpfast.kernels.reference import (
-    or_unreachable,
-    plain_scores,
-    sort_missing_last,
-)
+from cpfast.kernels.operations.sort import select_by_sorting
+from cpfast.kernels.reference import plain_sort
 from cpfast.kernels.trials import on_sources
+
+_SEVERAL_RANKS = 4  # A sort costs about as much as selecting these one by one.
+_NEAR_TOP = 16
+_SHORT_COLUMN = 1792  # Any GPU can sort it in shared memory.
+_LONG_COLUMN = 16384
+_RANKS_IN_A_SORT = 96  # Of one long column.
 
 
 def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
     """Values [ranks, cols], and the observed counts [cols]."""
+    if _sorting_pays(*source.truth.shape, ranks):
+        return select_by_sorting(source, ranks)
     results = [
         OPERATION.call(
             source.operands,
@@ -39,6 +44,16 @@ def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
     if len(results) == 1:
         return results[0]
     return torch.cat([values for values, _ in results]), results[0][1]
+
+
+def _sorting_pays(rows: int, cols: int, ranks: Sequence[Rank]) -> bool:
+    if len(ranks) < _SEVERAL_RANKS:
+        return False
+    if len(ranks) <= MAX_RANKS:
+        # One pass finds all the ranks that lie near the top.
+        return rows <= _SHORT_COLUMN and rows - min(rank.among(rows) for rank in ranks) >= _NEAR_TOP
+    # A few long columns would leave most of a sort's lanes idle, and are quick to select from.
+    return rows < _LONG_COLUMN or len(ranks) * cols > _RANKS_IN_A_SORT
 
 
 def are_plain(pred: object, truth: object) -> bool:
@@ -86,12 +101,7 @@ def _by_kernel(
 
 
 def _by_torch(operands: Operands, score: int, ranks: Sequence[int]) -> tuple[Tensor, Tensor]:
-    ordered, _ = sort_missing_last(plain_scores(operands, score), 0)
-    counts = (~ordered.isnan()).sum(0)
-    rules = [Rank(*ranks[i : i + 4]) for i in range(0, len(ranks), 4)]
-    wanted = torch.stack([rule.among_each(counts) for rule in rules])
-    values = ordered.gather(0, (wanted - 1).clamp(0, len(ordered) - 1))
-    return or_unreachable(values, wanted, counts), counts
+    return plain_sort(operands, score, [Rank(*ranks[i : i + 4]) for i in range(0, len(ranks), 4)])
 
 
 def _trial(source: Source) -> tuple[Tensor, ...]:
