@@ -20,6 +20,7 @@ class Kernels:
     def __init__(self, ledger, emulator):
         self.ledger, self.operands = ledger, []
         self.emulator, self.chain_fits = emulator, emulator.chain_fits
+        self.longest_columns = emulator.longest_columns
         self.algorithms = _cpu.algorithms
         self.obstacle = lambda _: ""
         self.architectures = lambda: ["90"]
