@@ -1,0 +1,1 @@
+"""Predictive distributions for each cell, from its sorted signed scores."""
