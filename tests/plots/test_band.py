@@ -176,3 +176,19 @@ def test_bad_choices_are_refused(options, words):
     band, pred, _ = case(3, 2, 8)
     with pytest.raises(ValueError, match=words):
         plot_band(band, pred, **options)
+
+
+def test_the_prediction_is_drawn_as_a_line_and_as_a_map():
+    band, pred, truth = case(30)
+    lines = {line.get_label(): line for line in plot_band(band, pred, truth).axes[0].lines}
+    np.testing.assert_array_equal(lines["prediction"].get_ydata(), pred[0])
+    band, pred, _ = case(6, 5)
+    found = layers(plot_band(band, pred, space=(1, 2)), "prediction")[0]
+    np.testing.assert_array_equal(found, pred[0].T)
+
+
+def test_an_arc_through_zero_holds_the_truths_on_both_of_its_sides():
+    band = cpfast.calibrate(np.zeros((19, 4)), np.full((19, 4), 20.0), period=360)
+    figure = plot_band(band, np.full(4, 355.0), np.array([340.0, 10, 30, 180]))
+    lines = {line.get_label(): line for line in figure.axes[0].lines}
+    assert lines["miss"].get_ydata().tolist() == [30, 180]

@@ -19,7 +19,8 @@ def predict(band_file: Path, out: Path, overwrite: bool, as_json: bool, **option
     """Put a band around new forecasts.
 
     Writes HDF5 arrays `lower` and `upper`, each [sample, time, channel, *space], with PRED's
-    coordinates and units. The file also opens as netCDF.
+    coordinates and units. The file also opens as netCDF. For quantiles and exceedance
+    probabilities, see `cpfast distribution`.
     """
     files, reading = take_inputs(options)
     shape, axes = predict_files(band_file, files, reading, out, overwrite=overwrite)

@@ -20,12 +20,12 @@ from cpfast.labels.labels import has_names
 from cpfast.metrics.curve import Floats
 from cpfast.plots.band_view import View, title_of, view_of, within
 from cpfast.plots.canvas import BLUE, ORANGE, finite_range, show_literally, tidy, value_scale
-from cpfast.samples.batch import Batch
 from cpfast.samples.forms import Axes as FieldAxes
 from cpfast.samples.forms import Form
 from cpfast.samples.partitioned import Key, by_field
 from cpfast.samples.predictions import Prediction
 from cpfast.samples.strata import listed
+from cpfast.workflows.examples import Drawn, drawn_sample
 
 
 @public
@@ -43,10 +43,11 @@ def plot_band(
     points: Data | Sequence[Data] | None = None,
     **options: Any,
 ) -> Figure:
-    """Draw one sample's bounds, and its truth and misses if there is a truth.
+    """Draw one sample's prediction and bounds, and its truth and misses if there is a truth.
 
-    A series or a field with one space axis is drawn as lines. Other fields are drawn as maps of the
-    bounds, the truth and the width. Named arrays give the labels and units.
+    A series or a field with one space axis is drawn as lines. Other fields are drawn as maps, with
+    one more of the width. The prediction is the band's centre, as `Band.corrected` gives it. Named
+    arrays give the labels and units.
 
     Args:
         band: What `calibrate` returned.
@@ -107,11 +108,10 @@ def plot_band(
     )
 
 
-def draw_band(band: Band, batch: Batch, form: Form, quantity: str, **choices: Any) -> Figure:
-    """`batch` is one sample, whose mask hides truths. The `choices` go to `view_of`."""
-    if batch.truth is not None:
-        batch = replace(batch, truth=batch.truth.where(batch.mask, np.nan))
-    view = view_of(batch, form, **choices)
+def draw_band(band: Band, drawn: Drawn, form: Form, quantity: str, **choices: Any) -> Figure:
+    """The `choices` go to `view_of`."""
+    domain = core_of(band).spec.domain
+    view = view_of(drawn.bounds, form, drawn.centre, domain and domain.period, **choices)
     figure = (_draw_lines if len(view.scales) == 1 else _draw_maps)(view, quantity)
     show_literally(figure.suptitle("", fontsize="medium", wrap=True), _title(band, view))
     return figure
@@ -134,8 +134,7 @@ def _points_of(sample: int, points: Any) -> Any:
     return points[within("sample", sample, len(points))] if own else points
 
 
-def _one_sample(band: Band, sample: int, **arguments: Any) -> tuple[Batch, Form]:
-    """Its bounds as `pred` and `upper`, and its truth, masked where it has no radius."""
+def _one_sample(band: Band, sample: int, **arguments: Any) -> tuple[Drawn, Form]:
     core = core_of(band)
     core.spec.check_has_bounds()
     if unknown := sorted(arguments.keys() - {"pred", "truth", "scale", "strata", "history"}):
@@ -148,30 +147,35 @@ def _one_sample(band: Band, sample: int, **arguments: Any) -> tuple[Batch, Form]
         )
     applied = Applied.of(core, single=True, **arguments)
     row = within("sample", sample, applied.samples.count)
-    one = replace(applied, samples=applied.samples.rows(slice(row, row + 1))).whole()
-    lower, upper = applied.thresholds.bounds(one)
-    banded, shown = (
-        applied.thresholds.has_radius(one),
-        replace(one, pred=lower, upper=upper, scale=None),
-    )
-    return (shown.mesh(0) if shown.meshes else shown).masked(banded), applied.samples.form
+    return drawn_sample(applied, row), applied.samples.form
 
 
 def _draw_lines(view: View, quantity: str) -> Figure:
     columns, (scale,) = len(view.titles), view.scales
     figure = Figure(figsize=(max(6.4, 2.3 * columns + 1), 3.8), layout="constrained")
     axes = figure.subplots(1, columns, sharex=True, sharey=True, squeeze=False)[0]
-    low, high = finite_range(
-        np.stack([values_of_row for values_of_row in view[:3] if values_of_row is not None])
-    )
+    shown = (view.lower, view.upper, view.centre, view.truth)
+    low, high = finite_range(np.stack([values for values in shown if values is not None]))
+    low, high = (0, view.period) if view.period else (low, high)
     margin = 0.06 * (high - low) or 0.5
     # An infinite bound is drawn out to the frame.
     lower, upper = (side.clip(low - margin, high + margin) for side in (view.lower, view.upper))
+    arcs = (view.lower > view.upper) & bool(view.period)
     for i, ax in enumerate(axes):
         x = scale.positions
         ax.fill_between(
             x, lower[i], upper[i], lower[i] <= upper[i], color=BLUE, alpha=0.3, label="band"
         )
+        if arcs[i].any():  # Each is drawn in its two parts.
+            starts, stops = (
+                np.append(lower[i], 0 * upper[i]),
+                np.append(0 * lower[i] + high, upper[i]),
+            )
+            both = np.tile(arcs[i], 2)
+            ax.vlines(
+                np.tile(x, 2)[both], starts[both], stops[both], color=BLUE, alpha=0.3, linewidth=4
+            )
+        ax.plot(x, view.centre[i], color=BLUE, linewidth=1, label="prediction")
         if view.truth is not None:
             missed = view.missed[i]
             ax.plot(x, view.truth[i], color="black", linewidth=1, label="truth")
@@ -181,19 +185,24 @@ def _draw_lines(view: View, quantity: str) -> Figure:
         show_literally(ax.xaxis.label, scale.title)
         tidy(ax)
     show_literally(axes[0].yaxis.label, quantity)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 
 def _draw_maps(view: View, quantity: str) -> Figure:
     with np.errstate(invalid="ignore"):
-        width = (view.upper - view.lower).clip(0)
-    values = {"lower bound": view.lower, "truth": view.truth, "upper bound": view.upper}
+        width = (view.end - view.lower).clip(0)
+    truth = {} if view.truth is None else {"truth": view.truth}
     rows = {
-        name: values_of_row for name, values_of_row in values.items() if values_of_row is not None
+        "lower bound": view.lower,
+        "prediction": view.centre,
+        **truth,
+        "upper bound": view.upper,
     }
     # Points would vanish in the white middle of a diverging scale.
     norm, colours = value_scale(np.stack([*rows.values()]), may_diverge=view.lower.ndim == 3)
+    if view.period:
+        norm, colours = Normalize(0, view.period), matplotlib.colormaps["twilight"]
     # Light greys, which leave the misses to stand out.
     greys = ListedColormap(matplotlib.colormaps["Greys"](np.linspace(0.08, 0.7, 256)))
     scales = [(norm, colours)] * len(rows) + [(Normalize(0, finite_range(width)[1] or 1), greys)]

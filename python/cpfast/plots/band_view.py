@@ -32,22 +32,32 @@ class View(NamedTuple):
     lower: Floats
     upper: Floats
     truth: Floats | None
+    centre: Floats
     titles: list[str]
     scales: list[Scale]
     """One for a line. Two for a map, or for points, the horizontal one first."""
     chosen: list[str]
     """Where the axes that are not shown were cut."""
+    period: float | None
+
+    @property
+    def end(self) -> Floats:
+        """The upper bound, one turn on for an arc through zero."""
+        return self.upper + (self.period or 0) * (self.upper < self.lower)
 
     @property
     def missed(self) -> Any:
         """A failed forecast, whose bounds are NaN, is a miss."""
         assert self.truth is not None
-        return ~np.isnan(self.truth) & ~((self.lower <= self.truth) & (self.truth <= self.upper))
+        truth = self.truth + (self.period or 0) * (self.truth < self.lower)
+        return ~np.isnan(truth) & ~((self.lower <= truth) & (truth <= self.end))
 
 
 def view_of(
     batch: Batch,
     form: Form,
+    centre: torch.Tensor,
+    period: float | None,
     *,
     space: Axes | None = None,
     points: Any = None,
@@ -81,17 +91,22 @@ def view_of(
         array = to_floats(values[0][tuple(index)], "pred").transpose(order)
         return array.reshape(-1, *(field[axis] for axis in drawn))[shown]
 
+    def in_turn(values: torch.Tensor) -> Floats:
+        return panels(values if period is None else values.remainder(period))
+
     return View(
         panels(batch.pred),
         panels(batch.upper),
-        None if batch.truth is None else panels(batch.truth),
+        None if batch.truth is None else in_turn(batch.truth),
+        in_turn(centre),
         [""] if lead is None else [place_of(labels, lead, i, f"lead {i + 1}") for i in shown],
-        cloud or [_scale(labels, axis, field[axis]) for axis in drawn],
+        cloud or [scale_of(labels, i, field[i], f"index along axis {i + 1}") for i in drawn],
         [
             place_of(labels, axis, i, f"index {i} of axis {axis + 1}")
             for axis, i in fixed.items()
             if field[axis] > 1
         ],
+        period,
     )
 
 
@@ -161,10 +176,10 @@ def _named_points(labels: Labels, axis: int) -> list[Scale]:
     return [found[0], found[1]] if found.keys() >= {0, 1} else []
 
 
-def _scale(labels: Labels | None, axis: int, size: int) -> Scale:
+def scale_of(labels: Labels | None, axis: int, size: int, unnamed: str) -> Scale:
     """Labels that are not numbers or dates in order would scramble a line or a map."""
     if labels is None:
-        return Scale(f"index along axis {axis + 1}", np.arange(size))
+        return Scale(unnamed, np.arange(size))
     dim = labels.dims[axis]
     if (index := labels.index(dim)) is not None and index.values.dtype.kind in "iufmM":
         values, attrs = index.values, index.attrs

@@ -1,7 +1,7 @@
 """From files to a band, and from a band and files to bounds or an evaluation."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,9 @@ from cpfast.labels.labels import units_stated
 from cpfast.progress import progress_bar
 from cpfast.samples.budget import Budget
 from cpfast.samples.forms import LabelledForm
+from cpfast.samples.partitioned import Key
 from cpfast.samples.predictions import Members, Quantiles
+from cpfast.samples.schema import Schema
 from cpfast.samples.strata import listed
 from cpfast.scoring import WrongScoreError
 from cpfast.storage.files import create_stored
@@ -91,16 +93,19 @@ def load_band(path: Path, files: Files) -> Band:
             f"{path} was calibrated with a user's own score, which is code that a command cannot "
             "be given. Use the band in Python: Band.load(path, score=...)."
         ) from error
-    if isinstance(band, Band):
-        return band
+    return band if isinstance(band, Band) else band[field_read(path, "bands", [*band], files)]
+
+
+def field_read(path: Path, held: str, keys: Sequence[Key], files: Files) -> str:
+    """Of the several that a file holds, the one whose variable is read."""
     variable = split_argument(files.pred)[1]
     names = [variable] if variable else files.variable
-    if len(names) != 1 or names[0] not in band:
+    if len(names) != 1 or names[0] not in keys:
         raise ValueError(
-            f"{path} holds the bands of several fields, and a command takes one at a time. Choose "
-            f"one of {listed([*band])} with --variable."
+            f"{path} holds the {held} of several fields, and a command takes one at a time. Choose "
+            f"one of {listed(keys)} with --variable."
         )
-    return band[names[0]]
+    return names[0]
 
 
 def evaluate_files(band: Band, files: Files, reading: Reading, *, examples: bool) -> Evaluated:
@@ -161,11 +166,17 @@ def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:
 
 
 def _applied(core: BandCore, inputs: Inputs, budget: Budget) -> Applied:
-    schema, arguments = core.spec.schema, inputs.arguments
+    check_options(core.spec.schema, inputs, "band")
+    return Applied.of(core, max_memory=budget, **inputs.arguments)
+
+
+def check_options(schema: Schema, inputs: Inputs, kind: str) -> None:
+    """Refuse, in the command line's words, what a band or a distribution cannot be used on."""
+    arguments = inputs.arguments
     if schema.history:
         raise ValueError(
-            "the band's fitted scale needs each forecast's history, and commands read none. Use "
-            "the band in Python, and pass history= to its interval or evaluate."
+            f"the {kind}'s fitted scale needs each forecast's history, and commands read none. Use "
+            f"the {kind} in Python, and pass history= to its methods."
         )
     members = isinstance(arguments["pred"], Members)
     for option, needed, given in (
@@ -176,10 +187,9 @@ def _applied(core: BandCore, inputs: Inputs, budget: Budget) -> Applied:
     ):
         if needed != given:
             raise ValueError(
-                f"the band was calibrated {'with' if needed else 'without'} --{option}, so "
+                f"the {kind} was calibrated {'with' if needed else 'without'} --{option}, so "
                 f"{'give it here too' if needed else 'leave it out'}."
             )
-    return Applied.of(core, max_memory=budget, **arguments)
 
 
 def _by_lead(applied: Applied, result: Evaluation) -> list[Lead]:

@@ -1,6 +1,6 @@
 """The file that `predict` writes: netCDF-4, and so HDF5 too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import h5netcdf
@@ -22,11 +22,28 @@ def create_bounds(
     dtype: str,
     units: str | None,
 ) -> list[h5py.Dataset]:
-    """Empty arrays on `labels`. `axes` are what cpfast reads their dimensions as."""
     file.attrs.update(band_attributes(band))
-    labels = labels.renamed({dim: _allowed(dim) for dim in labels.dims})
+    arrays = {name: bound_attributes(band, name, units) for name in BOUNDS}
+    create_arrays(file, arrays, labels, axes, dtype)
+    return [file[name] for name in BOUNDS]
+
+
+def create_arrays(
+    file: h5py.File,
+    arrays: Mapping[str, Mapping[str, Any]],
+    labels: Labels,
+    axes: Sequence[str],
+    dtype: str,
+) -> None:
+    """Empty ones on `labels`, with these attributes. cpfast reads their dimensions as `axes`."""
+
+    def allowed(name: str) -> str:
+        name = name.replace("/", "_").replace(" ", "_")
+        return f"{name}_" if name in arrays else name
+
+    labels = labels.renamed({dim: allowed(dim) for dim in labels.dims})
     coords = {
-        _allowed(name): coordinate
+        allowed(name): coordinate
         for name, coordinate in labels.coords.items()
         if name != CLIMATOLOGY and len(coordinate.dims) <= 3
         if name not in labels.sizes or coordinate.dims == (name,)
@@ -41,23 +58,17 @@ def create_bounds(
             file[name].attrs.update(
                 {k: attrs[k] for k in attrs if k not in ("bounds", "coordinates")}
             )
-        for name in BOUNDS:
+        for name in arrays:
             netcdf.create_variable(name, labels.dims, dtype)
-            file[name].attrs.update(bound_attributes(band, name, units))
+            file[name].attrs.update(arrays[name])
             if others:
                 file[name].attrs["coordinates"] = " ".join(others)
     # `open_trajectories` goes by HDF5's labels, and passes over an array that has only space axes.
-    for name in (*BOUNDS, *others):
+    for name in (*arrays, *others):
         for dimension, label in zip(
-            file[name].dims, axes if name in BOUNDS else "xyz", strict=False
+            file[name].dims, axes if name in arrays else "xyz", strict=False
         ):
             dimension.label = label
-    return [file[name] for name in BOUNDS]
-
-
-def _allowed(name: str) -> str:
-    name = name.replace("/", "_").replace(" ", "_")
-    return f"{name}_" if name in BOUNDS else name
 
 
 def _encoded(coordinate: Coordinate) -> tuple[Any, dict[str, Any]]:
