@@ -16,7 +16,9 @@ def trial(coverage, area=0.1, mae=1.0, flagged=None):
     }
 
 
-def operator(*, band=0.95, dropout=0.8, dropout_area=0.2, mae=1.0, turned=None, ratio=None):
+def operator(
+    *, band=0.95, dropout=0.8, dropout_area=0.2, mae=1.0, turned=None, ratio=None, left=0.02
+):
     widths = [
         {"guarantee": name, "predictor": predictor, "scale": scale, "width": w * r, "ratio": r}
         for name, w in (("cell", 1.0), ("joint", 4.0))
@@ -30,6 +32,7 @@ def operator(*, band=0.95, dropout=0.8, dropout_area=0.2, mae=1.0, turned=None, 
             "dropout": trial(dropout, dropout_area),
             "ensemble": trial(0.4, 0.3),
         },
+        "distribution": trial(0.96, left),
         "rotation": rotation | {"test": trial(turned, flagged=1.0)} if turned is not None else {},
         "widths": widths,
     }
@@ -54,8 +57,10 @@ def text(**operators):
         ({"band": 0.9}, "No method reached 95% coverage."),
         ({"band": 0}, "too few samples to tell whether the conformal band reached 95% coverage."),
         ({"turned": 0}, "too few samples to tell whether the band kept its coverage"),
-        ({}, "best calibrated method was the conformal band."),
-        ({"dropout_area": 0.01}, "best calibrated method was MC dropout."),
+        ({}, "best calibrated of the three methods was the conformal band."),
+        ({"dropout_area": 0.01}, "best calibrated of the three methods was MC dropout."),
+        ({}, "for a Gaussian caused 80% of its miscalibration area. The area was 0.100 for"),
+        ({"left": 0.1}, "for a Gaussian did not explain its miscalibration area."),
         ({}, "FNO beat persistence."),
         ({"mae": 3.0}, "FNO did not beat persistence."),
         ({"turned": 0.3}, "lost its coverage"),

@@ -128,6 +128,26 @@ def test_table_1_follows_from_the_stored_forecasts(finished, method):
     assert {name: float(row[name]) for name in expected} == pytest.approx(expected, abs=1e-3)
 
 
+def test_the_distribution_of_table_1_follows_from_the_stored_rollouts(finished):
+    out, _ = finished
+    known, new = (
+        truths(out, split)[:, 2:] - stored(out, f"fno/rollout-plain-{split}.h5")
+        for split in ("calibration", "test")
+    )
+    # Among 9 errors, a new one takes one of 10 equal spans of levels.
+    starts, levels = (known < new[:, None]).sum(1).reshape(-1, 1) / 10, np.linspace(0, 1, 100)
+    within = np.minimum(starts + 0.1, 0.5 + levels / 2) - np.maximum(starts, 0.5 - levels / 2)
+    expected = {
+        "mae": np.abs(new - np.median(known, 0)).mean(),
+        "sharpness": np.sqrt(known.var(0).mean()),
+        "miscalibration_area": np.abs(10 * within.clip(0).mean(0) - levels).sum() / 99,
+        "coverage": np.mean((known.min(0) <= new) & (new <= known.max(0))),
+    }
+    with (out / "table1.csv").open(newline="") as file:
+        (row,) = (row for row in csv.DictReader(file) if row["method"] == "Distribution")
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected, abs=1e-3)
+
+
 def test_the_monitor_flags_a_turn_of_one_split_alone(finished, tmp_path, no_figures):
     assert results(finished[0])["operators"]["fno"]["rotation"]["test"]["flagged"] is None
     stripes = walks(6, 6, samples=64) + 9 * (np.arange(6) % 2)

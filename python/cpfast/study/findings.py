@@ -23,6 +23,7 @@ def findings_of(results: Results) -> list[Finding]:
     return [
         _coverage(results),
         _calibration(results),
+        _gaussian(results),
         *_rotation(results),
         *_widths(results),
         _accuracy(results),
@@ -79,9 +80,27 @@ def _calibration(results: Results) -> Finding:
         for m in _METHODS
     )
     return Finding(
-        f"Over all levels, the best calibrated method was {', and '.join(said)}.",
+        f"Over all levels, the best calibrated of the three methods was {', and '.join(said)}.",
         f"The miscalibration area, which is 0 at best and 0.5 at worst, was {band} for the band, "
         f"{dropout} for MC dropout and {ensemble} for the ensemble.",
+    )
+
+
+def _gaussian(results: Results) -> Finding:
+    bands = _trials(results, "methods", "conformal")
+    tables = [operator["distribution"] for operator in results["operators"].values()]
+    before, after = ([trial["miscalibration_area"] for trial in own] for own in (bands, tables))
+    claim = "Taking the band for a Gaussian did not explain its miscalibration area"
+    if all(left < whole for left, whole in zip(after, before, strict=True)):
+        share = _span((1 - left / whole for left, whole in zip(after, before, strict=True)), ".0%")
+        claim = f"Taking the band for a Gaussian caused {share} of its miscalibration area"
+    elif _several(results):
+        claim += " for every model"
+    return Finding(
+        f"{claim}.",
+        f"The area was {_span(before, '.3f')} for the Gaussian that has the band's width, and "
+        f"{_span(after, '.3f')} for the distribution of the same calibration errors, with no "
+        "recalibration.",
     )
 
 

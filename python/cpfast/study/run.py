@@ -99,12 +99,14 @@ def _run_operator(experiment: Experiment, cells: Tensor) -> tuple[dict[str, Any]
     epochs, alpha = experiment.training.epochs, float(experiment.settings.band_alpha)
     try:
         methods = scoring.score_methods(experiment, cells)
+        distribution = scoring.score_distribution(experiment, cells)
         rotation = scoring.score_rotations(experiment, cells)
     except ValueError as error:
         raise ValueError(f"study: cannot score {experiment.operator.upper()}. {error}") from error
     results = {
         "parameters": experiment.parameters,
         "methods": {name: trial.figures for name, trial in methods.items()},
+        "distribution": distribution,
         "rotation": {name: trial.figures for name, trial in rotation.items()},
         "resplit_coverage": scoring.resplit_coverage(experiment, cells),
         "widths": scoring.score_widths(experiment, cells),

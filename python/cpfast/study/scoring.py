@@ -20,6 +20,7 @@ from cpfast.conformal.calibration.calibrate import calibrate
 from cpfast.conformal.guarantees import Cell
 from cpfast.conformal.tally import count_within
 from cpfast.conformal.verdict import Target
+from cpfast.distributions.distribution import calibrate_distribution
 from cpfast.metrics import GaussianMetrics, gaussian_metrics
 from cpfast.samples.gather import gather
 from cpfast.study.experiment import Experiment
@@ -71,6 +72,31 @@ def score_methods(experiment: Experiment, cells: Tensor) -> dict[str, Trial]:
         evaluate = partial(_evaluate_bounds, mean - z * std, mean + z * std, truths[1], alpha)
         trials[method] = _judge(fitting, (mean, std, truths[1]), evaluate)
     return trials | {"conformal": _score_band(experiment, cells, "plain", "plain")}
+
+
+def score_distribution(experiment: Experiment, cells: Tensor) -> dict[str, Any]:
+    """Table I's last method: the band's own samples, with no Gaussian put through one radius."""
+    known, new = (
+        (experiment.rollout(split), _only(cells, experiment.truth(split)))
+        for split in ("calibration", "test")
+    )
+    distribution = calibrate_distribution(*known)
+    found, errors = distribution.evaluate(*new), (known[1] - known[0]).double()
+    misses = (new[1] - distribution.quantile(new[0], 0.5)).abs().double()
+    # Each tail has half of α, which may be beyond what so few samples can bound.
+    with warnings.catch_warnings(action="ignore"):
+        central = calibrate(*known, experiment.settings.band_alpha, tails="split").evaluate(*new)
+    return dict.fromkeys(FIGURES) | {
+        "mae": float(misses.nanmean()),
+        "rmse": float(misses.square().nanmean().sqrt()),
+        "sharpness": float((errors - errors.nanmean(0)).square().nanmean().sqrt()),
+        "miscalibration_area": found.miscalibration_area,
+        "crps": found.crps,
+        "coverage": central.coverage,
+        "coverage_error": central.standard_error if central.samples > 1 else None,
+        "mean_width": central.mean_width if math.isfinite(central.mean_width) else None,
+        "verdict": central.verdict,
+    }
 
 
 def score_rotations(experiment: Experiment, cells: Tensor) -> dict[str, Trial]:

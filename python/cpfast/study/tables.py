@@ -143,13 +143,21 @@ def build_tables(results: dict[str, Any]) -> list[Table]:
     tables = [
         Table(
             "table1",
-            "Table I. Three ways to state uncertainty",
+            "Table I. Four ways to state uncertainty",
             "MA is the miscalibration area. RA is that area after isotonic recalibration, fitted "
             "on the test split as in the paper or, held out, on the calibration split. Coverage "
             f"aims at {target}; ± is one standard error, which for the band also counts the luck "
-            "of the calibration split.",
+            "of the calibration split. The conformal band is scored as a Gaussian, as in the "
+            "paper. The distribution keeps each cell's signed errors in its place, and its "
+            "errors are those of its median.",
             ("method", "operator", *PAPER_COLUMNS),
-            list(_rows(operators, "methods", "method", METHODS)),
+            [
+                *_rows(operators, "methods", "method", METHODS),
+                *(
+                    {"method": "Distribution", "operator": name.upper(), **operator["distribution"]}
+                    for name, operator in operators.items()
+                ),
+            ],
         ),
         Table(
             "table2",
