@@ -98,13 +98,17 @@ def dated(values):
     return xr.DataArray(values, {"time": days}, ("time", "x"))
 
 
-def test_dependence_in_time_widens_both_tails():
+def test_dependence_in_time_widens_both_tails(tmp_path):
     series = np.random.default_rng(0).normal(size=(400, 1500))
     for i in range(1, 400):
         series[i] = 0.9 * series[i - 1] + math.sqrt(1 - 0.9**2) * series[i]
     truth, new, levels = series[:100], series[200:], [0.05, 0.2, 0.8, 0.95]
     plain, corrected = (calibrate_distribution(f(0 * truth), f(truth)) for f in (np.array, dated))
+    corrected.save(tmp_path / "saved.h5")
+    corrected = cpfast.Distribution.load(tmp_path / "saved.h5")
     assert "about as often" in repr(corrected)
+    band = cpfast.calibrate(dated(0 * truth), dated(truth), 0.2, tails="upper")
+    np.testing.assert_array_equal(corrected.quantile(new, 0.8), band.interval(new)[1])
     before, after = (held(own, 0 * new, new, levels).mean((1, 2)) for own in (plain, corrected))
     assert (before < [0.94, 0.79, 0.79, 0.94]).all()
     assert (after >= [0.95, 0.8, 0.8, 0.95]).all()

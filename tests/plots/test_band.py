@@ -64,7 +64,7 @@ def test_a_cloud_is_seen_along_its_thinnest_axis():
     band, pred, truth = case(50, 2)
     points = np.random.default_rng(1).normal(size=(50, 3)) * [3, 0.1, 1]
     figure = plot_band(band, pred[0], truth[0], points=points, channel=1)
-    drawn = figure.axes[1].collections[0]
+    drawn = figure.axes[2].collections[0]
     found = dict(zip(map(tuple, drawn.get_offsets().tolist()), drawn.get_array(), strict=True))
     assert found == dict(zip(map(tuple, points[:, ::2].tolist()), truth[0, :, 1], strict=True))
 
@@ -104,9 +104,9 @@ def test_with_every_option_the_misses_are_those_of_the_bounds(key, monkeypatch):
     plot_band(band, **given, sample=40, channel=1, space=(3, 4))
     truth = given.pop("truth")[40][:, 1]
     lower, upper = (each[40][:, 1] for each in band.interval(**given))
-    np.testing.assert_array_equal(
-        shown[0].missed.ravel(), np.ravel((truth < lower) | (truth > upper))
-    )
+    below, above, arc = truth < lower, truth > upper, (lower > upper) & (key == "period")
+    missed = np.where(arc, below & above, below | above)
+    np.testing.assert_array_equal(shown[0].missed.ravel(), missed.ravel())
     np.testing.assert_array_equal(shown[0].upper.ravel(), upper.ravel())
 
 
@@ -191,4 +191,4 @@ def test_an_arc_through_zero_holds_the_truths_on_both_of_its_sides():
     band = cpfast.calibrate(np.zeros((19, 4)), np.full((19, 4), 20.0), period=360)
     figure = plot_band(band, np.full(4, 355.0), np.array([340.0, 10, 30, 180]))
     lines = {line.get_label(): line for line in figure.axes[0].lines}
-    assert lines["miss"].get_ydata().tolist() == [30, 180]
+    assert (lines["miss"].get_ydata() % 360).tolist() == [30, 180]

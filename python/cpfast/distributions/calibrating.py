@@ -74,7 +74,7 @@ def tabulate(given: CalibrationSet, accuracy: Fraction) -> DistributionCore:
     scores = radii.sides[0].view(-1, *spec.radius_shape)
     band = BandCore(spec.changed(tails="symmetric"), accuracy, [scores[0]], radii.samples)
     _warn_of_gaps(band, radii)
-    return DistributionCore(band, scores)
+    return DistributionCore(band, scores, found.tau)
 
 
 def _warn_of_gaps(band: BandCore, radii: Radii) -> None:

@@ -39,6 +39,8 @@ class DistributionCore:
     for, and its radii are the table's first row."""
     scores: Tensor
     """[rows, *radius_shape]: the tables of all cells and strata."""
+    tau: Fraction
+    """As in `Dependence`. It moves quantiles outward as they are read."""
 
     def __post_init__(self) -> None:
         schema = replace(self.spec.schema, origin="this distribution was calibrated")
@@ -65,7 +67,7 @@ class DistributionCore:
                 dims.index(dim) - len(dims), to_device(index, scores.device)
             )
         shape = (len(scores), *applied.core.spec.radius_shape)
-        return DistributionCore(applied.core, scores.reshape(shape)), applied
+        return DistributionCore(applied.core, scores.reshape(shape), self.tau), applied
 
     def table(self, label: Label | None, device: torch.device) -> Table:
         def placed() -> Table:
@@ -73,7 +75,9 @@ class DistributionCore:
             scores = self.scores if self.spec.strata is None else self.scores[:, place]
             samples = self.band.samples.reshape(len(self.spec.strata or [None]), -1)[place]
             columns = to_device(scores, device).reshape(len(scores), -1).contiguous()
-            return Table(self.spec.guarantee, columns, to_device(samples, device).reshape(-1))
+            return Table(
+                self.spec.guarantee, self.tau, columns, to_device(samples, device).reshape(-1)
+            )
 
         return self._cache.get(label, device, placed)
 
@@ -147,7 +151,7 @@ class DistributionCore:
                 piece = own.rows(rows)
                 source = self.source(piece.masked(usable(piece, self.spec)))
                 _, through = kernels.look_up(source, table.scores, table.sizes)
-                found = (table.sizes - through).to(dtype).mul_(step).add_(least)
+                found = (table.sizes.int() - through).to(dtype).mul_(step).add_(least)
                 if low is not None:
                     found.masked_fill_(piece.truth.reshape(found.shape) < low, 1.0)
                 if high is not None:

@@ -12,7 +12,7 @@ from cpfast.conformal.bands.band_file import (
 )
 from cpfast.distributions.core import DistributionCore
 from cpfast.samples.partitioned import Partitioned
-from cpfast.storage.entries import read_tensor, write_tensor
+from cpfast.storage.entries import read_share, read_tensor, write_tensor
 from cpfast.storage.files import PathLike, create_stored, open_stored
 
 _KIND, _VERSION = "distribution", 1
@@ -25,6 +25,7 @@ def write_distribution(
         for key, group in create_groups(file, cores).items():
             write_band(cores[key].band, group)
             write_tensor(group, "scores", cores[key].scores)
+            group.attrs["independent_share"] = str(1 / cores[key].tau)
 
 
 def read_distribution(
@@ -39,7 +40,8 @@ def read_distribution(
         ascending = bool(((scores[1:] >= scores[:-1]) | scores[1:].isnan()).all())
         if not (ascending and scores[0].isnan().equal(band.samples.cpu() == 0)):
             raise OSError("its scores are out of order, or do not match its counts of samples")
-        return DistributionCore(band, scores.to(device))
+        share = read_share("independent_share", group.attrs["independent_share"], one=True)
+        return DistributionCore(band, scores.to(device), 1 / share)
 
     with open_stored(path, _KIND, _VERSION, verify=verify) as file:
         return read_groups(file).map(read)

@@ -33,7 +33,7 @@ class DistributionEvaluation:
         >>> distribution = cpfast.calibrate_distribution(0 * truth[:1000], truth[:1000])
         >>> found = distribution.evaluate(0 * truth[1000:], truth[1000:], threshold=0)
         >>> round(found.crps, 2), round(found.brier_score, 2)
-        (0.57, 0.25)
+        (0.56, 0.25)
     """
 
     crps: float
@@ -107,8 +107,9 @@ class _Sums:
         self._failed = self._crps.new_zeros(())
         self._bends = self._crps.new_zeros(_STEPS + 2)
         """The second differences of the summed distribution of the truths' levels."""
-        self._bins = self._crps.new_zeros((4, BINS))
-        """Each bin's count, and its sums of chances, outcomes and squared differences."""
+        self._bins = self._crps.new_zeros((3, 1 + 2 * BINS))
+        """Counts, and sums of chances and of their squares. The columns are what does not count,
+        each bin's truths that did not exceed, and those that did."""
 
     def add(self, table: Table, batch: Batch) -> None:
         core, spec = self._core, self._core.spec
@@ -135,11 +136,13 @@ class _Sums:
             chances = self._core.exceedance(piece, limit)
             truth = piece.truth if domain is None else domain.clamped(piece.truth)
             known = ~(chances.isnan() | truth.isnan())
-            chances, outcomes = chances[known].double(), (truth > limit)[known].double()
-            terms = [torch.ones_like(chances), chances, outcomes, (chances - outcomes).square()]
-            places = (chances * BINS).long().clamp_(max=BINS - 1)
-            for sums, term in zip(self._bins, terms, strict=True):
-                sums.index_add_(0, places, term)
+            known = known if piece.mask is None else known & piece.mask
+            chances = chances.nan_to_num_(0.0).double().view(-1)
+            places = (chances * BINS).long().clamp_(max=BINS - 1).view(piece.shape)
+            places = places.add_(truth > limit, alpha=BINS).add_(1).mul_(known).view(-1)
+            self._bins[0] += places.bincount(minlength=1 + 2 * BINS)
+            self._bins[1].index_add_(0, places, chances)
+            self._bins[2].index_add_(0, places, chances.square_())
 
     def finish(self, applied: Applied, *, with_events: bool) -> DistributionEvaluation:
         if not (truths := int(self._counts.sum())):
@@ -157,13 +160,14 @@ class _Sums:
         )  # fmt: skip
 
     def _of_events(self) -> dict[str, Any]:
-        bins = self._bins.cpu()
-        (counts, _, outcomes, squares), (probabilities, frequencies) = bins, bins[1:3] / bins[0]
-        total, gaps = counts.sum(), counts * (probabilities - frequencies).square()
+        numbers, chances, squares = self._bins.cpu()[:, 1:].view(3, 2, BINS)
+        counts, total, exceeded = numbers.sum(0), numbers.sum(), numbers[1].sum()
+        probabilities, frequencies = chances.sum(0) / counts, numbers[1] / counts
+        gaps = counts * (probabilities - frequencies).square()
         return {
-            "brier_score": float(squares.sum() / total),
+            "brier_score": float((squares.sum() - 2 * chances[1].sum() + exceeded) / total),
             "reliability": float(gaps.nansum() / total),
-            "base_rate": float(outcomes.sum() / total),
+            "base_rate": float(exceeded / total),
             "probabilities": probabilities.numpy(),
             "frequencies": frequencies.numpy(),
             "counts": counts.numpy(),
@@ -177,10 +181,11 @@ class _Sums:
             below = below.masked_fill(batch.truth.reshape(below.shape) <= low, 0)
         if high is not None:
             through = through.where(batch.truth.reshape(below.shape) < high, table.sizes.int())
-        self._counts += known.sum(0)
+        self._counts += known.sum(0, dtype=torch.int32)
         tied = known & (through > below)
-        steps = (table.sizes + 1.0).double().expand(below.shape)[tied]
-        self._add_spans(below[tied] / steps, (through[tied] + 1) / steps, 1.0)
+        where = tied.nonzero(as_tuple=True)
+        steps = (table.sizes[where[1]] + 1).double()
+        self._add_spans(below[where] / steps, (through[where] + 1) / steps, 1.0)
         # The others have few distinct spans, which are counted first.
         sizes, kinds = table.sizes.unique(return_inverse=True)
         height = len(table.scores) + 1

@@ -90,6 +90,7 @@ class Table:
     """That of one stratum, on one device."""
 
     guarantee: Guarantee
+    tau: Fraction
     scores: Tensor
     """[rows, cells]."""
     samples: Tensor
@@ -112,7 +113,7 @@ class Table:
     def bound(self, level: Fraction) -> Tensor:
         """[cells]: the conformal bound on a new score, from above if the level is above 1/2."""
         guarantee, alpha = self.guarantee, min(level, 1 - level)
-        dependence = Dependence(Fraction(str(guarantee.correlation_time or 1)))
+        dependence = Dependence(self.tau)
 
         def depth(size: int, samples: int) -> int:
             if guarantee.clustered:

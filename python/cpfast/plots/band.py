@@ -152,38 +152,30 @@ def _one_sample(band: Band, sample: int, **arguments: Any) -> tuple[Drawn, Form]
 
 def _draw_lines(view: View, quantity: str) -> Figure:
     columns, (scale,) = len(view.titles), view.scales
+    misses, period, view = None if view.truth is None else view.missed, view.period, view.unrolled()
     figure = Figure(figsize=(max(6.4, 2.3 * columns + 1), 3.8), layout="constrained")
     axes = figure.subplots(1, columns, sharex=True, sharey=True, squeeze=False)[0]
     shown = (view.lower, view.upper, view.centre, view.truth)
     low, high = finite_range(np.stack([values for values in shown if values is not None]))
-    low, high = (0, view.period) if view.period else (low, high)
     margin = 0.06 * (high - low) or 0.5
     # An infinite bound is drawn out to the frame.
     lower, upper = (side.clip(low - margin, high + margin) for side in (view.lower, view.upper))
-    arcs = (view.lower > view.upper) & bool(view.period)
     for i, ax in enumerate(axes):
         x = scale.positions
         ax.fill_between(
             x, lower[i], upper[i], lower[i] <= upper[i], color=BLUE, alpha=0.3, label="band"
         )
-        if arcs[i].any():  # Each is drawn in its two parts.
-            starts, stops = (
-                np.append(lower[i], 0 * upper[i]),
-                np.append(0 * lower[i] + high, upper[i]),
-            )
-            both = np.tile(arcs[i], 2)
-            ax.vlines(
-                np.tile(x, 2)[both], starts[both], stops[both], color=BLUE, alpha=0.3, linewidth=4
-            )
         ax.plot(x, view.centre[i], color=BLUE, linewidth=1, label="prediction")
-        if view.truth is not None:
-            missed = view.missed[i]
+        if view.truth is not None and misses is not None:
+            missed = misses[i]
             ax.plot(x, view.truth[i], color="black", linewidth=1, label="truth")
             ax.plot(x[missed], view.truth[i][missed], "o", color=ORANGE, markersize=4, label="miss")
         ax.set_ylim(low - margin, high + margin)
         show_literally(ax.title, view.titles[i])
         show_literally(ax.xaxis.label, scale.title)
         tidy(ax)
+    if period:
+        axes[0].yaxis.set_major_formatter(lambda value, _: f"{value % period:g}")
     show_literally(axes[0].yaxis.label, quantity)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure

@@ -52,6 +52,23 @@ class View(NamedTuple):
         truth = self.truth + (self.period or 0) * (self.truth < self.lower)
         return ~np.isnan(truth) & ~((self.lower <= truth) & (truth <= self.end))
 
+    def unrolled(self) -> "View":
+        """Lines on a circle, moved by whole turns so that they do not jump at zero."""
+        if (period := self.period) is None:
+            return self
+        middle = np.nan_to_num((self.lower + self.end) / 2)
+        path = np.unwrap(middle, period=period)
+
+        def near(values: Floats, own: Floats) -> Floats:
+            return values + period * np.round((path - own) / period)
+
+        return self._replace(
+            lower=near(self.lower, middle),
+            upper=near(self.end, middle),
+            truth=None if self.truth is None else near(self.truth, self.truth),
+            centre=near(self.centre, self.centre),
+        )
+
 
 def view_of(
     batch: Batch,
