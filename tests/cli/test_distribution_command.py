@@ -67,3 +67,8 @@ def test_a_refusal_writes_nothing(options, message, arrays, tmp_path):
     assert done.exit_code != 0
     assert message in done.output
     assert not (tmp_path / "out.nc").exists()
+
+
+def test_a_command_for_bands_names_the_one_for_distributions(arrays):
+    done = CliRunner().invoke(main, ["predict", "rain.h5", "pred.nc", "--out", "out.nc"])
+    assert "Use cpfast distribution predict" in done.output

@@ -104,7 +104,9 @@ def test_with_every_option_the_misses_are_those_of_the_bounds(key, monkeypatch):
     plot_band(band, **given, sample=40, channel=1, space=(3, 4))
     truth = given.pop("truth")[40][:, 1]
     lower, upper = (each[40][:, 1] for each in band.interval(**given))
-    below, above, arc = truth < lower, truth > upper, (lower > upper) & (key == "period")
+    if period := OPTIONS[key].keywords.get("period"):
+        truth = truth % period
+    below, above, arc = truth < lower, truth > upper, (lower > upper) & bool(period)
     missed = np.where(arc, below & above, below | above)
     np.testing.assert_array_equal(shown[0].missed.ravel(), missed.ravel())
     np.testing.assert_array_equal(shown[0].upper.ravel(), upper.ravel())

@@ -11,6 +11,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap, ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MultipleLocator
 
 from cpfast.arrays.convert import Data, is_list_of_arrays
 from cpfast.conformal.bands.applying import Applied
@@ -175,6 +176,8 @@ def _draw_lines(view: View, quantity: str) -> Figure:
         show_literally(ax.xaxis.label, scale.title)
         tidy(ax)
     if period:
+        parts = 2 ** np.ceil(np.log2(4 * period / (high - low + margin)))
+        axes[0].yaxis.set_major_locator(MultipleLocator(period / parts))
         axes[0].yaxis.set_major_formatter(lambda value, _: f"{value % period:g}")
     show_literally(axes[0].yaxis.label, quantity)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)

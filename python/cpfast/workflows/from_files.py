@@ -93,6 +93,12 @@ def load_band(path: Path, files: Files) -> Band:
             f"{path} was calibrated with a user's own score, which is code that a command cannot "
             "be given. Use the band in Python: Band.load(path, score=...)."
         ) from error
+    except ValueError as error:
+        if "holds a cpfast.distribution" not in str(error):
+            raise
+        raise ValueError(
+            f"{path} holds a distribution. Use cpfast distribution predict or evaluate."
+        ) from error
     return band if isinstance(band, Band) else band[field_read(path, "bands", [*band], files)]
 
 
