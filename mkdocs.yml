@@ -52,6 +52,7 @@ nav:
       - guides/real-samples.md
       - guides/narrower-bands.md
       - guides/evaluating.md
+      - guides/decisions.md
       - guides/trust.md
       - guides/drift.md
       - guides/meshes.md

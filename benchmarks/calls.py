@@ -145,6 +145,22 @@ CASES: dict[str, Callable[[Data], partial]] = {
     "Band.evaluate": lambda d: partial(d.band.evaluate, *d.pair),
     "Band.contains": lambda d: partial(d.band.contains, *d.pair),
     "Band.std": lambda d: partial(cpfast.calibrate(*d.pair, scale=d.std).std, scale=d.std),
+    "calibrate_distribution": lambda d: partial(cpfast.calibrate_distribution, *d.pair),
+    "calibrate_distribution, clusters": lambda d: partial(
+        cpfast.calibrate_distribution, *d.pair, clusters=(9 * d.ratio).long()
+    ),
+    "Distribution.quantile": lambda d: partial(
+        cpfast.calibrate_distribution(*d.pair).quantile, d.pred, [0.1, 0.5]
+    ),
+    "Distribution.exceedance": lambda d: partial(
+        cpfast.calibrate_distribution(*d.pair).exceedance, d.pred, 1.0
+    ),
+    "Distribution.members": lambda d: partial(
+        cpfast.calibrate_distribution(*d.members).members, d.members[0]
+    ),
+    "Distribution.evaluate": lambda d: partial(
+        cpfast.calibrate_distribution(*d.pair).evaluate, d.pred, d.std, threshold=1.0
+    ),
     "scores": lambda d: partial(cpfast.scores, *d.pair),
     "conformal_quantile": lambda d: partial(cpfast.conformal_quantile, d.std, 0.05),
     "kth_smallest": lambda d: partial(cpfast.kth_smallest, d.std, len(d.std) // 2),
@@ -219,7 +235,7 @@ def array_bytes(value: object, seen: set[int]) -> int:
     seen.add(id(value))
     if isinstance(value, torch.Tensor | np.ndarray | xr.DataArray | xr.Dataset):
         return value.nbytes
-    if type(value).__module__.startswith("cpfast"):
+    if type(value).__module__.startswith("cpfast") and not isinstance(value, dict):
         value = getattr(value, "__dict__", value)
     if isinstance(value, dict):
         value = [*value.values()]

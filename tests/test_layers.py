@@ -9,7 +9,7 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *("errors", "arguments", "forks", "progress", "torch_private"),
     *("labels", "storage", "arrays", "kernels", "samples", "streaming", "scoring", "fits"),
-    *("conformal", "monitoring", "metrics", "forecast", "data"),
+    *("conformal", "monitoring", "metrics", "distributions", "forecast", "data"),
     *("workflows", "plots", "reports", "study", "cli", "__init__", "__main__"),
 ]
 

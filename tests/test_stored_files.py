@@ -231,8 +231,26 @@ class Settings:
             return settings
 
 
+class Distribution:
+    name = "distribution.h5"
+
+    def write(path):
+        cpfast.calibrate_distribution(PRED, TRUTH, limits=(-1, 1), strata=[0, 1] * 30).save(path)
+
+    def read(path):
+        distribution = cpfast.Distribution.load(path)
+        return repr(distribution), distribution.quantile(PRED, [0.1, 0.5, 0.8], strata=1)
+
+
+def test_version_1_of_a_distribution_opens(tmp_path):
+    Distribution.write(new := tmp_path / Distribution.name)
+    old = FIXTURES / "distribution-v1.h5"
+    np.testing.assert_equal(Distribution.read(old), Distribution.read(new))
+
+
 STORED = [
     Band,
+    Distribution,
     Calibrator,
     Online,
     Monitor,

@@ -20,6 +20,8 @@ from cpfast.conformal.horizon import trust_horizon
 from cpfast.conformal.primitives import conformal_quantile, coverage, kth_smallest, scores
 from cpfast.conformal.ranks import conformal_rank
 from cpfast.data import Trajectories, generate_navier_stokes, open_trajectories, pair
+from cpfast.distributions.distribution import Distribution, calibrate_distribution
+from cpfast.distributions.evaluation import DistributionEvaluation
 from cpfast.fits.calls import fit_scale
 from cpfast.fits.fitted import FittedScale
 from cpfast.forecast import (
@@ -63,6 +65,8 @@ __all__ = [
     "Band",
     "Calibrator",
     "DifficultyCoverage",
+    "Distribution",
+    "DistributionEvaluation",
     "EnsembleMetrics",
     "Epoch",
     "Evaluation",
@@ -86,6 +90,7 @@ __all__ = [
     "Transform",
     "build_operator",
     "calibrate",
+    "calibrate_distribution",
     "calibrate_model",
     "calibrate_shifted",
     "conformal_quantile",

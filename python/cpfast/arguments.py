@@ -17,6 +17,7 @@ Share: TypeAlias = float | Fraction | Decimal | np.floating
 
 
 _EXAMPLES = {"fraction": "0.9 for 90% of the cells", "confidence": "0.95"}
+_EXAMPLES |= {"a level": "0.5 for the median", "accuracy": "0.001"}
 
 
 _UNITS = {f"{p}{i}": (1024 if i else 1000) ** n for n, p in enumerate("kmgt", 1) for i in ("", "i")}

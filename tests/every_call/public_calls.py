@@ -124,7 +124,9 @@ def contents(value, path="result"):
     """Each number or array in a result, and in cpfast's objects there, by its path."""
     if isinstance(value, xr.Dataset):
         value = dict(value)
-    elif type(value).__module__.startswith("cpfast") and not isinstance(value, DeviceCache | tuple):
+    elif type(value).__module__.startswith("cpfast") and not isinstance(
+        value, DeviceCache | tuple | dict
+    ):
         value = getattr(value, "__dict__", None)
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)

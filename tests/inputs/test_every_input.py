@@ -201,7 +201,7 @@ REASONS = {
     "no Dataset": ("form no Dataset", "Meshes of different sizes form no Dataset."),
     "one array": ("must be a single array", "It takes values, and not a spread of predictions."),
     "ensemble": (
-        "Say which axis holds them|plain arrays, with no Members|form one array",
+        "Say which axis holds them|no rank order|plain arrays, with no Members|form one array",
         "It takes `Members` with one shape.",
     ),
     "one field": ("several fields", "It is about one field. Call it for each."),
@@ -320,6 +320,28 @@ def _fit(kind):
     return fitted(pred), fitted.corrected(pred)
 
 
+@call(
+    "calibrate_distribution",
+    "Distribution.quantile",
+    "Distribution.exceedance",
+    "Distribution.evaluate",
+    Meshes="no cells",
+)
+def _distribution(kind):
+    made, (pred, truth) = (
+        cpfast.calibrate_distribution(kind.pred(PRED), kind.truth(TRUTH)),
+        new(kind),
+    )
+    found = of_u(made.evaluate(pred, truth, threshold=1))
+    return made.quantile(pred, 0.8), made.exceedance(pred, 1), found.crps, found.brier_score
+
+
+@call("plot_fan", Meshes="no cells", Datasets="one field")
+def _plot_fan(kind):
+    made = cpfast.calibrate_distribution(kind.pred(PRED), kind.truth(TRUTH))
+    return [plots.plot_fan(made, kind.pred(NEW_PRED), coverages=[0.5]).axes[0].lines[0].get_ydata()]
+
+
 @call("scores")
 def _scores(kind):
     return [cpfast.scores(*new(kind))]
@@ -381,8 +403,7 @@ def _gaussian_stream(kind):
     return [evaluator.update(new(kind)[0], 2.0, new(kind)[1]).result().crps]
 
 
-@call("ensemble_metrics", Meshes="ensemble", Tables="ensemble")
-def _ensemble(kind):
+def ensemble_of(kind):
     members = (
         Members.oracle.pred(PRED)
         if isinstance(kind, Tensors) or type(kind) in (Arrays, PlainMembers)
@@ -392,9 +413,19 @@ def _ensemble(kind):
         array = Members().pred(PRED, True).array
         stored = {Datasets: lambda: xr.Dataset({"u": array, "v": array}), Lazy: array.chunk}
         members = cpfast.Members(stored.get(type(kind), array.copy)(), "member")
-    return [
-        of_u(cpfast.ensemble_metrics(members or kind.pred(PRED), kind.truth(TRUTH, False))).crps
-    ]
+    return members or kind.pred(PRED)
+
+
+@call("ensemble_metrics", Meshes="ensemble", Tables="ensemble")
+def _ensemble(kind):
+    return [of_u(cpfast.ensemble_metrics(ensemble_of(kind), kind.truth(TRUTH, False))).crps]
+
+
+@call("Distribution.members", Meshes="no cells", Tables="ensemble")
+def _members(kind):
+    made = cpfast.calibrate_distribution(ensemble_of(kind), kind.truth(TRUTH, False))
+    found = made.members(ensemble_of(kind))
+    return [of_u(cpfast.ensemble_metrics(found, kind.truth(TRUTH, False))).crps]
 
 
 @call("plot_band")

@@ -7,6 +7,7 @@ import click
 import torch
 
 from cpfast.cli import calibrate, evaluate, generate, info, inspect, monitor, predict
+from cpfast.cli.distribution import distribution
 from cpfast.cli.parsing import StrictGroup
 from cpfast.cli.reporting import as_text, one_line, one_line_warnings
 from cpfast.cli.study import study
@@ -56,6 +57,7 @@ class _Commands(StrictGroup):
         calibrate.calibrate,
         predict.predict,
         evaluate.evaluate,
+        distribution,
         monitor.monitor,
         study,
     ],

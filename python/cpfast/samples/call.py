@@ -126,7 +126,7 @@ class Call:
             )
             single = tuple(shaped.shape) == self.expect.field
         if single:
-            for key in arrays.keys() & {*WHOLE, "history"}:
+            for key in arrays.keys() & {*WHOLE, "history", "members"}:
                 arrays[key] = as_tensor(arrays[key], self.names.get(key, key))[None]
         weights = arrays.pop("weights", None)
         batch = grid_batch(arrays, self.names, self.checks)
