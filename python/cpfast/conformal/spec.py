@@ -17,6 +17,7 @@ from cpfast.conformal.coinciding import floor_of, floored, needing_floor, with_s
 from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
+from cpfast.conformal.passing import Threshold, for_region
 from cpfast.conformal.tails import Tails, check_tails, scores_for
 from cpfast.fits.calls import refuse_meshes_for_fit
 from cpfast.fits.fitted import (
@@ -77,6 +78,8 @@ class BandSpec:
     """The distinct ones of the calibration samples, in order."""
     offset: bool = False
     """Whether nearly all of the calibration samples' error was the same in each."""
+    threshold: Threshold | None = None
+    """That of a region, whose radii apply to what `Threshold.applied` makes of a batch."""
 
     @property
     def needs_floor(self) -> bool:
@@ -109,6 +112,14 @@ class BandSpec:
         """With these changes to its guarantee."""
         return replace(self, guarantee=replace(self.guarantee, **changes))
 
+    def for_region(self, threshold: Threshold) -> "BandSpec":
+        return replace(self, guarantee=for_region(self.guarantee), threshold=threshold)
+
+    @property
+    def of_scaled(self) -> "BandSpec":
+        """For what `scaled` gives. A region's margins have left any score and limits behind."""
+        return self if self.threshold is None else replace(self, scorer=None, domain=None)
+
     def check_has_bounds(self) -> None:
         if not (guarantee := self.guarantee).has_bounds:
             raise ValueError(
@@ -139,6 +150,8 @@ class BandSpec:
 
     def needing_floor(self, batch: Batch) -> Tensor:
         """[n]: the centred samples with a score that depends on the floor."""
+        if self.threshold is not None:  # A margin needs it even where there is no error.
+            return (batch.scale == 0).reshape(batch.shape[0], -1).any(1)  # type: ignore[no-any-return]
         return needing_floor(batch.masked(self.guarantee.mask_on(batch.device)), self.scorer)
 
     def scaled(self, batch: Batch) -> Batch:
@@ -148,10 +161,11 @@ class BandSpec:
             batch = apply_fit(self.fitted, batch)
         elif self.needs_floor:
             batch = replace(batch, scale=floored(batch.scale, self.floor))
-        if self.domain is None:
-            return batch
-        self.domain.check_truth(batch.masked(self.guarantee.mask_on(batch.device)))
-        return self.domain.moved(batch)
+        if self.domain is not None:
+            self.domain.check_truth(batch.masked(self.guarantee.mask_on(batch.device)))
+        if self.threshold is not None:
+            return self.threshold.applied(batch, self.scorer)
+        return batch if self.domain is None else self.domain.moved(batch)
 
     def scaled_to_calibrate(self, batch: Batch) -> Batch:
         """The same, for samples that are to set a radius."""
@@ -161,7 +175,7 @@ class BandSpec:
 
     def sources(self, batch: Batch) -> Sequence[Source | Meshes]:
         """Each side's arranged scores. A scorer forms them, in an array of the batch's size."""
-        return [self._source(batch, kind) for kind in self.kinds]
+        return [self.of_scaled._source(batch, kind) for kind in self.kinds]
 
     def copy_bytes(self, source: Stored) -> float:
         """What realigning, scoring and a fit add for each entry of a batch that is read."""
@@ -170,7 +184,7 @@ class BandSpec:
         )
         if self.fitted is not None and self.fitted.method in MOVING_METHODS:
             copies += 1 + bool(self.schema.quantiles)  # The predictions are moved.
-        copies += _DOMAIN_COPIES * (self.domain is not None)
+        copies += _DOMAIN_COPIES * (self.domain is not None or self.threshold is not None)
         copies += len(source.arrays) * bool(self.schema.strata)  # A stratum's samples are gathered.
         return source.copy_bytes + copies * source.dtype.itemsize
 

@@ -138,13 +138,32 @@ class FittedScale:
         if missing := self._space.batch(forecast.device) - count:
             padding = forecast.new_zeros((len(forecast), missing, *self._space.field))
             forecast = torch.cat([forecast, padding], 1)
-        if self.method == "std":
-            ratios = relative(block.of(forecast[1]), block.of(fitted["typical"]))
-            levels = self._space.smoothings(ratios)
-            smoothed = levels[int(self._parameters["smoothing"].argmax())].nan_to_num(1.0)
-            return (smoothed[:count] + fitted["floor"]) / (1 + fitted["floor"])
-        inputs = features(block, forecast, fitted)
-        return predict(fitted, inputs.flatten(1).T).view(inputs.shape[1:])[:count]
+        return factors_of(self.method, self._smoothing, block, forecast, fitted)[:count]
+
+    @cached_property
+    def _smoothing(self) -> int:
+        chosen = self._parameters.get("smoothing")
+        return 0 if chosen is None else int(chosen.argmax())
+
+
+def factors_of(
+    method: ScaleMethod, smoothing: int, block: Block, forecast: Tensor, fitted: dict[str, Tensor]
+) -> Tensor:
+    """[batch, *block]: what a "std" or "learned" fit multiplies the shared scale by."""
+    if method == "std":
+        ratios = relative(block.of(forecast[1]), block.of(fitted["typical"]))
+        smoothed = block.space.smoothings(ratios)[smoothing].nan_to_num(1.0)
+        return (smoothed + fitted["floor"]) / (1 + fitted["floor"])
+    inputs = features(block, forecast, fitted)
+    return predict(fitted, inputs.flatten(1).T).view(inputs.shape[1:])
+
+
+def check_frames(history: Tensor | None, frames: int) -> None:
+    if history is not None and history.shape[1] != frames:
+        raise ValueError(
+            f"history has {history.shape[1]} frames, but the scale was fitted with {frames}. Give "
+            "the same history to both."
+        )
 
 
 def schema_of(fitted: FittedScale) -> Schema:
@@ -156,11 +175,7 @@ def schema_of(fitted: FittedScale) -> Schema:
 def apply_fit(fitted: FittedScale, batch: Batch) -> Batch:
     """With this scale in place of the batch's own, and with any correction."""
     frames = frames_of(batch, fitted._space)
-    if frames is not None and frames.shape[1] != fitted._history:
-        raise ValueError(
-            f"history has {frames.shape[1]} frames, but the scale was fitted with "
-            f"{fitted._history}. Give the same history to both."
-        )
+    check_frames(frames, fitted._history)
     dtype, device = compute_dtype([batch.pred, batch.upper, batch.scale]), batch.device
     base, parameters, mask = fitted._cache.get(dtype, device, lambda: fitted._placed(device, dtype))
     if fitted.method in ("lead", "profile"):
@@ -169,7 +184,7 @@ def apply_fit(fitted: FittedScale, batch: Batch) -> Batch:
         found = linear_batch(parameters, batch, fitted._score is not None)
     elif fitted.method == "corrected":
         reader = Frames(fitted._layout, batch, frames, mask, parameters, fitted._score is not None)
-        found = corrected_batch(reader, int(fitted._parameters["smoothing"].argmax()))
+        found = corrected_batch(reader, fitted._smoothing)
     else:
         found = replace(batch, scale=fitted._scale(batch, base, parameters, mask))
     if batch.scale is not None:

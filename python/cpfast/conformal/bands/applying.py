@@ -1,7 +1,7 @@
 """A band together with the samples of one call: the one loop behind bounds and evaluations."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,7 +90,10 @@ class Applied:
 
     def tally(self, *, events: bool = False) -> Tally:
         """With `events`, it says in which samples and groups the event held."""
-        count = self._with_events if events else self.thresholds.tally
+        return self.total(self._with_events if events else self.thresholds.tally)
+
+    def total(self, count: Callable[[Batch], Tally]) -> Tally:
+        """Of what `count` gives for each batch."""
         if self.budget is None:
             return count(self.whole())
         cells, strata = math.prod(self.samples.schema.field), len(self.core.strata)

@@ -12,6 +12,7 @@ from cpfast.conformal.bands.applying import Applied, apply_by_field, tallies_tog
 from cpfast.conformal.bands.band_file import read_bands, write_bands
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.datasets import dataset_of, dataset_of_fields
+from cpfast.conformal.bands.difficulty import mean_widths
 from cpfast.conformal.bands.evaluation import (
     Evaluation,
     FieldEvaluations,
@@ -19,6 +20,7 @@ from cpfast.conformal.bands.evaluation import (
     listing_of,
 )
 from cpfast.conformal.bands.gaussian import gaussian_std
+from cpfast.conformal.bands.module import BandModule
 from cpfast.conformal.bands.part import part_of
 from cpfast.conformal.bands.regrid import regridded
 from cpfast.conformal.bands.thresholds import both_sides
@@ -190,6 +192,54 @@ class Band:
             self._core, pred, single=True, scale=scale, strata=strata, history=history
         )
         return applied.samples.form.restore(copy_of_centre(applied.whole()))
+
+    def difficulty(
+        self,
+        pred: Prediction,
+        *,
+        scale: Data | None = None,
+        strata: StrataOption = None,
+        history: Data | None = None,
+    ) -> Result:
+        """Give each sample's mean width, for `screen`. The arguments are those of `interval`.
+
+        It tells samples apart only if the band has a scale, a fit, `Members` or the like. The
+        guarantee does not hold among the samples that are picked for a narrow band.
+
+        Returns:
+            One number for each sample, by any weights that the band keeps. It is +inf if the
+            forecast failed anywhere. A one-sided band's width is measured from its centre.
+
+        Examples:
+            >>> band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)), scale=1.0)
+            >>> band.difficulty(np.zeros((2, 2)), scale=np.array([[1.0, 2.0], [5.0, 5.0]]))
+            array([ 3., 10.])
+        """
+        return mean_widths(
+            Applied.of(self._core, pred, single=True, scale=scale, strata=strata, history=history)
+        )
+
+    def as_module(self) -> torch.nn.Module:
+        """Give the band as a PyTorch module, which is differentiable and exports.
+
+        Call it as `module(pred)` with a tensor [n, *field] in the band's own order, since it
+        matches no labels. `Members` are [n, members, *field], and `Quantiles` [n, 2, *field].
+        If the band needs them, it also takes the tensors `scale` and `history`; `strata`, with each
+        sample's position among the keys of `Band.strata`; and for a fit that follows the season,
+        `season`, with each sample's time of year from 0 to 1.
+
+        Returns:
+            A module that gives the (lower, upper) of `interval`, to rounding. Gradients flow
+            through the centre and the width, and through any fit.
+
+        Examples:
+            >>> ones = torch.ones(19, 1)
+            >>> module = cpfast.calibrate(ones, 2 * ones, score="log").as_module()
+            >>> pred = torch.tensor([[3.0]], requires_grad=True)
+            >>> torch.autograd.grad(module(pred)[1].sum(), pred)
+            (tensor([[2.0000]]),)
+        """
+        return BandModule(self._core)
 
     def to_dataset(
         self,
@@ -446,6 +496,18 @@ class FieldBands(Mapping[Key, Band]):
             A dict or a Dataset with what `Band.corrected` gives for each field.
         """
         return self._each(Band.corrected, pred=pred, **options).restore(pred)
+
+    def difficulty(self, pred: Any, **options: Any) -> Any:
+        """Give each sample's mean width in each field.
+
+        Args:
+            pred: A dict or a Dataset with each field's predictions.
+            options: Those of `Band.difficulty`.
+
+        Returns:
+            A dict or a Dataset with what `Band.difficulty` gives for each field.
+        """
+        return self._each(Band.difficulty, pred=pred, **options).restore(pred)
 
     def to_dataset(self, pred: Any, **options: Any) -> Any:
         """Put all the bounds into one xarray Dataset, with their units and the guarantee.

@@ -48,6 +48,8 @@ class Change(ABC):
             raise ValueError("the band has no radius there: no such cell was observed.")
         fitted = spec.fitted and self._of_fit(spec.fitted)
         spec = replace(spec, fitted=fitted, floor=self._optional(spec.floor))
+        if (threshold := spec.threshold) is not None:
+            spec = replace(spec, threshold=replace(threshold, values=self.values(threshold.values)))
         return BandCore(spec, core.alpha, [*map(self.values, core.radii)], samples)
 
     @abstractmethod

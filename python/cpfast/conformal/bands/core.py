@@ -68,8 +68,8 @@ class BandCore:
         if self.strata:
             return SplitThresholds(attrgetter("strata"), self._thresholds_of)
         if self.spec.schema.meshes:
-            return MeshThresholds(self.spec, self.radii)
-        return grid_thresholds(self.spec, self.radii)
+            return MeshThresholds(self.spec.of_scaled, self.radii)
+        return grid_thresholds(self.spec.of_scaled, self.radii)
 
     def in_words(self) -> str:
         """The guarantee."""
@@ -95,7 +95,7 @@ class BandCore:
             self.spec.domain and self.spec.domain.in_words(),
             schema.quantiles and "around quantiles",
             tails == "split" and "split tails",
-            tails in ("lower", "upper") and f"{tails} bound only",
+            tails in ("lower", "upper") and not self.spec.threshold and f"{tails} bound only",
             self.spec.offset and "nearly all of its width is a constant offset",
         ]
         count = most if fewest == most else f"{fewest} to {most}"

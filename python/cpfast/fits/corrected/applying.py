@@ -36,17 +36,18 @@ def smoothed_widths(layout: Layout, widths: Tensor, inputs: Tensor) -> list[Tens
     return [smoothed.nan_to_num(1.0) for smoothed in layout.frame_space.smoothings(known)]
 
 
-def _rounds_convolutions(device: torch.device) -> bool:
-    """Whether float32 may become TF32 or bfloat16, which would move a band made elsewhere."""
+def precision_on(device: torch.device) -> torch.dtype:
+    """float32, unless that may become TF32 or bfloat16, which would move a band made elsewhere."""
     on_cpu = getattr(torch.backends.mkldnn, "conv", None)  # From torch 2.9.
-    return device.type == "cuda" or getattr(on_cpu, "fp32_precision", None) in ("tf32", "bf16")
+    rounds = device.type == "cuda" or getattr(on_cpu, "fp32_precision", None) in ("tf32", "bf16")
+    return torch.float64 if rounds else torch.float32
 
 
 def corrected_batch(frames: Frames, smoothing: int) -> Batch:
     """The frames' batch, with the predictions moved and with the fitted scale."""
     layout, batch, fitted = frames.layout, frames.batch, frames.fitted
     network, size = UNet(layout), frames_at_once(layout, batch.device)
-    precision = torch.float64 if _rounds_convolutions(batch.device) else torch.float32
+    precision = precision_on(batch.device)
     layers = network.layers(fitted["weights"].to(precision))
     dtype = compute_dtype([batch.pred, batch.upper, batch.scale])
     shift, scale = (batch.pred.new_empty(batch.shape, dtype=dtype) for _ in range(2))

@@ -65,12 +65,12 @@ class Frames:
         """
         layout, fitted, own = self.layout, self.fitted, leads[:, None]
         near = (own + fitted["near_leads"]).clamp(0, layout.leads - 1)
-        seen = torch.cat([near, fitted["fixed_leads"].expand(len(rows), -1)], 1)
+        seen = torch.cat([near, fitted["fixed_leads"].expand(rows.shape[0], -1)], 1)
         anomalies = self.anomalies(rows, seen, move)
         missing = anomalies[:, :1].isnan().float()
-        found = [anomalies.nan_to_num_(0.0)]
+        found = [anomalies.nan_to_num(0.0)]
         if layout.is_grid:
-            found.append(spectral_features(layout, anomalies[:, :1], fitted["filters"]))
+            found.append(spectral_features(layout, found[0][:, :1], fitted["filters"]))
         if self.batch.scale is not None:
             seen = (own + fitted["std_leads"]).clamp(0, layout.leads - 1)
             stds = move(self._read(self.batch.scale, rows, seen)).abs()
@@ -78,7 +78,7 @@ class Frames:
             found.append(ratios.add_(0.1).log_().nan_to_num_(0.0))
         if self.history is not None:
             average, typical = fitted["history"].view(2, layout.history, -1, *self._ones)
-            found.append(_softened(move(self.past(rows)), average, typical).nan_to_num_(0.0))
+            found.append(_softened(move(self.past(rows)), average, typical).nan_to_num(0.0))
         found.append(move(self.shared(fitted["bias"], own) if bias is None else bias))
         found += [self.shared(fitted["usual"], own), self.pattern(leads, move).log()[:, None]]
         return torch.cat([*found, missing], 1)
@@ -117,7 +117,7 @@ class Frames:
             counted = self.mask[:1] if layout.space.has_leads else self.mask
             history = history.where(counted, torch.nan)
         history = layout.by_lead(history.where(history.isfinite(), torch.nan))
-        return history.reshape(len(rows), layout.history, -1, *layout.size)
+        return history.reshape(rows.shape[0], layout.history, -1, *layout.size)
 
     def shared(self, values: Tensor, leads: Tensor) -> Tensor:
         """`take` for what all samples share."""
@@ -151,4 +151,4 @@ def _softened(values: Tensor, average: Tensor, typical: Tensor) -> Tensor:
     ratios = (values - average.to(values.dtype)) / (_KNEE * typical).to(values.dtype)
     ratios = ratios.clamp(-LARGEST_RATIO, LARGEST_RATIO).float()
     # asinh, which torch does not vectorise.
-    return (ratios.abs() + (ratios.square() + 1).sqrt_()).log_().mul_(_KNEE).copysign_(ratios)
+    return (ratios.abs() + (ratios.square() + 1).sqrt_()).log_().mul_(_KNEE) * ratios.sign()

@@ -75,11 +75,18 @@ class Layout:
         moved = values.movedim(axes, tuple(range(-len(axes), 0))) if axes else values
         return moved if self.space.field and 1 not in axes else moved[:, None]
 
+    def as_field(self, frames: Tensor) -> Tensor:
+        """[n, *field] from all of its frames in order, [n × lead, channel, *space]."""
+        field, axes = self.space.field, self.space.axes
+        order = sorted(range(1, len(field) + 1), key=lambda axis: axis in axes)
+        values = frames.reshape(-1, *(field[axis - 1] for axis in order))
+        return values.permute(0, *(1 + order.index(axis) for axis in sorted(order)))
+
     def take(self, values: Tensor, rows: Tensor, leads: Tensor) -> Tensor:
         """For `rows` [batch] and `leads` [batch, k], the frames [batch, k, channel, *space].
 
         `values` is [n, *field], or has one value for each slice.
         """
         taken = self.by_lead(values)[rows[:, None], leads]
-        whole = taken.numel() == leads.numel() * self.entries
+        whole = math.prod(taken.shape[2:]) == self.entries
         return taken.reshape(*leads.shape, -1, *(self.size if whole else [1] * len(self.size)))

@@ -122,7 +122,7 @@ class UNet:
 
         def block(name: str, x: Tensor) -> Tensor:
             by_lead = _linear(knots, layers[f"{name}.lead"].flatten(1).T)
-            gain, offset = by_lead.view(len(x), *[1] * len(size), -1).chunk(2, -1)
+            gain, offset = by_lead.view(x.shape[0], *[1] * len(size), -1).chunk(2, -1)
             hidden = _silu(local(f"{name}.in", torch.addcmul(offset, x, 1 + gain)))
             return x + local(f"{name}.out", hidden)
 
@@ -150,14 +150,14 @@ class UNet:
 
 def _may_round_by_place(*operands: Tensor) -> bool:
     """On a CPU, a sample's place in its batch must not move its band. Training is free of that."""
-    return any(x.requires_grad or x.is_cuda for x in operands)
+    return torch.compiler.is_compiling() or any(x.requires_grad or x.is_cuda for x in operands)
 
 
 def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """BLAS rounds the rows at the edge of its tiles differently, and a convolution does not."""
     if _may_round_by_place(x, matrix):
         return functional.linear(x, matrix, bias)
-    cells = x.reshape(len(x), 1, -1, x.shape[-1]).movedim(-1, 1)
+    cells = x.reshape(x.shape[0], 1, -1, x.shape[-1]).movedim(-1, 1)
     found = _convolution(cells, matrix[..., None, None], bias)
     return found.movedim(1, -1).reshape(*x.shape[:-1], -1)
 
@@ -206,5 +206,5 @@ def _scattered(x: Tensor, patch: Sequence[int], size: Sequence[int]) -> Tensor:
     axes = len(patch)
     x = x.unflatten(-1, (*patch, -1))
     x = x.movedim(tuple(range(axes + 1, 2 * axes + 1)), tuple(range(2, 2 * axes + 1, 2)))
-    x = x.reshape(len(x), *(x.shape[2 * i + 1] * step for i, step in enumerate(patch)), -1)
+    x = x.reshape(x.shape[0], *(x.shape[2 * i + 1] * step for i, step in enumerate(patch)), -1)
     return x[(slice(None), *map(slice, size))]
