@@ -15,19 +15,20 @@ from cpfast.data.navier_stokes import solve
 from support.public_fno import PublicFNO
 
 PAST, NEW, LEADS = 30, 10, 10
-HOT, TOLERANCE, ALPHA = 2.3, 0.53, 0.2
+HOT, TOLERANCE, ALPHA = 2.3, 0.28, 0.2
 
 
 def hot_spots(data, folder):
     """The new flows' maps of hot spots, which of them the FNO made, and their truths."""
-    with cpfast.generate_navier_stokes(folder / "flows.h5", PAST + NEW, device="cpu") as flows:
-        history, truth = torch.as_tensor(flows[:]).split(10, 1)
+    path = folder / "flows.h5"
+    with cpfast.generate_navier_stokes(path, PAST + NEW, seed=1, device="cpu") as flows:
+        history, frames = torch.as_tensor(flows[:]).split(10, 1)
     network, weights = PublicFNO(), data / "ukaea/FNO_NavierStokes_glum-muntin.pth"
     network.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
     model = cpfast.wrap(network, input="b x y (t c)", output="b x y (t c)")
     symmetries = cpfast.navier_stokes_symmetries()
-    forecast = cpfast.symmetry_average(model, history, LEADS, transforms=symmetries)
-    pred, truth = forecast.mean[:, -1, 0], truth[:, -1, 0]
+    rollouts = cpfast.symmetry_average(model, history, LEADS, transforms=symmetries).mean
+    pred, truth = rollouts[:, -1, 0], frames[:, -1, 0]
     past, new = slice(PAST), slice(PAST, None)
 
     # Where may the last frame be hot?
@@ -36,9 +37,9 @@ def hot_spots(data, folder):
     print(region, region.evaluate(pred[new], truth[new]), sep="\n")
     plots.plot_region(region, pred[new], truth[new]).savefig(folder / "hot-spots.png")
 
-    # Which forecasts are good enough? The solver takes the others.
-    difficulty = forecast.std.flatten(1).mean(1)
-    error = (pred[past] - truth[past]).square().mean((1, 2)).sqrt()
+    # Which forecasts are good enough? Steep ones tend not to be. The solver takes the others.
+    difficulty = sum(rollouts.diff(dim=axis).abs().flatten(1).mean(1) for axis in (3, 4))
+    error = (rollouts[past] - frames[past]).square().flatten(1).mean(1).sqrt()
     accepted = cpfast.screen(difficulty[past], error, difficulty[new], TOLERANCE, ALPHA)
     if not accepted.all():
         starts = history[new][~accepted, -1, 0]
