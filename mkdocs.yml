@@ -53,6 +53,7 @@ nav:
       - guides/narrower-bands.md
       - guides/evaluating.md
       - guides/decisions.md
+      - guides/regions.md
       - guides/trust.md
       - guides/drift.md
       - guides/meshes.md

@@ -161,6 +161,14 @@ CASES: dict[str, Callable[[Data], partial]] = {
     "Distribution.evaluate": lambda d: partial(
         cpfast.calibrate_distribution(*d.pair).evaluate, d.pred, d.std, threshold=1.0
     ),
+    "Band.difficulty": lambda d: partial(d.band.difficulty, d.pred),
+    "calibrate_region": lambda d: partial(cpfast.calibrate_region, *d.pair, 2.0),
+    "calibrate_region, average": lambda d: partial(
+        cpfast.calibrate_region, *d.pair, 2.0, guarantee="average"
+    ),
+    "Region.mask": lambda d: partial(cpfast.calibrate_region(*d.pair, 2.0).mask, d.pred),
+    "Region.evaluate": lambda d: partial(cpfast.calibrate_region(*d.pair, 2.0).evaluate, *d.pair),
+    "screen": lambda d: partial(cpfast.screen, d.ratio, d.ratio, d.ratio, 1.0),
     "scores": lambda d: partial(cpfast.scores, *d.pair),
     "conformal_quantile": lambda d: partial(cpfast.conformal_quantile, d.std, 0.05),
     "kth_smallest": lambda d: partial(cpfast.kth_smallest, d.std, len(d.std) // 2),

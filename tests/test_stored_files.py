@@ -246,11 +246,21 @@ def test_version_1_of_a_distribution_opens(tmp_path):
     Distribution.write(new := tmp_path / Distribution.name)
     old = FIXTURES / "distribution-v1.h5"
     np.testing.assert_equal(Distribution.read(old), Distribution.read(new))
+class Region:
+    name = "region.h5"
+
+    def write(path):
+        cpfast.calibrate_region(PRED, TRUTH, 0.5, guarantee="average", side="below").save(path)
+
+    def read(path):
+        region = cpfast.Region.load(path)
+        return repr(region), region.radius, region.mask(PRED)
 
 
 STORED = [
     Band,
     Distribution,
+    Region,
     Calibrator,
     Online,
     Monitor,

@@ -10,6 +10,9 @@ from cpfast.conformal.bands.evaluation import Evaluation
 from cpfast.conformal.bands.evaluator import Evaluator
 from cpfast.conformal.calibration.calibrate import calibrate
 from cpfast.conformal.calibration.calibrator import Calibrator
+from cpfast.conformal.decisions.region import Region, calibrate_region
+from cpfast.conformal.decisions.region_evaluation import RegionEvaluation
+from cpfast.conformal.decisions.screening import screen
 from cpfast.conformal.diagnostics import (
     DifficultyCoverage,
     coverage_by_difficulty,
@@ -82,6 +85,8 @@ __all__ = [
     "OnlineBand",
     "Quantiles",
     "Recalibration",
+    "Region",
+    "RegionEvaluation",
     "RolloutPath",
     "Score",
     "ShiftedBand",
@@ -92,6 +97,7 @@ __all__ = [
     "calibrate",
     "calibrate_distribution",
     "calibrate_model",
+    "calibrate_region",
     "calibrate_shifted",
     "conformal_quantile",
     "conformal_rank",
@@ -117,6 +123,7 @@ __all__ = [
     "sample",
     "samples_needed",
     "scores",
+    "screen",
     "shard",
     "symmetry_average",
     "train_snapshots",

@@ -92,6 +92,7 @@ CASES = calls.CASES | {
     "Calibrator.update": lambda d: partial(new_calibrator, *d.pair, strata=d.ratio > 1),
     "Evaluator.update": lambda d: partial(updated, cpfast.Evaluator(d.band), *d.pair),
     "Band.save": lambda d: partial(reloaded, cpfast.calibrate, *d.pair),
+    "Region.save": lambda d: partial(reloaded, cpfast.calibrate_region, *d.pair, 2.0),
     "Calibrator.save": lambda d: partial(reloaded, new_calibrator, *d.pair),
     "OnlineBand.save": lambda d: partial(reloaded, online, d.band, *d.pair),
     "Monitor.save": lambda d: partial(reloaded, cpfast.Monitor, d.truth),

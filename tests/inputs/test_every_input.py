@@ -262,6 +262,16 @@ def _evaluate(kind):
     return *figures(band.evaluate(*new(kind), **strata)), band.contains(*new(kind), **strata)
 
 
+@call("calibrate_region", "Region.mask", "Region.evaluate", "plot_region", "Band.difficulty")
+def _region(kind):
+    options = {"guarantee": "joint", "gaps": "observed"}
+    region = cpfast.calibrate_region(kind.pred(PRED), kind.truth(TRUTH), 1, 0.2, **options)
+    arrays = [array["u"] for array in new(kind)] if isinstance(kind, Datasets) else new(kind)
+    plots.plot_region(region := of_u(region), *arrays)
+    result, widths = region.evaluate(*arrays), band_of(kind, **options).difficulty(new(kind)[0])
+    return region.mask(arrays[0]), result.coverage, result.area, widths
+
+
 @call("Band.to_dataset", Meshes="no Dataset")
 def _dataset(kind):
     found = band_of(kind).to_dataset(kind.pred(NEW_PRED))

@@ -8,7 +8,7 @@ import torch
 from cpfast.arguments import Share, as_share
 from cpfast.arrays.convert import Array, Data, Result
 from cpfast.conformal.bands.applying import Applied
-from cpfast.conformal.domain import Limits
+from cpfast.samples.domain import Limits
 from cpfast.distributions.arguments import as_levels, as_threshold, by_level, like_members
 from cpfast.distributions.calibrating import ACCURACY, samples_for, tabulate
 from cpfast.distributions.core import DistributionCore

@@ -7,6 +7,7 @@ from cpfast.plots.band import plot_band
 from cpfast.plots.calibration import plot_calibration, plot_coverage, plot_intervals
 from cpfast.plots.distributions import plot_coverage_by_alpha, plot_fan, plot_reliability
 from cpfast.plots.ensembles import plot_rank_histogram
+from cpfast.plots.region import plot_region
 from cpfast.plots.rollout import plot_rollout
 from cpfast.plots.training import plot_training
 
@@ -19,6 +20,7 @@ __all__ = [
     "plot_intervals",
     "plot_rank_histogram",
     "plot_reliability",
+    "plot_region",
     "plot_rollout",
     "plot_training",
 ]

@@ -239,4 +239,5 @@ def _on_tile(spec: BandSpec, tile: Tile) -> BandSpec:
         return spec
     schema = replace(spec.schema, field=field, labels=None)
     spec = replace(spec, floor=None if spec.floor is None else spec.floor[tile])
+    spec = replace(spec, threshold=spec.threshold and spec.threshold.on_tile(tile))
     return spec.changed(schema=schema, mask=None if mask is None else mask[tile])
