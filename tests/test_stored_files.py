@@ -246,6 +246,8 @@ def test_version_1_of_a_distribution_opens(tmp_path):
     Distribution.write(new := tmp_path / Distribution.name)
     old = FIXTURES / "distribution-v1.h5"
     np.testing.assert_equal(Distribution.read(old), Distribution.read(new))
+
+
 class Region:
     name = "region.h5"
 
@@ -393,6 +395,83 @@ class StatedMonitor:
 def test_the_versions_with_units_open(tmp_path, stored):
     stored.write(new := tmp_path / stored.name)
     np.testing.assert_equal(stored.read(FIXTURES / "v3" / stored.name), stored.read(new))
+
+
+def dependent_rain():
+    """Dated members that often coincide, with errors that last, and with gaps."""
+    xarray = pytest.importorskip("xarray")
+    days = np.datetime64("2020-01-01", "ns") + np.arange(60) * np.timedelta64(1, "D")
+    wet = np.sin(np.arange(60.0)[:, None] / 4 + np.arange(3)).clip(0)
+    truth = wet + np.arange(60.0)[:, None] / 20
+    truth[50:, 2] = np.nan
+    members = xarray.DataArray(wet[:, None] * [[1], [2]], {"init": days}, ("init", "member", "x"))
+    return cpfast.Members(members), members[:, 0].drop_vars("member", errors="ignore").copy(
+        data=truth
+    )
+
+
+class DependentBand:
+    name = "band-dependent.h5"
+
+    def write(path):
+        cpfast.calibrate(*dependent_rain(), 0.3, guarantee="joint", limits=(0, None)).save(path)
+
+    def read(path):
+        band = cpfast.Band.load(path)
+        return repr(band), band.interval(dependent_rain()[0])[1].values.round(9)
+
+
+class ClusteredCalibrator:
+    name = "calibrator-clusters.h5"
+
+    def write(path):
+        calibrator = cpfast.Calibrator(0.3, max_samples=99, guarantee="average")
+        calibrator.update(*dependent_rain(), clusters=np.arange(60) // 7).save(path)
+
+    def read(path):
+        band = cpfast.Calibrator.load(path).band()
+        return repr(band), band.radius.values.round(9)
+
+
+class DatedOnline:
+    name = "online-dated.h5"
+
+    def write(path):
+        members, truth = dependent_rain()
+        leads = {"lead": np.array([1, 2], "m8[D]").astype("m8[ns]")}
+        pred = members.array[:, 0].expand_dims(leads, 1)
+        online = cpfast.OnlineBand(cpfast.calibrate(pred[:40], pred[:40] + truth[:40], 0.3))
+        for day in range(40, 45):
+            online.observe(truth.rename(init="time")[day])
+            online.issue(pred[day])
+        online.save(path)
+
+    def read(path):
+        online = cpfast.OnlineBand.load(path)
+        online.observe(dependent_rain()[1].rename(init="time")[45:47])
+        return repr(online), online.band.radius.values.round(9)
+
+
+class DependentMonitor:
+    name = "monitor-v3.h5"
+
+    def write(path):
+        inputs = dependent_rain()[1][:50]
+        cpfast.Monitor(inputs).save(path)
+
+    def read(path):
+        monitor = cpfast.Monitor.load(path)
+        return repr(monitor), np.round(monitor.p_value(dependent_rain()[1][:5]).values, 9)
+
+
+OF_DEPENDENT_SAMPLES = [DependentBand, ClusteredCalibrator, DatedOnline, DependentMonitor]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stored", OF_DEPENDENT_SAMPLES)
+def test_the_versions_for_dependent_samples_open(tmp_path, stored):
+    stored.write(new := tmp_path / stored.name)
+    np.testing.assert_equal(stored.read(FIXTURES / "v4" / stored.name), stored.read(new))
 
 
 def test_a_stored_correction_still_gives_the_scores_that_set_its_radii():

@@ -128,6 +128,13 @@ def test_an_ensemble_of_directions_gets_its_period_by_itself(units, period, tmp_
         np.testing.assert_allclose(band.interval(cpfast.Members(given))[1], upper * period / 360)
 
 
+def test_meshes_keep_their_strata_and_clusters_within_limits():
+    pred, truth = ([x[: 3 + i % 4] for i, x in enumerate(y)] for y in rain(60))
+    options = {"guarantee": "joint", "strata": np.arange(60) % 2, "clusters": np.arange(60) // 4}
+    plain, wide = (cpfast.calibrate(pred, truth, 0.2, limits=x, **options) for x in (None, (-9, 9)))
+    np.testing.assert_equal((wide.radius, wide.samples), (plain.radius, plain.samples))
+
+
 def test_meshes_and_each_back_end_keep_the_limits(backend):
     pred, truth = (
         [torch.tensor(x[: 3 + i % 4], device=backend.device) for i, x in enumerate(y)]

@@ -3,7 +3,8 @@
 Members that are all 0 have no units, so the floor comes from the calibration forecasts. It is a
 cell's spreads summed over the n samples, divided by n + 1. Where a new sample needs the floor, its
 own spread is 0, so that is the mean over all n + 1 samples, which treats them alike. Elsewhere
-that mean is larger, so the floor can only have widened the band.
+that mean is larger, so the floor can only have raised a positive radius. A negative one, as a
+one-sided band may have, can be too far from 0 by about one part in n.
 """
 
 from collections.abc import Sequence

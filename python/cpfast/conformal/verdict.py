@@ -68,7 +68,7 @@ class Target:
             seen = np.array([float(tally.samples[1].sum()) for tally in strata.values()])
             parts = np.array([targets[label].luck(guarantee, {}) for label in strata])
             shares = seen / seen.sum()
-            return Luck(*(shares**2 @ parts[:, :2]), shares @ parts[:, 2])
+            return Luck._make([*(shares**2 @ parts[:, :2]), shares @ parts[:, 2]])
         if self.samples is None or self.independent is None or not self.samples.any():
             return Luck()
         used = self.samples > 0

@@ -8,7 +8,6 @@ import torch
 from cpfast.arguments import Share, as_share
 from cpfast.arrays.convert import Array, Data, Result
 from cpfast.conformal.bands.applying import Applied
-from cpfast.samples.domain import Limits
 from cpfast.distributions.arguments import as_levels, as_threshold, by_level, like_members
 from cpfast.distributions.calibrating import ACCURACY, samples_for, tabulate
 from cpfast.distributions.core import DistributionCore
@@ -16,6 +15,7 @@ from cpfast.distributions.distribution_file import read_distribution, write_dist
 from cpfast.distributions.evaluation import evaluate
 from cpfast.errors import public
 from cpfast.fits.fitted import FittedScale, ScaleMethod
+from cpfast.samples.domain import Limits
 from cpfast.samples.fields import check_sample_dims
 from cpfast.samples.partitioned import Key, Partitioned, by_field
 from cpfast.samples.predictions import Members

@@ -79,7 +79,7 @@ def evaluate(
     """`threshold` has the samples' shape."""
     sums, fixed = None, core.scores.nbytes + 32 * math.prod(core.spec.schema.field)
     _warn_if_seen(core, applied.samples.by_sample("dates"))
-    with applied._batches(fixed, _ENTRY_BYTES, 0) as batches:
+    with applied.batches(fixed, _ENTRY_BYTES, 0) as batches:
         for span, batch in batches:
             sums = sums or _Sums(core, batch.device)
             for label, rows in by_stratum(batch, batch.strata).items():

@@ -122,7 +122,7 @@ def fit_scale(
     frames_of(batch, layout)  # This checks the history's shape.
     if domain := Domain.check(limits, None):
         domain.check_truth(batch)
-    limits, shared = domain and domain.limits, samples.shared_mask()
+    limits, shared = domain.limits if domain else None, samples.shared_mask()
     relations = Relations.of(batch, shared)
     return _fit(batch, relations, method, layout, shared, as_scorer(score), options, limits)
 

@@ -60,7 +60,7 @@ class Contents(NamedTuple):
     def of_clusters(self, codes: np.ndarray) -> "Contents":
         """With a column for each of the clusters, which `codes` numbers from 0."""
         sums = np.zeros((2, len(self.values), codes.max() + 1), np.int64)
-        np.add.at(sums, (..., codes), np.stack(self))
+        np.add.at(sums.T, codes, np.stack(self).T)
         return Contents(*sums)
 
 

@@ -88,11 +88,10 @@ class Relations:
                 "clusters, or the windows of one long trajectory in time order."
             )
         rows, rest = self._rows(first), self._rows(others)
+        places, times, hashes = (x[rows.numpy()] for x in (self.places, self.times, self.hashes))
         own = Relations(
-            torch.arange(len(rows), device="cpu"),
-            *(values[rows.numpy()] for values in (self.places, self.times, self.hashes)),
-            None, self.gap,
-        )  # fmt: skip
+            torch.arange(len(rows), device="cpu"), places, times, hashes, None, self.gap
+        )
         dates = torch.tensor(self.times, device="cpu") if self.gap else batch.dates
         return batch.rows(rows), own, replace(batch, clusters=self.clusters, dates=dates).rows(rest)
 

@@ -19,8 +19,8 @@ __all__ = [
     "plot_fan",
     "plot_intervals",
     "plot_rank_histogram",
-    "plot_reliability",
     "plot_region",
+    "plot_reliability",
     "plot_rollout",
     "plot_training",
 ]

@@ -112,7 +112,7 @@ def plot_band(
 def draw_band(band: Band, drawn: Drawn, form: Form, quantity: str, **choices: Any) -> Figure:
     """The `choices` go to `view_of`."""
     domain = core_of(band).spec.domain
-    view = view_of(drawn.bounds, form, drawn.centre, domain and domain.period, **choices)
+    view = view_of(drawn.bounds, form, drawn.centre, domain.period if domain else None, **choices)
     figure = (_draw_lines if len(view.scales) == 1 else _draw_maps)(view, quantity)
     show_literally(figure.suptitle("", fontsize="medium", wrap=True), _title(band, view))
     return figure

@@ -98,7 +98,7 @@ def plot_fan(
             for x in (lines, actual)
         )
     elif domain is not None:
-        actual = actual.clip(domain.low, domain.high)
+        actual = np.clip(actual, domain.low, domain.high)
 
     figure, ax = figure_and_axes(ax, width=7.2)
     low, high = finite_range(np.vstack([lines, actual]))

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from cpfast.arrays.devices import to_device
-from cpfast.kernels import Intervals, Meshes, ScoreKind, Source
+from cpfast.kernels import Intervals, ScoreKind, Source
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.strata import Strata
 
 Values: TypeAlias = Any
 """A tensor [n, *field]; for meshes a list of tensors [points, *rest]; or None if it is absent."""
 Rows: TypeAlias = slice | Tensor
-Scores = TypeVar("Scores", bound=Source | Meshes)
 
 BY_CELL = ("truth", "pred", "upper", "scale", "mask", "weights", "difficulty")
 # Entries that PyTorch works on at once. On a CPU their temporaries stay in the cache, and on a GPU
@@ -130,11 +129,11 @@ class Batch:
         return Batch(values["pred"].shape, self.device, **values)
 
     def with_meshes(self, grids: Sequence["Batch"]) -> "Batch":
-        """The same weights with other values, each in the form that `mesh` gives."""
+        """The same samples and weights with other values, each in the form that `mesh` gives."""
         lists: dict[str, Any] = {
             name: [getattr(grid, name)[0] for grid in grids] for name in grids[0].by_cell
         }
-        return Batch(self.shape, self.device, meshes=True, **lists | {"weights": self.weights})
+        return replace(self, **dict.fromkeys(BY_CELL) | lists | {"weights": self.weights})
 
     def points(self) -> "Batch":
         """The points of all the meshes as the samples of a grid, [points, 1, *rest]."""
@@ -160,8 +159,8 @@ def as_matrix(tensor: Values) -> Values:
     return tensor.reshape(tensor.shape[0], -1)
 
 
-def rows_of(source: Scores, rows: Rows) -> Scores:
-    """Some of a kernel's samples."""
+def rows_of(source: Any, rows: Rows) -> Any:
+    """Some of the samples of a kernel's `Source` or `Meshes`."""
     if isinstance(rows, slice) and rows == slice(None):
         return source
     count = len(range(len(source.truth))[rows] if isinstance(rows, slice) else rows)

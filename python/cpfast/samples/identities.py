@@ -22,7 +22,7 @@ def identities(samples: Labels | None) -> dict[str, Tensor]:
     if samples is None or not (coords := along_samples(samples)):
         return {}
     dim = next(iter(samples.dims), "")
-    index, found = coords.get(dim), {}
+    index, found = coords.get(dim), dict[str, NDArray[Any]]()
     indexes = [dim, *index.levels] if index else []
     usual = {name: usual_name(name, own.attrs) for name, own in coords.items()}
     timed = [name for meant in _TIMES for name in coords if usual[name] == meant]

@@ -87,7 +87,7 @@ def predict_files(
         size = applied.bounds_dtype.itemsize
         fixed = core.scores.nbytes + 64 * math.prod(core.spec.schema.field)
         with (
-            applied._batches(fixed, 2 * size, _WORKING_COPIES * size) as batches,
+            applied.batches(fixed, 2 * size, _WORKING_COPIES * size) as batches,
             create_stored(
                 out, INTERVALS, INTERVALS_VERSION, overwrite=overwrite, lazy=[*arrays]
             ) as file,

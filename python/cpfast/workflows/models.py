@@ -160,12 +160,13 @@ def calibrate_model(
         bar = stack.enter_context(
             progress_bar(total=own, desc="calibrate_model", unit="sample", disable=not progress)
         )
+        batch: Any
         for whole in batches:
             for given in labels.values():
                 given.begin(whole)
             for batch in of_one_size(whole) if isinstance(whole, Mapping) else [whole]:
                 if history is None and steps is None and _is_steady_pair(batch):
-                    batch = {"x": batch[0], "y": batch[1]}
+                    batch = dict(zip("xy", batch, strict=True))
                 if steady := isinstance(batch, Mapping):
                     _check_steady(history, steps)
                     seen, pred, truth = _steady(model, batch, data_processor, inputs, shared)
@@ -173,7 +174,9 @@ def calibrate_model(
                     arguments = (history, steps, data_processor, inputs, shared)
                     seen, pred, truth = _rolled(model, batch, *arguments)
                 real = len(truth) if own is None else min(len(truth), own - calibrator.samples)
-                more = {name: given.take(len(truth), real) for name, given in labels.items()}
+                more: dict[str, Any] = {
+                    name: given.take(len(truth), real) for name, given in labels.items()
+                }
                 if not real:
                     continue
                 seen, pred, truth = seen[:real], pred[:real], truth[:real].to(pred.device)
@@ -320,9 +323,9 @@ def _rolled(
     if before and (feedback := as_feedback(options["feedback"])):
         check_fed_back(feedback, seen.shape[2])
         seen = seen[:, :, feedback]
-    static, forcing = [*items[2:], {}, {}][:2]
+    static, forcing = [*items[2:], None, None][:2]
     following = np.shape(items[0 if before else 1])[1] - before
-    own = inputs.take(len(seen), truth.shape[1], following, before, forcing)
+    own = inputs.take(len(seen), truth.shape[1], following, before, forcing or {})
     own["static"] = {**(options["static"] or {}), **(static or {})}
     wrapped = model if processor is None else wrap(model, data_processor=processor)
     try:

@@ -101,7 +101,7 @@ class Applied:
         per_sample = _SAMPLE_BYTES + (_IDENTITY_BYTES if named else 0)
         fixed = cells * _TALLY_BYTES * (1 + strata) + self.samples.count * per_sample
         more = _GROUP_BYTES / self.core.guarantee.counted_together
-        with self._batches(fixed, 0, more) as batches:
+        with self.batches(fixed, 0, more) as batches:
             return Tally.total(count(batch) for _, batch in batches)
 
     @property
@@ -114,7 +114,7 @@ class Applied:
         """Some samples at a time, and their lower and upper bounds in the order of pred."""
         size, restore = self.bounds_dtype.itemsize, self.samples.form.restore
         fixed = math.prod(self.samples.schema.field) * (8 + 4 * size)
-        with self._batches(fixed, 4 * size, _FREED_BOUNDS * size) as batches:
+        with self.batches(fixed, 4 * size, _FREED_BOUNDS * size) as batches:
             yield ((rows, [*map(restore, self.thresholds.bounds(x))]) for rows, x in batches)
 
     def _with_events(self, batch: Batch) -> Tally:
@@ -124,7 +124,7 @@ class Applied:
         return replace(self.thresholds.tally(batch), events=events)
 
     @contextmanager
-    def _batches(
+    def batches(
         self, fixed: int, entry: int, more: float
     ) -> Iterator[Iterator[tuple[slice, Batch]]]:
         """Whole samples. The work takes `fixed` bytes, and `entry` and `more` for each entry.

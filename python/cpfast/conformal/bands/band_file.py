@@ -193,7 +193,7 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
         keeps_members=as_flag("keeps_members", attrs.get("keeps_members", False)),
         **flags,
     )
-    arrays = {
+    arrays: dict[str, Any] = {
         name: read_tensor(file, name, (1, *shape), "f")[0]
         for name, shape in (
             ("floor", field),

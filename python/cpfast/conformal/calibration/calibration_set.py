@@ -96,7 +96,12 @@ class CalibrationSet:
         if (domain := spec.domain) is not None and domain.period:
             batch = domain.moved(batch)
         fitted, rest = fit_on_a_third(
-            self.samples, batch, method, spec.scorer, spec.guarantee.name, domain and domain.limits
+            self.samples,
+            batch,
+            method,
+            spec.scorer,
+            spec.guarantee.name,
+            domain.limits if domain else None,
         )
         spec = replace(spec, fitted=fitted)
         return spec, spec.scaled(rest)

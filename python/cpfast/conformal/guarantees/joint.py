@@ -1,6 +1,6 @@
 """All of a group at once."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from fractions import Fraction
 from typing import Self
 
@@ -32,6 +32,5 @@ class Joint(Guarantee):
         return self, alpha
 
     def for_single_cells(self) -> Guarantee:
-        return Cell(
-            **{field.name: getattr(self, field.name) for field in fields(self)} | {"gaps": "whole"}
-        )
+        options = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(Cell(**options), gaps="whole")

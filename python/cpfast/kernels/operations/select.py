@@ -31,7 +31,7 @@ _RANKS_IN_A_SORT = 96  # Of one long column.
 
 def select(source: Source, ranks: Sequence[Rank]) -> tuple[Tensor, Tensor]:
     """Values [ranks, cols], and the observed counts [cols]."""
-    if _sorting_pays(*source.truth.shape, ranks):
+    if _sorting_pays(len(source.truth), source.truth.shape[1], ranks):
         return select_by_sorting(source, ranks)
     results = [
         OPERATION.call(

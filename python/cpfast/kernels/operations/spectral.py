@@ -123,12 +123,13 @@ def _terms(axis: Modes) -> int:
 
 
 def _trial(device: torch.device) -> Iterator[Tensor]:
-    for channels, axes in [
+    cases: list[tuple[int, Sequence[Modes]]] = [
         (3, [Modes(74, 5)]),
         (19, [Modes(32, 12, 26, 26), Modes(24, 13)]),
         (8, [Modes(5, 3, 4, 3), Modes(6, 6), Modes(15, 8)]),
         (5, [Alone(7, 3), Alone(64, 25)]),
-    ]:
+    ]
+    for channels, axes in cases:
         kept = [axis.kept for axis in axes]
         modes = [sum(kept)] if isinstance(axes[0], Alone) else kept
         weight = noise(channels, channels, *modes, dtype=torch.complex64)
