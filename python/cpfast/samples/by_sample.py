@@ -62,6 +62,5 @@ BY_SAMPLE: dict[str, Callable[[Any, int, Form], Any]] = {
     "clusters": _clusters,
     "ratio": as_ratios,
     "features": _features,
-    **dict.fromkeys(("names", "dates", "season"), lambda given, count, form: given),
 }
 """By its name in `Batch`, what checks an argument that is in the order of so many samples."""

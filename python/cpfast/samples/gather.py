@@ -1,6 +1,6 @@
 """The only code that looks at the type of a user's arrays."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -94,6 +94,7 @@ def gather(
     stored: bool = False,
     meshes: bool = False,
     keep_members: bool = False,
+    known: Iterable[tuple[str, Tensor]] = (),
     checks: ValueChecks | None = None,
     **others: Any,
 ) -> Samples:
@@ -107,6 +108,7 @@ def gather(
         stored: Whether they are to be read a batch at a time.
         meshes: Whether they are meshes, even if they have one size.
         keep_members: Whether an ensemble is wanted itself, in place of its mean and its spread.
+        known: A batch's `names` and `dates`, for plain arrays whose samples have labels elsewhere.
         checks: With these, values on a GPU are not waited for. The caller must read them.
     """
     whole = (("pred", pred), ("upper", others.pop("upper", ABSENT)), ("truth", truth))
@@ -141,7 +143,7 @@ def gather(
     keep_members = ensemble is not None and (keep_members or bool(expect and expect.keeps_members))
     kinds = _kinds(arrays, ensemble, expect) | {"keeps_members": keep_members}
     first = next(iter(arrays.values()))
-    bare = len(arrays) == 1 + (truth is not ABSENT) and not (stored or sample_dim)
+    bare = len(arrays) == 1 + (truth is not ABSENT) and not (stored or sample_dim or known)
     fits = bare and are_plain(pred, pred if truth is ABSENT else truth)
     if fits and (expect is None or (expect.field == first.shape[1:] and not expect.meshes)):
         # The commonest calls, which would otherwise spend longer here than in their kernels.
@@ -173,7 +175,7 @@ def gather(
         expect.check_field(names.get("pred", "pred"), schema)
     _check_climatology(arrays, expect, form)
     rows = {k: BY_SAMPLE[k](form.in_sample_order(k, x), count, form) for k, x in by_sample.items()}
-    if rows := rows | identities(form.samples):
+    if rows := rows | identities(form.samples) | dict(known):
         source = replace(source, **({"by_sample": rows} if isinstance(source, Stored) else rows))
     if checks is None:
         waiting.read()

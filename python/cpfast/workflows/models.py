@@ -181,7 +181,8 @@ def calibrate_model(
                     continue
                 seen, pred, truth = seen[:real], pred[:real], truth[:real].to(pred.device)
                 if clusters is None:
-                    more |= windows.take([x[:, None] if steady else x for x in (seen, truth)])
+                    frames = [x[:, None] if steady else x for x in (seen, truth)]
+                    more["known"] = [*windows.take(frames).items()]
                 if steady and pred.ndim > 1:  # In lists, their sizes may differ.
                     more |= arrays.of(batch, calibrator.samples, real)
                     pred, truth = [*pred], [*truth]

@@ -316,7 +316,7 @@ class Calibrator(Accumulator, Generic[Bands]):
 
 
 def add_samples(calibrator: Calibrator[Any], **arguments: Any) -> None:
-    """`update`, which also takes a batch's `names` and `dates`."""
+    """`update`, which also takes `gather`'s `known`."""
     calibrator._add(**arguments)
 
 
