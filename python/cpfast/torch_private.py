@@ -19,9 +19,7 @@ from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
 
-_OWNERS = SimpleNamespace(
-    torch=torch, module=nn.Module(), storage=torch.UntypedStorage, operator=torch.ops.aten.neg.out
-)
+_OWNERS = SimpleNamespace(torch=torch, module=nn.Module(), operator=torch.ops.aten.neg.out)
 _missing_in_modules: list[str] = []
 _missing_for_modes: list[str] = []
 missing_for_fast_paths: list[str] = []
@@ -46,6 +44,22 @@ _find("module._forward_hooks", _missing_in_modules)
 _find("module._compiled_call_impl", _missing_in_modules)
 reads_modules = not _missing_in_modules
 missing_for_fast_paths += _missing_in_modules
+
+
+# The bases of all of torch's convolutions and dropouts, from which users derive layers too.
+CONVOLUTIONS: Any = _find("torch.nn.modules.conv._ConvNd") or nn.Conv1d.__base__
+DROPOUTS: Any = _find("torch.nn.modules.dropout._DropoutNd") or nn.Dropout.__base__
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often torch has written to a tensor, or 0 where it keeps no count."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def exported_inputs(module: nn.Module) -> tuple[Any, dict[str, Any]] | None:
+    """The `args` and `kwargs` that a module of `torch.export` takes, with None for each tensor."""
+    layout = getattr(module, "_in_spec", None) if isinstance(module, torch.fx.GraphModule) else None
+    return None if layout is None else layout.unflatten([None] * layout.num_leaves)
 
 
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
@@ -161,19 +175,12 @@ without_transforms = _find("torch._C._DisableFuncTorch")
 is_under_transform = _find("torch._C._are_functorch_transforms_active")
 make_placeholder = _find("torch.Tensor._make_wrapper_subclass")
 forbid_data_pointer = _find("torch._C._set_throw_on_mutable_data_ptr")
-Overload = _find("torch._ops.OpOverload")
-OverloadPacket = _find("torch._ops.OpOverloadPacket")
 _is_autocast_on = _find("torch._C._is_any_autocast_enabled")
-_has_storage = _find("torch._C._has_storage")
-_find("torch.Tensor._version")
 _find("torch.autograd.forward_ad._current_level")
 _find("torch.nn.modules.module._global_forward_pre_hooks")
 _find("torch.nn.modules.module._global_forward_hooks")
 _find("operator._schema")
-_find("storage._cdata")
 _find(f"module.{REPLICATE}")
-version_of = attrgetter("_version")
-"""How often torch has written to a tensor."""
 base_of: Callable[[Tensor], Tensor | None] = (
     attrgetter("_base") if _find("torch.Tensor._base") else lambda tensor: None
 )
@@ -194,11 +201,6 @@ def has_global_hooks() -> bool:
     """Whether a forward hook is registered for all modules."""
     source = nn.modules.module
     return bool(source._global_forward_hooks or source._global_forward_pre_hooks)
-
-
-def memory_of(tensor: Tensor) -> int:
-    """A number that all views of the same memory share."""
-    return tensor.untyped_storage()._cdata if _has_storage(tensor) else id(tensor)
 
 
 def with_layers(model: M, /, **layers: nn.Module) -> M:

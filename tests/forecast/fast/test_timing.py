@@ -70,7 +70,7 @@ def clock(stand_in, monkeypatch):
         monkeypatch.setattr(timing, way, clock.charged(name, getattr(timing, way)))
     monkeypatch.setattr(timing, "perf_counter", clock)
     monkeypatch.setattr(torch.cuda, "synchronize", clock.synchronize)
-    monkeypatch.setattr(timing, "_remembered", timing._Verdicts())
+    monkeypatch.setattr(timing, "_remembered", timing.Remembered())
     monkeypatch.setattr(timing, "LEAST_STEPS", LONG)
     monkeypatch.setattr(family, "_GPU_FACTOR", 0)
     clock.device = {"kernel chain": 1, "usual spectral": 1, "convolution": 100}
@@ -122,7 +122,7 @@ def test_a_long_job_keeps_the_faster_and_a_short_one_remembers(clock, kind, mode
     assert "the model took" in path.reason
 
     readings, start = clock.readings, len(clock.ledger.launches)
-    _, path = run(build(kind), steps=2)
+    _, path = run(build(kind), steps=3)
     assert clock.readings == readings
     assert "earlier" in path.reason
     assert path.fast != model_wins
@@ -279,7 +279,7 @@ def test_a_model_with_state_notices_nothing(clock, kind, model_wins):
         torch.manual_seed(1)
         model = Restless(build(kind), *[shrink_unseen] * (kind == "captured"))
         pred, path = run(model, LONG + 2, fast=fast)
-        assert model.calls == LONG + 2
+        assert model.calls == 0
         assert ("the model took" in path.reason) == fast
         results.append((pred, torch.get_rng_state()))
     assert_close(results[0][0], results[1][0])
@@ -289,10 +289,10 @@ def test_a_model_with_state_notices_nothing(clock, kind, model_wins):
 def test_a_uno_with_the_users_code_gets_no_trials(clock):
     calls, model = [], build("uno")
     model.fno_blocks[0].non_linearity = lambda x: calls.append(len(x)) or x.tanh()
-    assert "pointwise chain of 2 rows" in run(model)[1].reason
+    assert "runs <lambda>" in run(model)[1].reason
     timed = calls.copy()
     calls.clear()
-    run(model, fast="untimed")
+    run(model, fast=False)
     assert timed == calls
 
 
@@ -305,8 +305,8 @@ def out_of_memory(*_):
 def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):
     favour_the_model(clock)
     model = Restless(build(kind, 0.3), noise=0) if kind == "captured" else build(kind, 0.3)
-    options = {"call": mc_dropout, "samples": 2, "seed": 0}
-    options |= {"rows": 1, "batch_size": 2}
+    options = {"call": mc_dropout, "samples": 3, "seed": 0}  # The first may run alone.
+    options |= {"rows": 1, "batch_size": 3}
     expected, _ = run(model, fast="untimed", **options)
     if when == "chosen":
         run(model, **options)
@@ -314,7 +314,8 @@ def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):
 
     def within_memory(name, tensors):
         # The last convolution, which follows the dropout, on more rows than the checks have.
-        if name == "convolution" and tensors[0].shape[:2] == (2, 2) and tensors[1].shape[1] > 4:
+        last = name == "convolution" and tensors[0].shape[:2] in [(2, 2), (3, 2)]
+        if last and tensors[1].shape[1] > 4:
             out_of_memory()
         launch(name, tensors)
 
@@ -348,11 +349,13 @@ def test_a_job_with_no_room_for_trials_runs_untimed(clock, monkeypatch):
 @pytest.mark.parametrize("kind", ["nested", "captured"])
 def test_the_search_for_a_batch_size_meets_the_usual_ways(clock, kind, monkeypatch):
     sizes, rows_within = [], runner.rows_within
+    monkeypatch.setattr(runner, "is_small", lambda *_: False)
     monkeypatch.setattr(runner, "rows_within", lambda *args: sizes.append(rows_within(*args)) or 1)
     favour_the_model(clock)
     model = build(kind)
+    monkeypatch.setattr(runner, "is_small", lambda *_: False, raising=False)
     for fast in ("untimed", True, True):  # The last has verdicts for the trial's single row.
-        _, path = run(model, rows=1, batch_size=None, fast=fast)
+        _, path = run(model, rows=2, batch_size=None, fast=fast)
     assert "earlier" in path.reason
     assert len(set(sizes)) == 1
 
@@ -383,9 +386,8 @@ def test_no_weight_outlives_the_call(clock, kind):
     assert not any(each() is not None for each in weights)
 
 
-def test_threads_share_a_bounded_number_of_verdicts(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_VERDICTS", 3)
-    verdicts = timing._Verdicts()
+def test_threads_share_a_bounded_number_of_verdicts():
+    verdicts = timing.Remembered(3)
     with ThreadPoolExecutor(4) as pool:
         agreed = set(pool.map(lambda way: verdicts.add("used", timing.Verdict(way, "")), "abcdef"))
     assert len(agreed) == 1
