@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import click
@@ -29,11 +28,11 @@ _MOST_LISTED = 24
 
 
 @click.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("path")
 @layout_options
 @json_option
-def inspect(path: Path, variable: tuple[str, ...], axes: str | None, as_json: bool) -> None:
-    """Show what a file or folder holds, and how cpfast reads it."""
+def inspect(path: str, variable: tuple[str, ...], axes: str | None, as_json: bool) -> None:
+    """Show what a file, a folder or a URL holds, and how cpfast reads it."""
     facts = describe(path)
     kind = str(facts["attributes"].get("format"))
     if kind in _STORED and not variable:

@@ -44,20 +44,25 @@ def shortened(items: Iterable[str], most: int = 16) -> str:
     return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown
 
 
-def damaged(path: Path, cause: object) -> DataError:
+def damaged(path: object, cause: object) -> DataError:
     return DataError(f"{path} is truncated or damaged: {_first_line(cause)}")
 
 
 @contextmanager
 def reading(path: Path, stamp: Stamp | None = None) -> Iterator[None]:
+    """As `worded`. The file must not change meanwhile, nor since `stamp` was taken."""
+    with worded(path), (stamp or Stamp.of(path)).unchanged():
+        yield
+
+
+@contextmanager
+def worded(path: object) -> Iterator[None]:
     """Turn whatever a library raises into one line that names the file.
 
-    Faults of the machine, such as a lack of memory or of file handles, keep their class. The
-    file must not change meanwhile, nor since `stamp` was taken.
+    Faults of the machine, such as a lack of memory or of file handles, keep their class.
     """
     try:
-        with (stamp or Stamp.of(path)).unchanged():
-            yield
+        yield
     except (DataError, ImportError):
         raise
     except (ChangedError, DamageError) as error:
@@ -68,6 +73,8 @@ def reading(path: Path, stamp: Stamp | None = None) -> Iterator[None]:
             raise MemoryError(printable(f"Memory ran out while reading {path}: {cause}")) from error
         # An invalid argument is a seek to an address that the file gave.
         if code in errno.errorcode and code != errno.EINVAL:
+            if isinstance(error, OSError) and not isinstance(path, Path):  # A server names no URL.
+                error.filename = error.filename or str(path)
             raise
         if isinstance(error, _DAMAGE_CLASSES) or _DAMAGE.search(cause.replace(str(path), "")):
             raise damaged(path, error) from error

@@ -25,6 +25,7 @@ from cpfast.labels.dimensions import (
 from cpfast.labels.labels import Coordinate, Labels, stated_by
 from cpfast.labels.matching import Match, first_difference, match
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
+from cpfast.labels.valid_times import holds_dates
 
 # What libraries call a dimension that nobody named.
 _UNNAMED = re.compile(r"(phony_)?dim_\d+")
@@ -53,7 +54,8 @@ def labels_of_part(source: Source, part: Part) -> Labels:
         for name, own in coords.items():
             # Valid times lie along the leads, but belong to this start.
             by_lead = own.dims == (stored.get(TIME),) and name not in own.dims
-            if name == start or (by_lead and usual_name(name, own.attrs) in SAMPLE_NAMES):
+            dated = usual_name(name, own.attrs) in SAMPLE_NAMES or holds_dates(own)
+            if name == start or (by_lead and dated):
                 coords[name] = Coordinate((start, *own.dims), own.values[None], own.attrs)
 
     def free(axis: str) -> str:

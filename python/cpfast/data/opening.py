@@ -16,6 +16,7 @@ from cpfast.data.parts import Part, build_part
 from cpfast.data.sources import OTHER_SUFFIXES, SUFFIXES, is_zarr, open_source
 from cpfast.data.sources.base import LIBRARY_LOCK, is_real
 from cpfast.data.trajectories import OpenFiles, Trajectories
+from cpfast.data.urls import Url, as_path
 from cpfast.errors import public
 from cpfast.labels.labels import Labels
 from cpfast.storage.files import PathLike
@@ -31,12 +32,13 @@ def open_trajectories(
     """Open a file, or a folder of files, as a lazy array [n, time, channel, *space].
 
     It reads HDF5 (cpfast, PDEBench, The Well, PDEArena or plain), MATLAB, PyTorch, safetensors,
-    NumPy, netCDF and zarr. A steady problem has two frames: its input, then its output. Where the
-    file does not say what its variables and axes are, a `ValueError` lists what it holds.
+    NumPy, netCDF, GRIB and zarr. A steady problem has two frames: its input, then its output. Where
+    the file does not say what its variables and axes are, a `ValueError` lists what it holds.
 
     Args:
         path: A file, a zarr store, or a folder whose files' samples are joined in order of name.
-            Files that hold the same cells in another order are read in the first one's.
+            Files that hold the same cells in another order are read in the first one's. It may be a
+            URL that fsspec knows, such as "s3://bucket/runs.zarr".
         variables: The variables to read, in the order of the channels that they become.
         axes: A name for each stored axis, as in "sample,x,y,time". Any name but "sample", "time"
             and "channel" is a space axis. Those named x, y and z come out in that order.
@@ -123,9 +125,11 @@ def data_files(path: PathLike) -> list[Path]:
 
 
 def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path is a {type(path).__name__}. Give a file's or folder's name.")
-    return Path(path).absolute()  # Files are reopened later, perhaps from another directory.
+    if not isinstance(path, str | os.PathLike | Url):
+        raise TypeError(
+            f"path is a {type(path).__name__}. Give a file's or folder's name, or a URL."
+        )
+    return as_path(path).absolute()  # Files are reopened later, perhaps from another directory.
 
 
 def _files(root: Path) -> list[Path]:

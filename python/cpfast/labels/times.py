@@ -88,7 +88,7 @@ def in_years(coordinate: Coordinate) -> NDArray[np.float64] | None:
             [400 * ((day - start) / (end - start)) if day else np.nan for day in values]
         )
     if isinstance(first, datetime.date):  # Such as pandas' times with a zone.
-        values = np.array([_in_utc(day) for day in values], "M8[us]")
+        values = np.array([in_utc(day) for day in values], "M8[us]")
     elif hasattr(first, "start_time"):  # pandas' periods.
         values = np.array([period.start_time for period in values], "M8[us]")
     if values.dtype.kind != "M":
@@ -98,7 +98,7 @@ def in_years(coordinate: Coordinate) -> NDArray[np.float64] | None:
     )
 
 
-def _in_utc(day: Any) -> Any:
+def in_utc(day: Any) -> Any:
     zoned = getattr(day, "tzinfo", None) is not None
     return day.astimezone(datetime.UTC).replace(tzinfo=None) if zoned else day
 

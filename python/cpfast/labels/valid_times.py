@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from cpfast.labels.dimensions import INITS, LEADS, SAMPLE, TIME, meanings, usual_name
 from cpfast.labels.labels import Coordinate, Labels
-from cpfast.labels.times import months_in, seconds_in, units_of, with_dates
+from cpfast.labels.times import in_utc, months_in, seconds_in, units_of, with_dates
 
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
-_DAY = 86400e6
+DAY = 86400e6
 # The year comes first, or it has four digits and the month has its name.
 _CLEAR_DATE = re.compile(r"\d{4}(\D|$|(0[1-9]|1[0-2])\d\d)|(?=.*[a-z]{3}).*\d{4}", re.IGNORECASE)
 # pandas takes a bare number for nanoseconds, and drops the comma of "1,5h".
@@ -34,13 +34,18 @@ class Timeline:
     numbers: NDArray[np.float64]
     unit: str = ""
     """Of plain numbers, if they state one, as in "years since 1950"."""
+    zone: Any = None
+    """Of dates that came with one. Their values are in UTC, as are those that have none."""
 
     @classmethod
     def of(cls, name: str, coordinate: Coordinate) -> "Timeline":
         coordinate = with_dates(coordinate)
         values, unit = np.asarray(coordinate.values), units_of(coordinate)
-        if values.dtype.kind == "O" and all(type(day) is datetime.date for day in values.flat):
-            values = values.astype("M8[D]")
+        zone = None
+        if values.dtype.kind == "O" and all(isinstance(x, datetime.date) for x in values.flat):
+            zone = next(filter(None, (getattr(x, "tzinfo", None) for x in values.flat)), None)
+            dates = [in_utc(day) if day == day else None for day in values.flat]
+            values = np.array(dates, "M8[us]").reshape(values.shape)
         if values.dtype.kind in "iuf":
             numbers = _as_written(values)
             if seconds := seconds_in(unit):
@@ -49,7 +54,7 @@ class Timeline:
         if values.dtype.kind in "mM":
             counts = values.astype(f"{values.dtype.kind}8[us]").astype(float)
             kind = "dates" if values.dtype.kind == "M" else "durations"
-            return cls(kind, values, np.where(np.isnat(values), np.nan, counts))
+            return cls(kind, values, np.where(np.isnat(values), np.nan, counts), zone=zone)
         present = np.array([hasattr(time, "calendar") for time in values.flat]).reshape(
             values.shape
         )
@@ -73,8 +78,22 @@ class Timeline:
             self.unit == other.unit or not (self.unit and other.unit)
         )
 
-    def at_month_ends(self) -> bool:
+    def index(self) -> Any:
+        """Those that are not missing as pandas holds them, in their own zone."""
         index = _as_index(self.values[~np.isnan(self.numbers)])
+        return index if self.zone is None else index.tz_localize("UTC").tz_convert(self.zone)
+
+    def on_clock(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Times on this line as the clocks of its zone show them."""
+        if self.zone is None:
+            return numbers
+        shown = replace(self, values=numbers.astype("M8[us]"), numbers=numbers).index()
+        clock = numbers.copy()
+        clock[~np.isnan(numbers)] = shown.tz_localize(None).values.astype("M8[us]").astype(float)
+        return clock
+
+    def at_month_ends(self) -> bool:
+        index = self.index()
         return bool(np.all(np.asarray(index.day) == np.asarray(index.days_in_month)))
 
 
@@ -106,7 +125,7 @@ class RecordTimes:
                 f"{name} has the time {_shown(values[places[twice[0]]])} twice. Keep one, "
                 "as .drop_duplicates does."
             )
-        return cls(Timeline(first.kind, values[places], numbers[places], first.unit), places)
+        return cls(replace(first, values=values[places], numbers=numbers[places]), places)
 
     def is_ambiguous(self, end: object) -> bool:
         """Whether it is a date such as "01.03.2019", whose day could be taken for its month."""
@@ -140,7 +159,7 @@ class RecordTimes:
                 return dtype.type(end) if dtype.kind == "f" else float(end)
             return f"{end:04d}" if isinstance(end, int | np.integer) else end
 
-        return self.places[_as_index(self.line.values).slice_indexer(label(first), label(last))]
+        return self.places[self.line.index().slice_indexer(label(first), label(last))]
 
 
 def init_and_lead(name: str, labels: Labels) -> tuple[str, str]:
@@ -160,7 +179,7 @@ def init_and_lead(name: str, labels: Labels) -> tuple[str, str]:
         *(key for key in keys if usual[key] in INITS),
         *(key for key in indexes if meant[key] == SAMPLE),
         *(key for key in keys if usual[key] == "time"),
-        *(key for key in indexes if _holds_dates(coords[key])),
+        *(key for key in indexes if holds_dates(coords[key])),
     ]
     inits = [key for key in inits if key not in leads[:1]]
     if not (inits and leads):
@@ -182,7 +201,7 @@ def time_of(name: str, labels: Labels) -> str:
     meant, indexes = meanings(labels), [dim for dim in labels.dims if dim in coords]
     found = [
         *(key for key in indexes if meant[key] == TIME),
-        *(key for key in indexes if _holds_dates(coords[key]) or meant[key] == SAMPLE),
+        *(key for key in indexes if holds_dates(coords[key]) or meant[key] == SAMPLE),
         *(key for key in coords if usual_name(key, coords[key].attrs) in ("valid_time", "time")),
     ]
     if not found:
@@ -191,7 +210,9 @@ def time_of(name: str, labels: Labels) -> str:
             f"and it has dimensions {labels.dims} and coordinates {tuple(labels.coords)}. Call "
             "that one 'time', or give it the attribute axis='T'."
         )
-    return found[0]
+    # In GRIB, `time` is the start of the analysis or the short forecast that made each frame.
+    valid = coords.get("valid_time")
+    return "valid_time" if valid and valid.dims == coords[found[0]].dims else found[0]
 
 
 def valid_times(
@@ -220,7 +241,7 @@ def valid_times(
         return starts + _as_written(leads) * _microseconds_in(unit) + shift
     counts = _as_written(leads) * months
     if init.kind == "360_day dates":
-        return starts + counts * 30 * _DAY + shift
+        return starts + counts * 30 * DAY + shift
     if init.kind == "durations" or not np.allclose(counts, counts.round(), rtol=0, atol=1e-3):
         raise ValueError(
             f"the leads are {leads[:3]} {unit}, and months differ in length. Give whole "
@@ -235,7 +256,7 @@ def _months_later(init: Timeline, months: int, ends: bool) -> NDArray[np.float64
     import pandas  # type: ignore[import-untyped, unused-ignore]
 
     present = ~np.isnan(init.numbers.reshape(-1))
-    index = _as_index(init.values.reshape(-1)[present])
+    index = init.index()
     if init.values.dtype.kind == "M":
         later = index + pandas.DateOffset(months=months)
         later = later + pandas.offsets.MonthEnd(0) if ends else later
@@ -310,10 +331,10 @@ def _as_index(values: NDArray[Any]) -> Any:
     return xarray.CFTimeIndex(values) if values.dtype.kind == "O" else pandas.Index(values)
 
 
-def _holds_dates(coordinate: Coordinate) -> bool:
+def holds_dates(coordinate: Coordinate) -> bool:
     values = coordinate.values
-    cftimes = values.dtype.kind == "O" and any(hasattr(time, "calendar") for time in values.flat)
-    return values.dtype.kind == "M" or cftimes or " since " in units_of(coordinate)
+    objects = values.dtype.kind == "O" and any(hasattr(x, "year") for x in np.ravel(values))
+    return values.dtype.kind == "M" or objects or " since " in units_of(coordinate)
 
 
 def _shown(time: Any) -> str:

@@ -16,6 +16,7 @@ from cpfast.data.errors import reading
 from cpfast.data.layouts import Variables
 from cpfast.data.limits import check_memory
 from cpfast.data.sources import open_source
+from cpfast.data.urls import Url, is_url
 from cpfast.labels.dimensions import same_dims
 from cpfast.labels.labels import Labels
 from cpfast.workflows.paths import split_argument
@@ -30,7 +31,7 @@ def read_cell_array(
     """With its own coordinates, and the names that `labels`, the forecasts', give its axes."""
     path, name = split_argument(argument)
     if path.suffix.lower() in _TEXT_SUFFIXES:
-        values = read_numbers(path)
+        values = read_numbers(Url(str(path)).downloaded() if is_url(path) else path)
         own = _unnamed(values.shape)
     else:
         own, values = _read_stored(path, name, option, len(axes) - 1)

@@ -11,6 +11,7 @@ from typing import Any
 
 import fsspec
 
+from cpfast.data.urls import as_path, is_url
 from cpfast.storage.files import PathLike, atomic_write, check_writable
 
 # Without these files a folder does not open as a zarr store.
@@ -87,7 +88,6 @@ def staged(path: PathLike, *, overwrite: bool) -> Iterator[str]:
         partial = f"{place.rpartition('/')[0]}/.partial-{uuid.uuid4().hex}.zarr"
         try:
             yield partial if local else files.unstrip_protocol(partial)
-            files.invalidate_cache()
             check_destination(path, overwrite=overwrite)
             if local:
                 _rename_store(Path(partial), Path(place), overwrite=overwrite)
@@ -99,9 +99,10 @@ def staged(path: PathLike, *, overwrite: bool) -> Iterator[str]:
 
 
 def _locate(path: PathLike) -> tuple[Any, str]:
-    if "://" not in str(path):
-        return fsspec.filesystem("file"), os.path.abspath(path)
-    files, place = fsspec.url_to_fs(path)
+    if not is_url(path):
+        return fsspec.filesystem("file"), os.path.abspath(as_path(path))
+    files, place = fsspec.url_to_fs(str(path))
+    files.invalidate_cache()
     return files, place.rstrip("/")
 
 

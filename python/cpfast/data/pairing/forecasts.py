@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from cpfast.arrays.lazy import LazyArray, as_key
@@ -11,13 +12,22 @@ from cpfast.data.choice import shortened
 from cpfast.data.errors import reading
 from cpfast.data.opening import data_files
 from cpfast.data.pairing.records import Pairing
+from cpfast.data.pairing.seasons import cycle_of
 from cpfast.data.sources import open_source
 from cpfast.data.sources.labelled import NetCdf
 from cpfast.errors import naming, public
-from cpfast.labels.labels import CLIMATOLOGY, CLIMATOLOGY_OF, Coordinate, is_data_array, labels_of
+from cpfast.labels.labels import (
+    CLIMATOLOGY,
+    CLIMATOLOGY_OF,
+    Coordinate,
+    coordinate_of,
+    is_data_array,
+    labels_of,
+)
 from cpfast.labels.matching import match
+from cpfast.labels.periods import periods_from_bounds, periods_of_monthly_grib
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
-from cpfast.labels.valid_times import init_and_lead
+from cpfast.labels.valid_times import holds_dates, init_and_lead
 
 
 class _Part(NamedTuple):
@@ -43,17 +53,20 @@ def pair(
     """Give each forecast its truth from a record, taken at init + lead + offset.
 
     A time that the record lacks is a missing truth, NaN, and a warning names any lead that is left
-    with none. Arrays that dask backs stay lazy.
+    with none. Monthly means go by their month, and sums or means with CF bounds must be over the
+    same periods. The record may have more levels or area. Arrays that dask backs stay lazy.
 
     Args:
         forecast: A DataArray with coordinates for its start times and its leads. It may also be a
-            Dataset or a dict of those, a netCDF or zarr file, a folder of them, or a list of these.
+            Dataset or a dict of those, a netCDF, GRIB or zarr file or URL, a folder of them, or a
+            list of these.
         record: The truths along one time coordinate, in any of those forms. Of several variables,
             each forecast takes the one with its name.
         climatology: `(first, last)`, to take each cell's mean over those times off the record, ends
-            included; or a DataArray that holds the mean; or a dict or a Dataset with either for
-            each field. The truth keeps it as its coordinate "climatology", which in a Dataset is
-            "climatology_of_NAME".
+            included; or a DataArray that holds the mean, which may vary along "dayofyear",
+            "month", "season" and "hour"; or a dict or a Dataset with either for each field. The
+            truth keeps it, or a signature of a seasonal one, as its coordinate "climatology", which
+            in a Dataset is "climatology_of_NAME".
         lead_offset: Added to each lead. It is a duration, or text with a unit, such as
             "-12h" where leads are the middles of days and the record stamps their starts.
 
@@ -87,19 +100,40 @@ def pair(
             truths[key] = _truth(preds[key], own, _of_field(climatology, key), lead_offset)
     if is_dict:
         return preds, truths
-    import xarray
-
     for key, truth in truths.items():
         if CLIMATOLOGY in truth.coords:  # A Dataset's variables share all its coordinates.
             truths[key] = truth.rename({CLIMATOLOGY: f"{CLIMATOLOGY_OF}{key}"})
-    return xarray.Dataset(preds), xarray.Dataset(truths)
+    return _as_dataset(preds), _as_dataset(truths)
+
+
+def _as_dataset(fields: dict[Any, Any]) -> Any:
+    """Without the coordinates on which they disagree, such as the heights of 2 m and 10 m."""
+    import xarray
+
+    seen: dict[Any, Any] = {}
+    differing = {
+        key
+        for array in fields.values()
+        for key, own in array.coords.variables.items()
+        if key not in array.dims and not own.chunks and not seen.setdefault(key, own).equals(own)
+    }
+    return xarray.Dataset({k: x.drop_vars(differing & {*x.coords}) for k, x in fields.items()})
 
 
 def _truth(pred: Any, records: Sequence[Any], climatology: Any, lead_offset: Any) -> Any:
     chunked = any(record.chunks is not None for record in records)
-    parts = [_read_by_dask(x) if chunked else LazyArray.of("record", x) for x in records]
-    pairing = Pairing.of(labels_of("forecast", pred), parts, lead_offset=lead_offset)
-    truth = pairing.truth(_climatology(pairing, climatology, chunked=chunked))
+    lazy = _read_by_dask if chunked else partial(LazyArray.of, "record")
+    labels = labels_of("forecast", pred)
+    months = periods_of_monthly_grib(labels.coords, pred.attrs)
+    pairing = Pairing.of(
+        replace(labels, coords=months | labels.coords),
+        [*map(lazy, records)],
+        lead_offset=lead_offset,
+    )
+    if is_data_array(climatology) and (cycle := cycle_of(pairing, climatology, lazy)):
+        truth = pairing.truth(cycle.signature(), cycle)
+    else:
+        truth = pairing.truth(_climatology(pairing, climatology, chunked=chunked))
     # The forecast's own coordinates keep their indexes and their encodings.
     kept = pairing.labels.coords.keys() - {CLIMATOLOGY}
     coords = pred.coords.to_dataset().drop_vars([key for key in pred.coords if key not in kept])
@@ -124,11 +158,18 @@ def _parts(name: str, given: Any) -> list[_Part]:
     if isinstance(given, list | tuple) and given:
         return [part for item in given for part in _parts(name, item)]
     if isinstance(given, str | os.PathLike):
-        return [part for file in data_files(given) for part in _parts(str(file), _dataset(file))]
+        return [part for file in data_files(given) for part in _parts(str(file), _fields(file))]
     if hasattr(given, "data_vars"):
         # Variables with no dimension, and the bounds of coordinates, are not fields.
-        bounds = {variable.attrs.get("bounds") for variable in given.variables.values()}
-        fields = {key: x for key, x in given.data_vars.items() if x.ndim and key not in bounds}
+        bounds = {k: (x.encoding | x.attrs).get("bounds") for k, x in given.variables.items()}
+        periods: dict[str, Coordinate] = {}
+        for key in given.coords:
+            if bounds[key] in given.variables:
+                periods |= periods_from_bounds(
+                    key, given.variables[key], given.variables[bounds[key]]
+                )
+        given = given.assign_coords({key: tuple(side) for key, side in periods.items()})
+        fields = {k: x for k, x in given.data_vars.items() if x.ndim and k not in bounds.values()}
     else:
         fields = given if isinstance(given, dict) else {getattr(given, "name", None): given}
     if not fields:
@@ -137,7 +178,7 @@ def _parts(name: str, given: Any) -> list[_Part]:
         if not is_data_array(array):
             raise TypeError(
                 f"{name} is a {type(array).__name__} with no coordinates. Its times are needed, so "
-                "pass a DataArray, a Dataset, a netCDF or zarr file, or a list of them."
+                "pass a DataArray, a Dataset, a netCDF, GRIB or zarr file, or a list of them."
             )
     return [_Part(name, fields)]
 
@@ -162,12 +203,12 @@ def _of_field(climatology: Any, key: object) -> Any:
     return climatology[key]
 
 
-def _dataset(path: Any) -> Any:
+def _fields(path: Any) -> dict[str, Any]:
     with closing(open_source(path)) as source, reading(path):
         if isinstance(source, NetCdf):
-            return source.dataset()
+            return source.fields()
     raise ValueError(
-        f"{path} is {source.format} data, which has no coordinates. Give a netCDF or "
+        f"{path} is {source.format} data, which has no coordinates. Give a netCDF, GRIB or "
         "zarr file, or make a DataArray of it."
     )
 
@@ -181,9 +222,15 @@ def _joined(forecasts: Sequence[Any]) -> Any:
     pieces: list[Any] = []
     for i, array in enumerate(forecasts):
         name = f"part {i + 1} of forecast"
-        init, _ = init_and_lead(name, labels_of(name, array))
+        init, lead = init_and_lead(name, labels_of(name, array))
         if not array[init].dims:
-            array = array.expand_dims(init)
+            # Valid times lie along the leads, but belong to this start.
+            valid = {
+                key: x.set_dims((init, *x.dims))
+                for key, x in array.coords.variables.items()
+                if key != init and x.dims == array[lead].dims and holds_dates(coordinate_of(x))
+            }
+            array = array.expand_dims(init).assign_coords(valid)
         (dim,) = array[init].dims
         own = labels_of(name, array)
         own = own.only([other for other in own.dims if other != dim])
@@ -208,8 +255,7 @@ def _climatology(pairing: Pairing, given: Any, *, chunked: bool) -> Coordinate |
     if given is None:
         return None
     if is_data_array(given):
-        mean = pairing.on_frame(LazyArray.of(CLIMATOLOGY, given))
-        return mean._replace(attrs=dict(given.attrs))
+        return pairing.on_frame(LazyArray.of(CLIMATOLOGY, given), dict(given.attrs))
     period = (given.start, given.stop) if isinstance(given, slice) else given
     if not isinstance(period, list | tuple) or len(period) != 2:
         raise TypeError(

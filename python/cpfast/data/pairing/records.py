@@ -21,21 +21,19 @@ from cpfast.labels.dimensions import (
     same_dims,
     usual_name,
 )
-from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels, taken
-from cpfast.labels.matching import Match, match
+from cpfast.labels.labels import CLIMATOLOGY, FITTED, Coordinate, Labels, taken
+from cpfast.labels.matching import Match, match, part_of_field
+from cpfast.labels.periods import RecordPeriods, is_side
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
-from cpfast.labels.valid_times import (
-    RecordTimes,
-    Timeline,
-    init_and_lead,
-    time_of,
-    valid_times,
-)
+from cpfast.labels.valid_times import DAY, RecordTimes, Timeline, init_and_lead, time_of
 
 _MEAN_BYTES = 2**22
 """How much of a record is read at a time for its mean."""
 _ANOMALY = "_anomaly"  # As CF ends a standard name.
 _IN_PLACE = Match({}, {})
+_SIGNED = 12
+"""How many of a cycle's entries go into its signature."""
+_SIGNATURE = "signature of the seasonal mean taken off the record"
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +79,8 @@ class Pairing:
                 f"{name} holds {times.line.description}. Bring them to one kind; for calendars, "
                 "see .convert_calendar."
             )
-        valid = valid_times(starts, lead, lead_offset, times.line)
-        places = times.find(valid)
+        periods = RecordPeriods.of(name, times, [part.labels for part in record], keys)
+        valid, places = periods.find(forecast, init_key, lead_key, starts, lead_offset)
         _check_found(name, f"{init_key} + {lead_key}", lead, valid, places, times)
         dims = tuple(dict.fromkeys((*init.dims, *lead.dims)))
         if init.dims and init.dims == lead.dims:  # They are stacked into one dimension.
@@ -141,11 +139,6 @@ class Pairing:
                 f"no time of {option} is among the times of {self.name}, which runs "
                 f"{self.times.span}."
             )
-        if np.isin(self.places, base).any():
-            warn(
-                f"{option} overlaps the forecasts' times, so it is fitted on the samples "
-                "themselves, and the guarantee is only approximate."
-            )
         return base
 
     def climatology(
@@ -163,11 +156,43 @@ class Pairing:
             total = total + np.nansum(values, 0, dtype=float, keepdims=True)
             count = count + (~np.isnan(values)).sum(0)
         attrs = {"long_name": "mean taken off the record", "first": str(first), "last": str(last)}
+        if np.isin(self.places, base).any():
+            attrs[FITTED] = "on the samples"
+            warn(
+                f"{option} overlaps the forecasts' times, so it is fitted on the samples "
+                "themselves, and the band will say that its coverage is only approximate."
+            )
         return self._as_coordinate(total / np.where(count > 0, count, np.nan), attrs)
 
-    def on_frame(self, mean: LazyArray, *, by_position: bool = False) -> Coordinate:
-        """A climatology that was worked out earlier, such as a band's, in the forecast's order."""
+    def with_frames(
+        self, cycle: Sequence[LazyArray], dim: str, places: NDArray[np.intp]
+    ) -> "Pairing":
+        """The same forecasts against the frames of a climatology, which lie along `dim`."""
         frame = self.frame
+        parts = [_as_frames(CLIMATOLOGY, part, (dim,), frame, False) for part in cycle]
+        check_same_quantity(CLIMATOLOGY, parts[0].labels, self.name, frame, _IN_PLACE, ["units"])
+        return replace(self, parts=parts, places=places)
+
+    def signature(self) -> Coordinate:
+        """What a band keeps of a cycle, which may be a thousand fields, to tell it from another."""
+        count = sum(part.shape[0] for part in self.parts)
+        chosen = np.unique(np.linspace(0, count - 1, _SIGNED).astype(np.intp))
+        # Equal weights would cancel the cycle itself.
+        weights = np.arange(1.0, len(chosen) + 1)
+        mean = sum(w * self._frames(chosen[[i]], {}).astype(float) for i, w in enumerate(weights))
+        return self._as_coordinate(mean / weights.sum(), {"long_name": _SIGNATURE})
+
+    def on_frame(
+        self, mean: LazyArray, attrs: dict[str, Any], *, by_position: bool = False
+    ) -> Coordinate:
+        """A climatology that was worked out earlier, such as a band's, in the forecast's order."""
+        if attrs.get("long_name") == _SIGNATURE:
+            raise ValueError(
+                "the band's climatology is seasonal, and a band keeps only a signature of such a "
+                "one. Take the truths from cpfast.pair, with the climatology itself."
+            )
+        frame = self.frame
+        mean = _cut_to(mean, mean.labels, frame, by_position)
         found = match(
             CLIMATOLOGY, mean.labels, "forecast", frame, broadcast=True, by_position=by_position
         )
@@ -175,20 +200,30 @@ class Pairing:
         check_same_quantity(CLIMATOLOGY, placed.labels, self.name, frame, _IN_PLACE, ["units"])
         check_same_scalars(CLIMATOLOGY, mean.labels, "forecast", frame, only=PLACES)
         values = np.broadcast_to(placed.read(), [*frame.sizes.values()]).astype(float)
-        return self._as_coordinate(values, {})
+        return self._as_coordinate(values, attrs)
 
-    def truth(self, climatology: Coordinate | None = None) -> LazyArray:
-        """On `labels`, with NaN where the record lacks the time, and less the climatology."""
+    def truth(
+        self, climatology: Coordinate | None = None, cycle: "Pairing | None" = None
+    ) -> LazyArray:
+        """On `labels`, with NaN where the record lacks the time, and less the climatology.
+
+        If that has a `cycle`, the coordinate is only its signature.
+        """
         frame = self.frame
         mean = None if climatology is None else climatology.values.reshape([*frame.sizes.values()])
 
         def read(positions: Sequence[Positions], _: object) -> NDArray[Any]:
             when, cells = positions[: len(self.dims)], positions[len(self.dims) :]
             places = np.asarray(self.places[np.ix_(*map(np.array, when))])
-            values = self._frames(places.reshape(-1), dict(zip(frame.dims, cells, strict=True)))
-            if mean is not None:
+            chosen = dict(zip(frame.dims, cells, strict=True))
+            values = self._frames(places.reshape(-1), chosen)
+            if cycle is not None:
+                values -= cycle._frames(
+                    np.ravel(cycle.places[np.ix_(*map(np.array, when))]), chosen
+                )
+            elif mean is not None:
                 values -= taken(mean, dict(enumerate(map(np.array, cells))))
-                values = values.astype(self.dtype, copy=False)
+            values = values.astype(self.dtype, copy=False)
             return values.reshape((*places.shape, *values.shape[1:]))
 
         # The record may label cells that the forecast leaves bare.
@@ -262,13 +297,30 @@ def _as_frames(
     if (count := math.prod(own.sizes[dim] for dim in samples)) > 1:
         raise ValueError(f"{name} must be one record [time, *space], but it has {count} samples.")
     own = own.only([dim for dim in own.dims if dim not in samples])
+    part = _cut_to(part, own, frame, by_position)
+    own = part.labels.only([dim for dim in own.dims if dim in part.labels.sizes])
     found = match(name, own, "forecast", frame, by_position=by_position)
     # An analysis may state its own lead of 0, which is no reason to refuse it.
-    scalars = {k: x for k, x in own.coords.items() if usual_name(k, x.attrs) not in LEADS}
+    scalars = {
+        key: x
+        for key, x in own.coords.items()
+        if usual_name(key, x.attrs) not in LEADS and not is_side(key, own.coords)
+    }
     check_same_scalars(name, replace(own, coords=scalars), "forecast", frame)
     target = replace(frame, sizes={"time in the record": 1} | frame.sizes)
     names = dict.fromkeys(time, target.dims[0]) | found.names
     return part.placed(Match(names, found.moves), target)
+
+
+def _cut_to(array: LazyArray, own: Labels, frame: Labels, by_position: bool) -> LazyArray:
+    """The levels and the area that the forecast has. `own` are the labels of one of its frames."""
+    names = same_dims(frame, own, by_position=by_position)
+    if not (part := part_of_field(frame, own, names)):
+        return array
+    cut = array.select({dim: np.reshape(positions, -1) for dim, positions in part.items()})
+    # The forecast has such a level as a scalar coordinate.
+    gone = [dim for dim in part if dim not in names.values()]
+    return cut.transposed([dim for dim in cut.labels.dims if dim not in gone])
 
 
 def _check_found(
@@ -284,7 +336,17 @@ def _check_found(
         return
     advice, numbers = "", times.line.numbers
     inside = valid[:, empty][(valid[:, empty] >= numbers[0]) & (valid[:, empty] <= numbers[-1])]
-    if len(inside) and times.line.kind != "numbers":
+    if (
+        len(inside)
+        and times.line.kind.endswith("dates")
+        and np.diff(numbers).min(initial=np.inf) > 27 * DAY
+    ):
+        # No fixed offset fits months, and the nearest stamp may be the month before's.
+        advice = (
+            " The times fall between its own. For means of months or years, give the leads in "
+            "those units, and the record its time bounds."
+        )
+    elif len(inside) and times.line.kind != "numbers":
         hours = np.unique((numbers[times.nearest(inside)] - inside) / 3600e6, return_counts=True)
         advice = (
             " The times fall between its own. If it stamps the same periods otherwise, shift them "

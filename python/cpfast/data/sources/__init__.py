@@ -2,12 +2,14 @@
 
 import zipfile
 from pathlib import Path
+from typing import cast
 
 import h5py
 
 from cpfast.arrays.stamps import Stamp
 from cpfast.data.errors import DataError, reading, shortened
 from cpfast.data.sources.base import LIBRARY_LOCK, Source
+from cpfast.data.sources.grib import Grib
 from cpfast.data.sources.hdf5 import CheckedHdf5, Hdf5, Matlab73
 from cpfast.data.sources.labelled import ENCODINGS, Cdf5, ClassicNetCdf, EncodedHdf5, NetCdf4
 from cpfast.data.sources.matlab import Matlab5
@@ -15,12 +17,14 @@ from cpfast.data.sources.npy import Npy, Npz
 from cpfast.data.sources.pytorch import PyTorch, Safetensors
 from cpfast.data.sources.zarr import Zarr, root_in_zip
 from cpfast.data.sources.zarr import is_zarr as is_zarr
+from cpfast.data.urls import Url
 from cpfast.storage.digests import read_digests
 
 # Which files of a folder are data.
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".mat", ".nc", ".nc4", ".cdf", ".npy", ".npz", ".pt", ".pth")
+_GRIB_SUFFIXES = (".grib", ".grib2", ".grb", ".grb2")
 # These count only where there are no others, beside which they are likelier weights or downloads.
-OTHER_SUFFIXES = (".safetensors", ".zip")
+OTHER_SUFFIXES = (".safetensors", ".zip", *_GRIB_SUFFIXES)
 
 _SIGNATURES: dict[bytes, type[Source]] = {
     b"\x93NUMPY": Npy,
@@ -29,13 +33,13 @@ _SIGNATURES: dict[bytes, type[Source]] = {
     b"CDF\x01": ClassicNetCdf,
     b"CDF\x02": ClassicNetCdf,
     b"CDF\x05": Cdf5,
+    b"GRIB": Grib,
     b"\x80\x02\x8a\nl\xfc\x9cF": PyTorch,  # torch.save before it wrote zip archives.
 }
 # What often arrives under the name of a data file, and what to do about it.
 _FOREIGN = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"BZh": "compressed with bzip2. Unpack it first",
-    b"GRIB": "a GRIB file. Convert it to netCDF, or open it with xarray and cfgrib",
     b"\x0e\x03\x13\x01": "an HDF4 file. Convert it to HDF5 or netCDF",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
     b"<!doctype html": "a web page, as a failed download leaves. Download it again",
@@ -49,12 +53,14 @@ def open_source(path: Path, stamp: Stamp | None = None) -> Source:
 
     To open a file again, pass the stamp that it had the first time.
     """
+    if isinstance(url := cast(object, path), Url) and not is_zarr(path):
+        path = url.downloaded()
     stamp = stamp or Stamp.of(path)
     with LIBRARY_LOCK, reading(path, stamp):
         if is_zarr(path):
             return Zarr(stamp)
         with path.open("rb") as file:
-            start = file.read(32)
+            start = file.read(128)
         if digests := read_digests(path):
             return CheckedHdf5(stamp, digests)
         for signature, kind in _SIGNATURES.items():
@@ -66,12 +72,14 @@ def open_source(path: Path, stamp: Stamp | None = None) -> Source:
             return _open_zip(stamp)
         if h5py.is_hdf5(path):
             return _open_hdf5(stamp)
+        if b"GRIB" in start and path.suffix.lower() in _GRIB_SUFFIXES:  # After a bulletin's header.
+            return Grib(stamp)
     for signature, what in _FOREIGN.items():
         if start.lower().startswith(signature.lower()):
             raise DataError(f"{path} is {what}.")
     raise DataError(
         f"{path} is {'in no format that cpfast reads' if start else 'empty'}. Give an HDF5, "
-        "MATLAB, PyTorch, safetensors, NumPy, netCDF or zarr file, or a folder of them."
+        "MATLAB, PyTorch, safetensors, NumPy, netCDF, GRIB or zarr file, or a folder of them."
     )
 
 

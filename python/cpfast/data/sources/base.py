@@ -84,14 +84,14 @@ class Source(ABC):
         """Release the file."""
 
 
-def require_extra(reason: str, *packages: str) -> None:
+def require_extra(reason: str, *packages: str, extra: str = "xarray") -> None:
     try:
         for package in packages:
             importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
             f"{reason}, which needs {' and '.join(packages)}. Install "
-            f"{'them' if packages[1:] else 'it'} with: pip install 'cpfast[xarray]'"
+            f"{'them' if packages[1:] else 'it'} with: pip install 'cpfast[{extra}]'"
         ) from error
 
 

@@ -27,6 +27,7 @@ from cpfast.data.sources.base import (
 )
 from cpfast.data.sources.hdf5 import Hdf5
 from cpfast.labels.labels import Coordinate, coordinate_of
+from cpfast.labels.periods import periods_from_bounds, periods_of_monthly_grib
 from cpfast.labels.times import with_dates, with_durations
 
 ENCODINGS = {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned"} | {
@@ -53,17 +54,21 @@ class NetCdf(Source):
     description: ClassVar[str] = "netCDF data"
     packages: ClassVar[tuple[str, ...]] = ()
     """Those of the extra that it needs beside xarray."""
+    extra: ClassVar[str] = "xarray"
     has_default_fills: ClassVar[bool] = True
 
     def __init__(self, stamp: Stamp) -> None:
         super().__init__(stamp)
-        require_extra(f"{self.path} is {self.description}", "xarray", *self.packages)
+        require_extra(
+            f"{self.path} is {self.description}", "xarray", *self.packages, extra=self.extra
+        )
         from cpfast.data.sources.conventions import decode
 
         self._groups = self._open()
         self._decoded: dict[str, Any] = {}
         self._coordinates: set[str] = set()
         self._formula_fields: set[str] = set()
+        self._bounds: dict[int, Any] = {}
         for place, group in self._groups.items():
             prefix = f"{place}/".lstrip("/")
             decoded, coordinates, formula_fields = decode(
@@ -72,6 +77,9 @@ class NetCdf(Source):
             self._decoded |= {prefix + name: variable for name, variable in decoded.items()}
             self._coordinates |= {prefix + name for name in coordinates}
             self._formula_fields |= {prefix + name for name in formula_fields}
+            for name, variable in group.variables.items():
+                if (bounds := str(variable.attrs.get("bounds"))) in decoded:
+                    self._bounds[id(decoded[name])] = decoded[bounds]
 
     @abstractmethod
     def _open(self) -> dict[str, Group]:
@@ -95,24 +103,30 @@ class NetCdf(Source):
         found = self._coordinate_variables(name)
         size = sum(variable.nbytes for variable in found.values())
         check_memory(f"{self.path}: the coordinates of {name!r}", size, "Is the file whole?")
-        return {key: _decoded_coordinate(variable) for key, variable in found.items()}
+        coords = {key: _decoded_coordinate(variable) for key, variable in found.items()}
+        for key, variable in found.items():
+            if (bounds := self._bounds.get(id(variable))) is not None:
+                coords |= periods_from_bounds(key, variable, bounds)
+        return coords | periods_of_monthly_grib(coords, self._decoded[name].attrs)
 
-    def dataset(self) -> Any:
+    def fields(self) -> dict[str, Any]:
         """The variables that are not coordinates, decoded as they are for trajectories."""
         import xarray
 
         from cpfast.data.sources.conventions import lazy_variable
 
+        names = [name for name, x in self.variables().items() if x.shape and not x.is_coordinate]
+        short = [name.rpartition("/")[2] for name in names]
         fields = {}
-        for name, variable in self.variables().items():
-            if not variable.is_coordinate:
-                decoded = self._decoded[name]
-                read = partial(_read_unchanged, self.stamp, decoded)
-                fields[name] = xarray.DataArray(
-                    lazy_variable(decoded.dims, decoded, read, decoded.attrs),
-                    {key: tuple(value) for key, value in self.coordinates(name).items()},
-                )
-        return xarray.Dataset(fields)
+        for name, own in zip(names, short, strict=True):
+            decoded, shown = self._decoded[name], own if short.count(own) == 1 else name
+            read = partial(_read_unchanged, self.stamp, decoded)
+            fields[shown] = xarray.DataArray(
+                lazy_variable(decoded.dims, decoded, read, decoded.attrs),
+                {key: tuple(value) for key, value in self.coordinates(name).items()},
+                name=shown,
+            )
+        return fields
 
     def _coordinate_variables(self, name: str) -> dict[str, Any]:
         """Those of the array's own group come before those of the groups around it."""
@@ -182,7 +196,7 @@ class _InHdf5(NetCdf):
         require_extra(f"{stamp.path} is {self.description}", "xarray")
         from xarray.backends import CachingFileManager
 
-        # It opens the file again if `dataset` is read after `close`.
+        # It opens the file again if `fields` is read after `close`.
         self._manager: Any = CachingFileManager(Hdf5, stamp, _CHUNK_CACHE_BYTES)
         super().__init__(stamp)
 

@@ -13,18 +13,19 @@ import numpy as np
 
 from cpfast.arrays.stamps import Stamp
 from cpfast.data.sources.labelled import Group, NetCdf, unnamed
-
-_METADATA = ("zarr.json", ".zgroup", ".zarray")
+from cpfast.data.urls import ZARR_METADATA, is_url
 
 
 def is_zarr(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _METADATA)
+    return any((folder / name).is_file() for name in ZARR_METADATA)
 
 
 def root_in_zip(names: Sequence[str]) -> str | None:
     """Where the store starts: people zip its content, or its folder."""
     places = [name.rpartition("/") for name in names]
-    return min((folder for folder, _, name in places if name in _METADATA), key=len, default=None)
+    return min(
+        (folder for folder, _, name in places if name in ZARR_METADATA), key=len, default=None
+    )
 
 
 class Zarr(NetCdf):
@@ -40,13 +41,16 @@ class Zarr(NetCdf):
 
         store: Any = self.path
         start = None
-        if not self.path.is_dir():
-            # The arrays keep this store open for as long as `dataset` may be read.
+        if is_url(store):
+            store = str(store)
+        elif not self.path.is_dir():
+            # The arrays keep this store open for as long as `fields` may be read.
             store = zarr.storage.ZipStore(self.path, mode="r")
             with zipfile.ZipFile(self.path) as archive:
                 start = root_in_zip(archive.namelist())
-        # Consolidated metadata may be older than the arrays.
-        root = zarr.open(store, path=start, mode="r", use_consolidated=False)
+        # Consolidated metadata may be older than the arrays, but a web server lists no folders.
+        consolidated = None if str(self.path).startswith(("http://", "https://")) else False
+        root = zarr.open(store, path=start, mode="r", use_consolidated=consolidated)
         if isinstance(root, zarr.Array):
             return {"/": Group({"array": self._variable(root)}, {})}
         return dict(self._groups_in(root, "/"))
@@ -76,6 +80,8 @@ class Zarr(NetCdf):
 
 
 def _read(stamp: Stamp, array: Any, index: tuple[Any, ...]) -> Any:
+    if is_url(stamp.path):  # The caller compares its stamp, and each look costs a request.
+        return array.get_orthogonal_selection(index)
     files = _files(stamp.path / array.path, array, index) if stamp.path.is_dir() else ()
     with stamp.unchanged(files):
         return array.get_orthogonal_selection(index)
