@@ -229,7 +229,7 @@ def test_other_things_under_the_name_of_netcdf(tmp_path):
     assert "is a zip archive of 'data_0.nc'. Unzip it" in inspect(path)
     for content, words in {
         gzip.compress(b"CDF"): "gzip",
-        b"GRIB\0\0": "GRIB",
+        b"\x0e\x03\x13\x01": "HDF4",
         b"<!DOCTYPE html>": "web page",
         b"version https://git-lfs.github.com/spec/v1": "git lfs pull",
     }.items():

@@ -362,9 +362,8 @@ def test_the_rmm1_hindcast(public_data, tmp_path):
     assert_array_equal(truth, expected)
     mean = pred.mean("M")
     assert np.corrcoef(mean[:, 0], truth[:, 0])[0, 1] > 0.9
-    assert_array_equal(
-        calibrate(mean, truth, 0.1).radius, calibrate(mean.values, expected, 0.1).radius
-    )
+    undated = calibrate(mean.drop_vars("S"), truth.drop_vars("S"), 0.1, sample_dim="S")
+    assert_array_equal(undated.radius, calibrate(mean.values, expected, 0.1).radius)
     mean.to_netcdf(tmp_path / "mean.nc")
     found = streamed(tmp_path / "mean.nc", observed, lead_offset="-12h", open={"variables": "rmm1"})
     assert_array_equal(found, expected)

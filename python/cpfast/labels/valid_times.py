@@ -34,16 +34,14 @@ class Timeline:
     numbers: NDArray[np.float64]
     unit: str = ""
     """Of plain numbers, if they state one, as in "years since 1950"."""
-    zone: Any = None
+    zone: str | None = None
     """Of dates that came with one. Their values are in UTC, as are those that have none."""
 
     @classmethod
     def of(cls, name: str, coordinate: Coordinate) -> "Timeline":
         coordinate = with_dates(coordinate)
         values, unit = np.asarray(coordinate.values), units_of(coordinate)
-        zone = None
         if values.dtype.kind == "O" and all(isinstance(x, datetime.date) for x in values.flat):
-            zone = next(filter(None, (getattr(x, "tzinfo", None) for x in values.flat)), None)
             dates = [in_utc(day) if day == day else None for day in values.flat]
             values = np.array(dates, "M8[us]").reshape(values.shape)
         if values.dtype.kind in "iuf":
@@ -54,6 +52,7 @@ class Timeline:
         if values.dtype.kind in "mM":
             counts = values.astype(f"{values.dtype.kind}8[us]").astype(float)
             kind = "dates" if values.dtype.kind == "M" else "durations"
+            zone = coordinate.attrs.get("time_zone") if kind == "dates" else None
             return cls(kind, values, np.where(np.isnat(values), np.nan, counts), zone=zone)
         present = np.array([hasattr(time, "calendar") for time in values.flat]).reshape(
             values.shape

@@ -27,7 +27,7 @@ def write_dataset(dataset: Any, path: PathLike, *, overwrite: bool) -> None:
             # Version 2 is the one that every reader of zarr knows.
             dataset.to_zarr(partial, mode="w-", zarr_format=2)
         else:
-            dataset.to_netcdf(partial, engine="h5netcdf")
+            dataset.to_netcdf(partial, engine="netcdf4")
 
 
 def storable(dataset: Any) -> Any:
