@@ -1,4 +1,4 @@
-"""The file that `predict` writes: netCDF-4, and so HDF5 too."""
+"""cpfast's own file of bounds: HDF5, laid out so that it is netCDF-4 too."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,25 +7,7 @@ import h5netcdf
 import h5py
 import numpy as np
 
-from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.bands.datasets import band_attributes, bound_attributes
 from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels
-
-BOUNDS = ("lower", "upper")
-
-
-def create_bounds(
-    file: h5py.File,
-    band: BandCore,
-    labels: Labels,
-    axes: Sequence[str],
-    dtype: str,
-    units: str | None,
-) -> list[h5py.Dataset]:
-    file.attrs.update(band_attributes(band))
-    arrays = {name: bound_attributes(band, name, units) for name in BOUNDS}
-    create_arrays(file, arrays, labels, axes, dtype)
-    return [file[name] for name in BOUNDS]
 
 
 def create_arrays(

@@ -59,7 +59,7 @@ def check_destination(path: PathLike, *, overwrite: bool) -> None:
                 "choose another name."
             )
     elif "file" in files.protocol:
-        check_writable(place, overwrite=overwrite)
+        check_writable(as_path(path), overwrite=overwrite)
     if not overwrite and files.exists(place):
         raise FileExistsError(
             f"{path} already exists. Choose another name, or replace it with --overwrite."
@@ -76,10 +76,10 @@ def staged(path: PathLike, *, overwrite: bool) -> Iterator[str]:
     files, place = _locate(path)
     local = "file" in files.protocol
     if local and not names_zarr(path):
-        with atomic_write(place, overwrite=overwrite) as file:
+        with atomic_write(as_path(path), overwrite=overwrite) as file, _netcdf_faults(path):
             yield str(file)
     elif not names_zarr(path):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _netcdf_faults(path):
             yield os.path.join(folder, "partial.nc")
             check_destination(path, overwrite=overwrite)
             files.put_file(os.path.join(folder, "partial.nc"), place)
@@ -96,6 +96,19 @@ def staged(path: PathLike, *, overwrite: bool) -> Iterator[str]:
         finally:
             with suppress(FileNotFoundError):
                 files.rm(partial, recursive=True)
+
+
+@contextmanager
+def _netcdf_faults(path: PathLike) -> Iterator[None]:
+    """The netCDF library reports a failed write as a `RuntimeError`, without its cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("NetCDF:"):
+            raise
+        raise OSError(
+            f"cannot write {path}: {error}. Is the disk full? Earlier files are unchanged."
+        ) from error
 
 
 def _locate(path: PathLike) -> tuple[Any, str]:
