@@ -52,6 +52,8 @@ nav:
       - guides/real-samples.md
       - guides/narrower-bands.md
       - guides/evaluating.md
+      - guides/decisions.md
+      - guides/regions.md
       - guides/trust.md
       - guides/drift.md
       - guides/meshes.md

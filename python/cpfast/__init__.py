@@ -10,6 +10,9 @@ from cpfast.conformal.bands.evaluation import Evaluation
 from cpfast.conformal.bands.evaluator import Evaluator
 from cpfast.conformal.calibration.calibrate import calibrate
 from cpfast.conformal.calibration.calibrator import Calibrator
+from cpfast.conformal.decisions.region import Region, calibrate_region
+from cpfast.conformal.decisions.region_evaluation import RegionEvaluation
+from cpfast.conformal.decisions.screening import screen
 from cpfast.conformal.diagnostics import (
     DifficultyCoverage,
     coverage_by_difficulty,
@@ -20,6 +23,8 @@ from cpfast.conformal.horizon import trust_horizon
 from cpfast.conformal.primitives import conformal_quantile, coverage, kth_smallest, scores
 from cpfast.conformal.ranks import conformal_rank
 from cpfast.data import Trajectories, generate_navier_stokes, open_trajectories, pair
+from cpfast.distributions.distribution import Distribution, calibrate_distribution
+from cpfast.distributions.evaluation import DistributionEvaluation
 from cpfast.fits.calls import fit_scale
 from cpfast.fits.fitted import FittedScale
 from cpfast.forecast import (
@@ -63,6 +68,8 @@ __all__ = [
     "Band",
     "Calibrator",
     "DifficultyCoverage",
+    "Distribution",
+    "DistributionEvaluation",
     "EnsembleMetrics",
     "Epoch",
     "Evaluation",
@@ -78,6 +85,8 @@ __all__ = [
     "OnlineBand",
     "Quantiles",
     "Recalibration",
+    "Region",
+    "RegionEvaluation",
     "RolloutPath",
     "Score",
     "ShiftedBand",
@@ -86,7 +95,9 @@ __all__ = [
     "Transform",
     "build_operator",
     "calibrate",
+    "calibrate_distribution",
     "calibrate_model",
+    "calibrate_region",
     "calibrate_shifted",
     "conformal_quantile",
     "conformal_rank",
@@ -112,6 +123,7 @@ __all__ = [
     "sample",
     "samples_needed",
     "scores",
+    "screen",
     "shard",
     "symmetry_average",
     "train_snapshots",
