@@ -5,7 +5,13 @@ from typing import Any
 
 import click
 
-from cpfast.cli.options import forecast_options, output_options, take_inputs, truth_options
+from cpfast.cli.options import (
+    dataset_options,
+    forecast_options,
+    output_options,
+    take_inputs,
+    truth_options,
+)
 from cpfast.cli.parsing import Number, StrictGroup, one_of
 from cpfast.cli.reporting import report
 from cpfast.distributions.calibrating import ACCURACY
@@ -52,7 +58,7 @@ def calibrate(out: Path, as_json: bool, **options: Any) -> None:
 @distribution.command()
 @_FILE
 @click.argument("pred")
-@output_options
+@dataset_options
 @click.option(
     "--quantile", "levels", type=Number(), multiple=True, metavar="LEVEL",
     help="Write the quantile at this level, such as 0.9; repeat for more.",
@@ -62,17 +68,16 @@ def calibrate(out: Path, as_json: bool, **options: Any) -> None:
     help="Write the chance that the truth is above this value; repeat for more.",
 )  # fmt: skip
 @forecast_options
-def predict(path: Path, out: Path, as_json: bool, **options: Any) -> None:
+def predict(path: Path, out: str, as_json: bool, **options: Any) -> None:
     """Give quantiles and exceedance probabilities for new forecasts.
 
-    Writes HDF5 arrays such as `quantile_0.9` and `exceedance_0`, each [sample, time, channel,
-    *space], with PRED's coordinates. The file also opens as netCDF.
+    Writes arrays such as `quantile_0.9` and `exceedance_0`, in the formats of `cpfast predict`.
     """
     if not options["levels"] and not options["thresholds"]:
         raise click.UsageError("Say what to write, with --quantile or --exceedance.")
     options["thresholds"] = [*map(float, options["thresholds"])]
     names, shape = predict_files(path, *take_inputs(options), out, **options)
-    facts = {"out": str(out), "arrays": names, "shape": shape}
+    facts = {"out": out, "arrays": names, "shape": shape}
     report(as_json, facts, f"Saved {', '.join(names)}, each {list(shape)}, in {out}")
 
 

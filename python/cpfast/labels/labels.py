@@ -23,6 +23,8 @@ COLUMNS = "columns"
 """The dimension of a table's cells."""
 CLIMATOLOGY = "climatology"
 """The coordinate in which truths, and so their band, carry the mean that was taken off them."""
+FITTED = "fitted"
+"""An attribute of that coordinate, if the mean holds some of the samples' own truths."""
 CLIMATOLOGY_OF = "climatology_of_"
 """With a variable's name, that coordinate in a Dataset, whose variables have one each."""
 
@@ -315,6 +317,9 @@ def coordinate_of(variable: Any) -> Coordinate:
         for key, value in variable.attrs.items()
         if isinstance(value, str | int | float)
     }
+    if zone := getattr(variable.dtype, "tz", None):  # Its `values` may be bare integers.
+        utc = variable.data.tz_convert(None).to_numpy()
+        return Coordinate(variable.dims, utc, attrs | {"time_zone": str(zone)})
     stacked = variable.dtype.kind == "O" and getattr(variable, "level_names", None)
     values = variable.to_index() if stacked else np.array(variable.values)
     return Coordinate(variable.dims, values, attrs)

@@ -6,20 +6,18 @@ from pathlib import Path
 from typing import Any, cast
 
 from cpfast.arguments import Share, as_share
-from cpfast.data.layouts import INTERVALS, INTERVALS_VERSION
 from cpfast.distributions.arguments import as_threshold
 from cpfast.distributions.calibrating import samples_for, tabulate
 from cpfast.distributions.core import DistributionCore
 from cpfast.distributions.distribution import Distribution, cores_of
 from cpfast.distributions.evaluation import DistributionEvaluation, evaluate
-from cpfast.labels.labels import units_stated
 from cpfast.samples.forms import LabelledForm
 from cpfast.samples.partitioned import Partitioned
-from cpfast.storage.files import create_stored
+from cpfast.storage.files import PathLike
 from cpfast.workflows.from_files import Reading, check_options, field_read
 from cpfast.workflows.inputs import Files, open_inputs
-from cpfast.workflows.intervals import create_arrays
-from cpfast.workflows.paths import check_output
+from cpfast.workflows.paths import check_dataset_output, check_output
+from cpfast.workflows.results import Attributes, create_results
 
 _WORKING_COPIES = 8  # Of a batch, while one result is worked out and put in the file's order.
 
@@ -56,14 +54,14 @@ def predict_files(
     path: Path,
     files: Files,
     reading: Reading,
-    out: Path,
+    out: PathLike,
     *,
     levels: Sequence[Share],
     thresholds: Sequence[float],
     overwrite: bool,
 ) -> tuple[list[str], tuple[int, ...]]:
     """Save an array for each level and each threshold, and return their names and their shape."""
-    check_output(out, [str(path), *files.read], overwrite=overwrite)
+    check_dataset_output(out, [str(path), *files.read], overwrite=overwrite)
     core, shares = _load(path, files), [as_share(level, "a level") for level in levels]
     by_level = {f"quantile_{float(share):.15g}": share for share in shares}
     by_threshold = {f"exceedance_{value:.15g}": value for value in thresholds}
@@ -71,37 +69,38 @@ def predict_files(
         check_options(core.spec.schema, inputs, "distribution")
         core, applied = core.applied(max_memory=budget, **inputs.arguments)
         core.warn_if_beyond(shares)
-        form, units = cast(LabelledForm, applied.samples.form), units_stated(inputs.labels)
+        form = cast(LabelledForm, applied.samples.form)
         limits = [as_threshold(value, applied) for value in by_threshold.values()]
-        arrays = {
-            name: {"long_name": f"conformal quantile at the level {float(share):g}"}
-            | ({} if units is None else {"units": units})
-            for name, share in by_level.items()
-        } | {
-            name: {
-                "long_name": f"probability of exceeding {value:g} {units or ''}".strip(),
-                "units": "1",
+
+        def describe(units: str | None) -> dict[str, Attributes]:
+            return {
+                name: {"long_name": f"conformal quantile at the level {float(share):g}"}
+                | ({} if units is None else {"units": units})
+                for name, share in by_level.items()
+            } | {
+                name: {
+                    "long_name": f"probability of exceeding {value:g} {units or ''}".strip(),
+                    "units": "1",
+                }
+                for name, value in by_threshold.items()
             }
-            for name, value in by_threshold.items()
-        }
+
         size = applied.bounds_dtype.itemsize
         fixed = core.scores.nbytes + 64 * math.prod(core.spec.schema.field)
+        summary = f"Distribution({core.band.summary()})"
+        attrs = {"distribution": summary, "guarantee": core.band.in_words()}
         with (
             applied.batches(fixed, 2 * size, _WORKING_COPIES * size) as batches,
-            create_stored(
-                out, INTERVALS, INTERVALS_VERSION, overwrite=overwrite, lazy=[*arrays]
-            ) as file,
+            create_results(
+                out, inputs, form.given, describe, attrs, f"f{size}", overwrite=overwrite
+            ) as write,
         ):
-            summary = f"Distribution({core.band.summary()})"
-            file.attrs.update(distribution=summary, guarantee=core.band.in_words())
-            create_arrays(file, arrays, form.given, inputs.axes, f"f{size}")
             for span, batch in batches:
                 for name, share in by_level.items():
-                    file[name][span] = form.restore(*core.quantiles(batch, [share]))
+                    write(name, span, form.restore(*core.quantiles(batch, [share])))
                 for name, limit in zip(by_threshold, limits, strict=True):
-                    file[name][span] = form.restore(core.exceedance(batch, limit[span]))
-                file.check()
-    return [*arrays], tuple(form.given.sizes.values())
+                    write(name, span, form.restore(core.exceedance(batch, limit[span])))
+    return [*by_level, *by_threshold], tuple(form.given.sizes.values())
 
 
 def _load(path: Path, files: Files) -> DistributionCore:

@@ -1,4 +1,4 @@
-"""From files to a band, and from a band and files to bounds or an evaluation."""
+"""From files to a band, and from a band and files to an evaluation."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,6 @@ from cpfast.conformal.bands.band import Band, FieldBands, core_of
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.evaluation import Evaluation
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
-from cpfast.data.layouts import INTERVALS, INTERVALS_VERSION
 from cpfast.labels.labels import units_stated
 from cpfast.progress import progress_bar
 from cpfast.samples.budget import Budget
@@ -23,10 +22,8 @@ from cpfast.samples.predictions import Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.strata import listed
 from cpfast.scoring import WrongScoreError
-from cpfast.storage.files import create_stored
 from cpfast.workflows.examples import Example, read_examples
 from cpfast.workflows.inputs import Files, Inputs, open_inputs
-from cpfast.workflows.intervals import BOUNDS, create_bounds
 from cpfast.workflows.paths import check_output, split_argument
 
 
@@ -125,39 +122,6 @@ def evaluate_files(band: Band, files: Files, reading: Reading, *, examples: bool
         shown = [*read_examples(applied, result)] if examples else []
         units = units_stated(inputs.labels)
         return Evaluated(result, _by_lead(applied, result), shown, inputs.pred.channels, units)
-
-
-def predict_files(
-    band_file: Path, files: Files, reading: Reading, out: Path, *, overwrite: bool
-) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """Save the bounds in the forecasts' own order, and return their shape and axes."""
-    check_output(out, [str(band_file), *files.read], overwrite=overwrite)
-    core = core_of(load_band(band_file, files))
-    if not core.guarantee.has_bounds:
-        raise ValueError(
-            f"{band_file} has guarantee {core.guarantee.name!r}{core.guarantee.aside}, with no "
-            "bounds by cell. Use --guarantee joint."
-        )
-    with open_inputs(files) as inputs, reading.budget("predict", inputs) as budget:
-        applied = _applied(core, inputs, budget)
-        labels, dtype = (
-            cast(LabelledForm, applied.samples.form).given,
-            f"f{applied.bounds_dtype.itemsize}",
-        )
-        with (
-            applied.bounds_in_batches() as batches,
-            create_stored(
-                out, INTERVALS, INTERVALS_VERSION, overwrite=overwrite, lazy=BOUNDS
-            ) as file,
-        ):
-            datasets = create_bounds(
-                file, applied.core, labels, inputs.axes, dtype, units_stated(inputs.labels)
-            )
-            for span, bounds in batches:
-                for dataset in datasets:
-                    dataset[span] = bounds.pop(0)
-                file.check()
-    return tuple(labels.sizes.values()), inputs.axes
 
 
 def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:

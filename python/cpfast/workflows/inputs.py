@@ -193,4 +193,4 @@ def _truth(files: Files, pred: Labels, record: list[LazyArray], band: Labels | N
     if band is None or (found := band.climatology()) is None:
         return pairing.truth()
     stored = LazyArray.from_values(found[0], found[1].values)
-    return pairing.truth(pairing.on_frame(stored, by_position=True))
+    return pairing.truth(pairing.on_frame(stored, found[1].attrs, by_position=True))

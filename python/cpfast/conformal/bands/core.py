@@ -14,6 +14,7 @@ from cpfast.conformal.bands.thresholds import SplitThresholds, Thresholds, grid_
 from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.spec import BandSpec
 from cpfast.fits.fitted import outcome_of
+from cpfast.labels.labels import FITTED
 from cpfast.samples.strata import Label, Strata, in_order, listed
 
 
@@ -77,6 +78,9 @@ class BandCore:
         if self.guarantee.correlation_time is not None and self.guarantee.is_kept:
             worth = max(1, round(float(self.independent.amax())))
             words += f", from samples in time order that are worth about {worth} independent ones"
+        labels = self.spec.schema.labels
+        if labels and (found := labels.climatology()) and FITTED in found[1].attrs:
+            words += ", but only approximately, since the climatology holds some of the same truths"
         if self.spec.strata is None:
             return words
         lead = "within each of" if self.guarantee.is_kept else "with radii for"
