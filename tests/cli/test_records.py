@@ -165,7 +165,9 @@ def test_the_rmm1_hindcast_gives_one_band_on_both_sides(run, public_data):
     run("calibrate --samples :300 --alpha 0.1 --out shell.h5", *files)
     python, shell = Band.load("python.h5"), Band.load("shell.h5")
     assert_array_equal(shell.radius.squeeze(), python.radius)
-    assert_array_equal(python.radius, np.sort(abs(mean - truth)[:300], 0)[270])
+    ordered = np.sort(abs(mean - truth)[:300], 0)
+    assert "about 90%" in repr(python)  # Starts five days apart raise the plain rank, 271.
+    assert any((python.radius == ordered[rank - 1]).all() for rank in range(272, 280))
     coverage = run("evaluate python.h5 --samples 300:", *files)["coverage"]
     assert coverage == shell.evaluate(mean[300:], truth[300:]).coverage
     assert 0.85 < coverage < 0.95

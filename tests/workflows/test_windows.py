@@ -64,6 +64,6 @@ def test_one_trajectory_and_a_dated_file_are_in_time_order(tmp_path):
     dated[np.random.default_rng(0).permutation(100)].to_netcdf(tmp_path / "u.nc")
     wanted = cpfast.calibrate(dated[:, [0, 0]], dated[:, 1:], 0.2)
     from_file = cpfast.calibrate_model(PERSISTENCE, tmp_path / "u.nc", 0.2, history=1)
-    for band in (by_model(samples, 0.2), from_file):
+    for band in (by_model(samples, 0.2), by_model(samples, 0.2, shuffle=True), from_file):
         assert "about 80%" in repr(band)
         np.testing.assert_allclose(band.radius, wanted.radius, 1e-5)

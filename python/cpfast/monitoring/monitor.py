@@ -181,9 +181,12 @@ class Monitor:
             Whether the alarm is on. Once on, it stays on.
         """
         parts, _, batch = self._score(x, features, clusters)
+        names = batch.names
+        if bool((self._shares == 1).all()):  # One label on all inputs must not silence the alarm.
+            names = None if batch.dates is None else batch.dates.view(torch.int64)
         keys, dates = (
             None if given is None else given.tolist()
-            for given in (clusters_among(batch.clusters, batch.names), batch.dates)
+            for given in (clusters_among(batch.clusters, names), batch.dates)
         )
         with lock_of(self):
             self._stream.add(parts.amax(1).tolist(), keys, dates)

@@ -1,9 +1,10 @@
 """Samples that share a frame, as sliding windows and copies do, belong to one cluster.
 
-`describe_frames` reads a batch at a time, and `find_clusters` takes all batches' results, joined.
+`describe_frames` reads a batch at a time, and `telling_hashes` takes all batches' results, joined.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -64,13 +65,25 @@ def telling_hashes(described: Tensor) -> NDArray[np.int64]:
     return np.where(varied & (continuous | (values >= LEAST_VALUES)), hashes, 0)
 
 
-def find_clusters(described: Tensor, names: Tensor | None = None) -> Tensor | None:
-    """A key for each sample's cluster, or None if no two share a frame or one of the `names`."""
-    return linked(telling_hashes(described), names)
+def steps_in_time(hashes: NDArray[np.int64]) -> Tensor:
+    """For windows that all hang together, how many frames after the earliest each one starts."""
+    rows, holders = hashes.tolist(), defaultdict(list)
+    for row, column in np.argwhere(hashes).tolist():
+        holders[rows[row][column]].append((row, column))
+    starts, open_rows = {0: 0}, [0]
+    while open_rows:
+        row = open_rows.pop()
+        for column, key in enumerate(rows[row]):
+            for other, place in holders.pop(key, ()):
+                if other not in starts:
+                    starts[other] = starts[row] + column - place
+                    open_rows.append(other)
+    found = torch.tensor([starts[row] for row in range(len(rows))], device="cpu")
+    return found - found.amin()
 
 
 def linked(hashes: NDArray[np.int64], names: Tensor | None = None) -> Tensor | None:
-    """The same from `telling_hashes`. A cluster's key is the row of its first sample."""
+    """The first row of each sample's cluster, or None if no two share a hash or a name."""
     rows, columns = hashes.nonzero()
     links = [(rows, hashes[rows, columns])]
     if names is not None:

@@ -146,9 +146,7 @@ def calibrate_model(
             _check_loader(data, batch_size)
             mine = range(0)
             batches, (total, own) = iter(data), _sizes(data, max_samples, distributed)
-        windows = Windows(
-            data, mine.start, in_order=in_order or is_file, group=group, shared=distributed
-        )
+        windows = Windows(data, mine.start, group=group, shared=distributed)
         first = [*islice(batches, 1)]
         arrays = OwnArrays(options, first and first[0], sampler, distributed)
         options = {name: value for name, value in options.items() if name not in arrays.given}

@@ -11,7 +11,7 @@ from cpfast.arrays.lazy import LazyArray
 from cpfast.conformal.calibration.calibrator import Calibrator, surveys_of
 from cpfast.data.trajectories import Trajectories
 from cpfast.samples.identities import identities
-from cpfast.samples.shared_frames import describe_frames, find_clusters
+from cpfast.samples.shared_frames import describe_frames, linked, steps_in_time, telling_hashes
 from cpfast.streaming.distributed import Group, Packet, reduce_packets
 
 _RANK_STEP = 2**40
@@ -20,13 +20,11 @@ _RANK_STEP = 2**40
 class Windows:
     """Names the samples as they come, and at the end tells a calibrator which names are linked.
 
-    Windows that have dates, or that all hang together, are a series in time. As one cluster they
-    would leave no band.
+    Windows that have dates, or that all hang together, are a series in time, whose order the
+    frames tell. As one cluster they would leave no band.
     """
 
-    def __init__(
-        self, data: Any, first: int, *, in_order: bool, group: Group, shared: bool
-    ) -> None:
+    def __init__(self, data: Any, first: int, *, group: Group, shared: bool) -> None:
         """`first` is the row of this rank's first sample in a file. `shared` is among ranks."""
         self._own: dict[str, Tensor] = {}
         if isinstance(data, Trajectories):
@@ -34,14 +32,14 @@ class Windows:
             self._own = identities(labels.only(labels.dims[:1]))
         elif shared:
             first = dist.get_rank(group) * _RANK_STEP
-        self._next, self._in_order, self._group, self._shared = first, in_order, group, shared
+        self._next, self._group, self._shared = first, group, shared
         self._seen: list[dict[str, Tensor]] = []
 
     def take(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
         """A batch's `names` and `dates`, given each of its arrays as [n, frames, *frame]."""
         rows = torch.arange(self._next, self._next + len(frames[0]), device="cpu")
         self._next += len(rows)
-        own = {"names": rows} | ({"dates": rows.double()} if self._in_order else {})
+        own = {"names": rows, "dates": rows.double()}
         own |= {name: values[rows] for name, values in self._own.items()}
         described = torch.cat([*map(describe_frames, frames)], 1)
         self._seen.append({"names": own["names"], "frames": described})
@@ -56,10 +54,13 @@ class Windows:
         if not seen.tensors:
             return
         names, frames = (seen.tensors[name].cpu() for name in ("names", "frames"))
-        clusters = find_clusters(frames, names)
-        if clusters is None or clusters.any() or not self._in_order:
-            for survey in surveys_of(calibrator):
-                survey.rename(names, names if clusters is None else clusters)
+        clusters = linked(hashes := telling_hashes(frames), names)
+        is_series = clusters is not None and not clusters.any()
+        if is_series and len(names.unique()) < len(names):
+            return
+        keys = names if clusters is None else steps_in_time(hashes) if is_series else clusters
+        for survey in surveys_of(calibrator):
+            survey.rename(names, keys, are_times=is_series)
 
 
 def _joined(*packets: Packet) -> Packet:

@@ -299,3 +299,12 @@ def test_persistence_on_the_german_record(public_data):
         hits.append(np.where(np.isnan(truth), np.nan, (lower <= truth) & (truth <= upper)))
     np.testing.assert_allclose(online.coverage_by_cell, np.nanmean(hits, 0))
     assert online.coverage_by_cell.values == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_forecast_that_still_has_the_date_of_its_input_is_refused():
+    record = walk()[1]
+    online = OnlineBand(band_like(record, dim="time"))
+    online.issue(record[0])
+    online.observe(record[1])
+    with pytest.raises(ValueError, match="may still carry its input's date"):
+        online.issue(record[1])

@@ -76,6 +76,15 @@ def test_leaving_each_forecast_out_covers_at_least_the_level(guarantee):
     assert 27 <= np.sum(held, 0).min() <= 28
 
 
+def test_fields_together_keep_their_samples_in_step_though_some_wait():
+    members, truth = rain()
+    pred = {"wet": Members(members + np.arange(6)[:, None, None]), "dry": Members(members)}
+    pred["dry"].array[::3] += np.arange(6)[:, None, None]
+    truths, options = {"wet": 10 * truth, "dry": truth}, {"guarantee": "joint", "together": True}
+    streamed = cpfast.Calibrator(0.3, max_samples=120, **options).update(pred, truths).band()
+    np.testing.assert_equal(streamed.radius, cpfast.calibrate(pred, truths, 0.3, **options).radius)
+
+
 class Root(cpfast.Score):
     def __call__(self, pred, truth):
         return (truth.clamp(min=0).sqrt() - pred.clamp(min=0).sqrt()).abs()

@@ -36,6 +36,7 @@ def test_samples_that_lack_their_last_leads_do_not_count(options, tmp_path):
     masked = cpfast.calibrate(pred, np.nan_to_num(truth), 0.1, mask=~np.isnan(truth), **options)
     for band in (*every_way(pred, truth, 0.1, tmp_path, **options), tensors, masked):
         assert (band.radius.item(), band.samples.item()) == (whole.radius.item(), 25)
+        assert "for samples like those that had no gaps" in repr(band)
     observed = cpfast.calibrate(pred, truth, 0.1, gaps="observed", **options)
     assert observed.samples.item() == 60
     assert observed.radius < whole.radius

@@ -14,7 +14,7 @@ from cpfast.fits import network
 from cpfast.fits.corrected import training
 from cpfast.fits.relations import Relations
 from cpfast.samples.gather import gather
-from cpfast.samples.shared_frames import describe_frames, find_clusters
+from cpfast.samples.shared_frames import describe_frames, linked, telling_hashes
 
 FIELD = (2, 1, 16)
 
@@ -62,7 +62,7 @@ def test_clusters_are_the_connected_components_in_batches_of_any_size(seed, n, l
     chosen = chosen[:, (chosen != chosen[0]).any(0)]
     shares = np.equal.outer(chosen, chosen).any((1, 3)) | np.equal.outer(names, names)
     count, expected = connected_components(shares)
-    found = find_clusters(described, torch.tensor(names))
+    found = linked(telling_hashes(described), torch.tensor(names))
     assert found is None if count == n else same_groups(found, expected)
 
 

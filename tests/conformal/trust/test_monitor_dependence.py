@@ -147,3 +147,11 @@ def test_german_anomalies_are_quiet_through_the_next_year(public_data, year):
     monitor, new = Monitor(anomalies.loc[str(year - 5) : str(year - 1)]), anomalies.loc[str(year)]
     assert copy.copy(monitor).update(new + 3 * new.std("time"))
     assert not monitor.update(new)
+
+
+def test_one_label_on_all_inputs_does_not_silence_the_alarm():
+    reference, shifted = xr.DataArray(
+        np.random.default_rng(0).normal(size=(2, 100, 16)), dims=("kind", "sample", "x")
+    )
+    monitor = cpfast.Monitor(reference)
+    assert monitor.update((10 * shifted).assign_coords(trajectory=("sample", [7] * 100)))

@@ -23,6 +23,11 @@ class Dates(NamedTuple):
     start: float
     """The latest time whose truth the first forecast can have known."""
 
+    @property
+    def start_is_guessed(self) -> bool:
+        """Without a start or a lead, it is the instant before the valid time."""
+        return bool(self.start == np.nextafter(self.valid.min(), -np.inf))
+
 
 def lead_axis(field: Labels | None) -> int | None:
     """The field's axis that is named for the leads, counted from 0."""

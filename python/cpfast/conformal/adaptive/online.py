@@ -197,6 +197,12 @@ class OnlineBand(Guarded):
         with lock_of(self):
             pending = self._pending
             self._keep_line("pred", dates)
+            if dates and dates.start_is_guessed and pending.begins_with_its_truth(dates.start):
+                raise ValueError(
+                    "pred has the date of the truth that was just observed, and no lead, so it may "
+                    "still carry its input's date. Label it with the date that it is for, or give "
+                    "it coordinates 'init' and 'lead'."
+                )
             if not dates or pending.is_new(start):
                 self._learn(pending.release(start if dates else math.inf))
             bounds, values = self._trackers[stratum].issue(batch)

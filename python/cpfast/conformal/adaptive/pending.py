@@ -73,6 +73,11 @@ class Pending:
     def is_new(self, start: float) -> bool:
         return bool(_unknown([start], self.starts))
 
+    def begins_with_its_truth(self, start: float) -> bool:
+        """Whether one of the first two forecasts starts an instant before the newest truth."""
+        is_early = len(self.starts) < 2 and self.is_new(start)
+        return is_early and self.observed[-1:] == [math.nextafter(start, math.inf)]
+
     def take_next(self, frame: Tensor) -> list[Entry]:
         """Take a frame that has no date, and give the entries that are due with it."""
         self.time += 1

@@ -114,6 +114,7 @@ def _attributes(core: BandCore) -> dict[str, Any]:
         "gaps": None if guarantee.gaps == "whole" else guarantee.gaps,
         **({} if spec.domain is None else asdict(spec.domain)),
         "clustered": guarantee.clustered or None,
+        "whole_only": guarantee.whole_only or None,
         "offset": spec.offset or None,
         "keeps_members": schema.keeps_members or None,
         **{name: getattr(guarantee, name) for name in _NUMBERS},
@@ -206,9 +207,11 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
         raise OSError(f"it has {numbers}, which no band can")
     if (caveat := attrs.get("caveat")) is not None and str(caveat) not in CAVEATS:
         raise OSError(f"caveat is {caveat!r}, where one of {[*CAVEATS]} belongs")
-    clustered, offset = (as_flag(name, attrs.get(name, False)) for name in ("clustered", "offset"))
+    clustered, whole_only, offset = (
+        as_flag(name, attrs.get(name, False)) for name in ("clustered", "whole_only", "offset")
+    )
     spec = options.bind(schema, Form(), shared).changed(
-        caveat=caveat, clustered=clustered, **numbers
+        caveat=caveat, clustered=clustered, whole_only=whole_only, **numbers
     )
     return replace(spec, domain=options.domain, strata=strata, offset=offset, **arrays)
 

@@ -28,6 +28,8 @@ Commit = Callable[[], None]
 class _Stratum:
     sides: list[Kept]
     samples: int = 0
+    order: Tensor | None = None
+    """Of the kept samples as they came, if some were added late."""
 
 
 class RadiusState:
@@ -174,8 +176,13 @@ class RadiusState:
         return self.strata.map(of_stratum, self.dependence(found))
 
     def all_scores(self) -> Partitioned[list[Tensor]]:
-        """Each side's [n, groups, parts], if it keeps them all."""
-        return self.strata.map(lambda own: [side.tensors()["scores"] for side in own.sides])
+        """Each side's [n, groups, parts], if it keeps them all. The samples are as they came."""
+
+        def of_stratum(own: _Stratum) -> list[Tensor]:
+            sides = [side.tensors()["scores"] for side in own.sides]
+            return sides if own.order is None else [side[own.order] for side in sides]
+
+        return self.strata.map(of_stratum)
 
     def tensors(self) -> dict[str, Tensor]:
         """What `merging` takes. The sides are numbered through one stratum after another."""

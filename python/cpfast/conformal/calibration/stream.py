@@ -96,9 +96,12 @@ class Stream:
         if spec.needs_floor:
             spreads, waits = summed_spreads(batch), spec.needing_floor(batch).cpu()
             if waits.any():
-                held, batch = (batch.rows(rows.nonzero()[:, 0]) for rows in (waits, ~waits))
-                for label, rows in by_stratum(held, held.strata).items():
-                    waiting.add(label, held.rows(rows))
+                every = torch.arange(len(waits), device="cpu")
+                for label, rows in by_stratum(batch, batch.strata).items():
+                    own = every[rows if isinstance(rows, slice) else rows.cpu()]
+                    if (held := waits[own]).any():
+                        waiting.add(label, batch.rows(own[held]), (~held).cumsum(0)[held])
+                batch = batch.rows(every[~waits])
         change = state.adding(spec.scaled_to_calibrate(batch)) if batch.shape[0] else None
         return self._committing(state, schema.listed, clusters, change, spreads, waiting)
 
@@ -144,6 +147,8 @@ class Stream:
                 state.merging(scored.tensors(), count)()
             for batch in self.waiting.batches():
                 state.add(spec.scaled(batch))
+            for label, own in state.strata.items():
+                own.order = self.waiting.as_they_came(label, own.samples)
         found = state.conclude()
         found.spec = replace(found.spec, floor=spec.floor)
         return state, found
@@ -179,7 +184,7 @@ class Stream:
             elif self.spreads is not None:
                 self.spreads = self.spreads + spreads
             self.state, self.listed, self.clusters = state, self.listed and listed, clusters
-            self.waiting.extend(waiting)
+            self.waiting.extend(waiting, {k: own.samples for k, own in state.strata.items()})
             if change is not None:
                 change()
 

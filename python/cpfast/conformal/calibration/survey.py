@@ -139,10 +139,13 @@ class Survey:
             box.copy_(seen.view(box.shape))
             self.gaps.dropped = other.gaps.dropped | self.gaps.dropped
 
-    def rename(self, names: Tensor, clusters: Tensor) -> None:
-        """Put the samples of each name into that cluster, and forget their order in time."""
+    def rename(self, names: Tensor, clusters: Tensor, *, are_times: bool) -> None:
+        """Put the samples of each name into that cluster. Only `are_times` leaves them dated."""
         log, (names, order) = self.tensors(), names.sort()
         keys = clusters[order[torch.searchsorted(names, log["keys"])]]
+        if are_times:
+            self._log |= {"keys": [keys], "dates": [keys.double()]}
+            return
         dates = torch.full_like(log["dates"], torch.nan)
         self._log = {"keys": [keys], "key_strata": [log["key_strata"]], "dates": [dates]}
 
@@ -152,6 +155,8 @@ class Survey:
         changes: dict[str, Any] = {}
         if (mask := self.gaps.mask()) is not guarantee.mask:
             changes["mask"] = mask
+        if bool(self.gaps.dropped):
+            changes["whole_only"] = True
         if log and len(log["keys"].unique()) < len(log["keys"]):
             changes["clustered"] = True
         spec = self.spec

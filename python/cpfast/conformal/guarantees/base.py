@@ -88,6 +88,8 @@ class Guarantee(Groups, ABC):
     """A key of `CAVEATS`."""
     clustered: bool = False
     """Whether the calibration samples came in clusters, which are then what is counted."""
+    whole_only: bool = False
+    """Whether calibration samples with gaps were left out."""
     correlation_time: float | None = None
     """How many of those are worth one independent one, if they depend on each other in time."""
     largest_ratio: float | None = None
@@ -127,6 +129,8 @@ class Guarantee(Groups, ABC):
         words = self.describe(group, f"{bound} {percent(1 - alpha)}")
         if self.gaps == "observed" and not self.schema.meshes:
             words += ", counting the observed cells under gaps like these"
+        if self.whole_only:
+            words += ", for samples like those that had no gaps"
         if self.clustered:
             words += ", for a sample of a new cluster"
         if self.largest_ratio is not None:
