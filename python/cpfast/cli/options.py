@@ -58,8 +58,7 @@ span_options = together(
         help="Use only these frames, as in 10:20, or one, as in 0.",
     ),
 )
-forecast_options = together(
-    layout_options,
+spread_options = together(
     click.option("--scale", metavar="FILE", help="A std or other scale, of PRED's shape."),
     click.option("--upper", metavar="FILE", help="Upper quantiles; PRED then has the lower ones."),
     click.option("--members", metavar="DIM", help="PRED is an ensemble along this dimension."),
@@ -68,6 +67,10 @@ forecast_options = together(
         metavar="FILE",
         help="A label a line for PRED's samples; or season, month or a coordinate of the samples.",
     ),
+)
+forecast_options = together(
+    layout_options,
+    spread_options,
     span_options,
     click.option(
         "--memory", type=Size(), default="1GiB", show_default=True, help="The budget for arrays."
@@ -113,6 +116,10 @@ truth_options = together(
 
 def take_inputs(options: dict[str, Any]) -> tuple[Files, Reading]:
     """Remove from a command's `options` those that say what to read, and how."""
+    return take_files(options), Reading(options.pop("memory"), options.pop("quiet"))
+
+
+def take_files(options: dict[str, Any]) -> Files:
     files = Files(
         **{field.name: options.pop(field.name) for field in fields(Files) if field.name in options}
     )
@@ -128,4 +135,4 @@ def take_inputs(options: dict[str, Any]) -> tuple[Files, Reading]:
         )
     if files.valid_time and (files.truth_samples or files.truth_frames):
         raise click.UsageError("--valid-time picks the truths; drop --truth-samples and -frames.")
-    return files, Reading(options.pop("memory"), options.pop("quiet"))
+    return files
