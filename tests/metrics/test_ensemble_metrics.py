@@ -125,7 +125,7 @@ def test_named_and_stored_members(tmp_path):
     [
         ({"members": np.ones((5, 3, 2))}, r"cpfast.Members\(array, axis=1\)"),
         ({"members": Members(torch.ones(5, 4097, 2))}, "The limit is 4096"),
-        ({"members": Members(np.full((5, 3, 2), np.nan))}, "a member is NaN or infinite"),
+        ({"members": Members(np.full((5, 3, 2), np.nan))}, "every member is NaN"),
         ({"truth": np.full((5, 2), np.inf)}, "a truth is infinite"),
         ({"truth": np.full((5, 2), np.nan)}, "every truth is NaN or masked"),
         ({"truth": np.ones((5, 3))}, r"a member has shape \(5, 2\) but truth has \(5, 3\)"),

@@ -25,7 +25,7 @@ from cpfast.samples.grids import broadcast
 from cpfast.samples.partitioned import for_each_field
 from cpfast.samples.predictions import Members
 
-_SUMS = 6
+_SUMS = 8
 _SHORT_RUN = 16  # Fewer adjacent cells than this would leave most of a vector empty.
 
 
@@ -45,6 +45,9 @@ class EnsembleMetrics:
             more member, and less if the ensemble is too sure of itself.
         rank_histogram: The m + 1 shares of the truths that have 0, 1, ..., m members below them.
             A truth that ties with members is shared evenly among the ranks that it could have.
+            Where members are absent, the fewer ranks are stretched over the m + 1.
+        absent: How many members' values were NaN where the truth counts. The figures there are
+            those of the other members, and a lone member has no part in `spread`.
 
     Examples:
         >>> metrics = cpfast.ensemble_metrics(cpfast.Members([[1.0, 3.0]]), [3.0])
@@ -60,6 +63,7 @@ class EnsembleMetrics:
     spread: float
     spread_skill: float
     rank_histogram: Floats = field(repr=False)
+    absent: int = 0
 
 
 @overload
@@ -108,7 +112,8 @@ def ensemble_metrics(
         list with one result for each position on that axis, and None where nothing was observed.
 
     Raises:
-        ValueError: Nothing was observed, or a member or a truth that counts is not finite.
+        ValueError: Nothing was observed, or a forecast that counts has failed: it has an
+            infinite member, or none at all. An infinite truth is refused too.
 
     Examples:
         >>> members = cpfast.Members(np.array([[0.0, 1.0, 2.0, 3.0]]))
@@ -129,22 +134,54 @@ def ensemble_metrics(
     )  # fmt: skip
     batch = samples.whole()
     shares = _shares(samples.shared.get("weights", batch.weights), batch)
-    stack = cast(Tensor, batch.members).movedim(-1, 0)
-    operands = [stack, batch.truth, _as_rows(batch.mask), _as_rows(shares)]
-    blocks = _blocks(operands, axis_along(samples, along))
-    sums = (torch.cat(kernels.ensemble_sums(*block), 1) for block in blocks)
-    rows = reduce(Tensor.add_, sums).cpu().numpy()
-    if not np.isfinite(rows[:, 2]).all():
-        raise ValueError(
-            "a member is NaN or infinite where the truth is observed, or a truth is "
-            "infinite. A failed forecast has no score; to judge only the others, pass a mask that "
-            "is true where all the members are finite."
-        )
+    rows = _totals(batch, shares, axis_along(samples, along))
     results = [_measure(row, members.count) for row in rows]
     first = next((result for result in results if result is not None), None)
     if first is None:
         raise ValueError("every truth is NaN or masked. At least one must be observed.")
     return first if along is None else results
+
+
+def _totals(batch: Batch, shares: Tensor | None, along: int | None) -> Floats:
+    """[positions, sums]: those that `_measure` takes. They add up over batches."""
+    stack = cast(Tensor, batch.members).movedim(-1, 0)
+
+    def totals(members: Tensor, mask: Tensor | None, present: int) -> Floats:
+        blocks = _blocks([members, batch.truth, _as_rows(mask), _as_rows(shares)], along)
+        sums = (torch.cat(kernels.ensemble_sums(*block), 1) for block in blocks)
+        return _normalised(reduce(Tensor.add_, sums).cpu().numpy(), present, len(stack))
+
+    if np.isfinite(rows := totals(stack, batch.mask, len(stack))).all():
+        return rows
+    # Sorting puts absent members last, so the entries that have k of them use the first k.
+    counts, ordered, rows = (~stack.isnan()).sum(0), stack.sort(0).values, np.zeros_like(rows)
+    for present in counts.unique().tolist():
+        members = ordered[:present] if present > 1 else ordered[:1].expand(2, *batch.shape)
+        rows += totals(members, batch.masked(counts == present).mask, present)
+    if not np.isfinite(rows).all():
+        raise ValueError(
+            "a member is infinite or every member is NaN where the truth is observed, or a truth "
+            "is infinite. A failed forecast has no score; to judge only the others, pass a mask "
+            "that is false there."
+        )
+    return rows
+
+
+def _normalised(sums: Floats, present: int, members: int) -> Floats:
+    """From the kernel's sums over so many of the members. It was given a lone one twice."""
+    count, weight, error, distance, square_error, deviation, *ranks = sums.T
+    used, shares = len(ranks) - 1, np.stack(ranks, 1)
+    if present == 1:
+        shares = shares[:, ::2] + shares[:, 1:2] / 2
+    with np.errstate(invalid="ignore"):
+        crps, fair = ((error - distance / pairs) / used for pairs in (used, used - 1))
+    if (bins := shares.shape[1]) <= members:
+        # Each new rank takes its overlap with each old one, so a level histogram stays level.
+        below = (np.linspace(0, bins, members + 2) - np.arange(bins)[:, None]).clip(0, 1)
+        shares = shares @ np.diff(below)
+    spread = deviation.clip(0) / (used - 1), weight if present > 1 else 0 * weight
+    absent = count * (members - present)
+    return np.column_stack([count, absent, weight, crps, fair, square_error, *spread, shares])
 
 
 def _shares(weights: Tensor | None, batch: Batch) -> Tensor | None:
@@ -198,18 +235,19 @@ def _joined(axes: Sequence[tuple[int, list[int]]]) -> list[tuple[int, list[int]]
 
 
 def _measure(totals: Floats, members: int) -> EnsembleMetrics | None:
-    count, weight, error, distance, square_error, deviation = totals[:_SUMS].tolist()
+    count, absent, weight, crps, fair, square_error, variance, varied = totals[:_SUMS].tolist()
     if not count:
         return None
     rmse = math.sqrt(square_error / weight)
-    spread = math.sqrt(max(deviation, 0.0) / weight / (members - 1))
+    spread = math.sqrt(variance / varied) if varied else math.nan
     return EnsembleMetrics(
         count=int(count),
         members=members,
-        crps=(error - distance / members) / members / weight,
-        fair_crps=(error - distance / (members - 1)) / members / weight,
+        crps=crps / weight,
+        fair_crps=fair / weight,
         rmse=rmse,
         spread=spread,
         spread_skill=spread / rmse if rmse else math.inf if spread else math.nan,
         rank_histogram=totals[_SUMS:] / weight,
+        absent=int(absent),
     )

@@ -51,11 +51,17 @@ class Schema:
         shown = self.field_in_words()
         return f"{shown} of different sizes" if self.meshes else f"the {shown}"
 
+    def members_used(self, given: int) -> int:
+        """Of a larger ensemble the first so many are used, since its scores would be others."""
+        return min(given, self.members or given)
+
     def check_kind(self, quantiles: bool, members: int) -> None:
         if self.quantiles is not None and (quantiles, members) != (self.quantiles, self.members):
-            raise (ValueError if members and self.members else TypeError)(
+            fewer = members and self.members
+            rule = "It needs at least as many members" if fewer else "They must be the same"
+            raise (ValueError if fewer else TypeError)(
                 f"{self.origin} with {_kind(self.quantiles, self.members)}, but pred is "
-                f"{_kind(quantiles, members)}. They must be the same."
+                f"{_kind(quantiles, members)}. {rule}."
             )
 
     def check_given(self, **given: bool) -> None:
