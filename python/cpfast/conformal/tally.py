@@ -16,7 +16,9 @@ from cpfast.samples.strata import Label
 
 _FEW_CELLS = 64
 _FOLDED_CELLS = 8000
-_SUMMED, _BY_SAMPLE = ("cells", "widths", "groups"), ("samples", "events", "identities")
+_MOST_SERIES = 1024
+_SUMMED = ("cells", "widths", "groups", "weighted", "moments")
+_BY_SAMPLE = ("samples", "events", "identities", "series")
 UNKNOWN = -(2**63)
 
 
@@ -48,6 +50,14 @@ class Tally:
     """[2, n, groups]: whether each event held and was observed, for fields judged together."""
     identities: Tensor | None = None
     """int64 [2, n] on the CPU: each sample's cluster or name, and its date's bits, or `UNKNOWN`."""
+    weighted: Tensor | None = None
+    """[4, *field], under a test's own weights: the covered and the observed weight, the weighted
+    widths, and the weight of those. `groups` and `samples` are then weighted too."""
+    moments: Tensor | None = None
+    """[6, figures, positions] of a scorecard. Each figure is Σa / Σb over the samples, and these
+    are Σa, Σb, Σa², Σab, Σb² and the count of samples."""
+    series: Tensor | None = None
+    """[2, n, figures, some positions]: each sample's a and b, which show their dependence."""
     strata: dict[Label, "Tally"] = field(default_factory=dict)
     """Those of each stratum's samples, if the band has strata."""
 
@@ -63,8 +73,8 @@ class Tally:
         """The inverse of `tensors`."""
 
         def ending(end: str) -> "Tally":
-            parts: Any = [tensors.get(name + end) for name in (*_SUMMED, *_BY_SAMPLE)]
-            return cls(*parts)
+            parts: Any = {name: tensors.get(name + end) for name in (*_SUMMED, *_BY_SAMPLE)}
+            return cls(**parts)
 
         ends = (name.removeprefix("cells") for name in tensors if name.startswith("cells:"))
         return replace(ending(""), strata={json.loads(end[1:]): ending(end) for end in ends})
@@ -124,6 +134,11 @@ class TallyState:
             for name, kept in self._tensors.items()
         }
         return replace(Tally.of(tensors), strata={k: x.finish() for k, x in self._strata.items()})
+
+
+def series_stride(positions: int) -> int:
+    """A map has too many positions to keep a series for each, so every so many get one."""
+    return -(-positions // _MOST_SERIES)
 
 
 def identities_of(batch: Batch) -> Tensor | None:

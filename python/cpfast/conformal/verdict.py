@@ -95,6 +95,7 @@ class Measurement:
         observed, dates = seen > 0, None
         held, seen = held[observed], seen[observed]
         self.samples, self.reused = len(seen), 0
+        units = np.arange(len(seen))
         if tally.identities is not None:
             keys, stamps = tally.identities.numpy()[:, observed]
             if target.dates is not None:
@@ -104,6 +105,7 @@ class Measurement:
             units = _units(keys, dates)
             held, seen = (np.bincount(units, x) / np.bincount(units) for x in (held, seen))
         self._held, self._seen, self._dated = held, seen, dates is not None
+        self._observed, self._units = observed, units
         self.units = len(seen)
         self.coverage = float(held.sum() / seen.sum())
 
@@ -162,6 +164,56 @@ class Measurement:
             words += f", {self.reused:,} of them at the dates of calibration samples"
         return words
 
+    # Parts of the field, for a scorecard.
+
+    def spells(self, parts: NDArray[Any], wholes: NDArray[Any]) -> NDArray[np.float64]:
+        """For Σ parts / Σ wholes in each column: the samples that are worth one independent one."""
+        parts, wholes = parts[self._observed], wholes[self._observed]
+        residuals = np.nan_to_num(parts - wholes * (parts.sum(0) / wholes.sum(0)), False, 0, 0, 0)
+        by_unit = np.zeros((self.units, residuals.shape[1]))
+        np.add.at(by_unit, self._units, residuals)
+        squares, size = np.square(residuals).sum(0), self.samples / self.units
+        found = np.where(squares > 0, np.square(by_unit).sum(0) / squares, size).clip(1)
+        if self._dated or self._correlation_time > 1:
+            times = [correlation_time(column[:, None]) for column in by_unit.T]
+            found *= np.minimum(times, self._longest_spell)
+        # One column with few misses hides a dependence that the whole field shows.
+        return np.asarray(np.maximum(found, self.samples / self.independent))
+
+    @staticmethod
+    def doubt(worth: Any, risk: float = _RISK) -> Any:
+        """The factor on a variance that was estimated from so few independent samples."""
+        from scipy.special import ndtri, stdtrit
+
+        return worth / (worth - 1) * (stdtrit(worth - 1, risk) / ndtri(risk)) ** 2
+
+    def unmet(self, coverage: Any) -> Any:
+        """Misses gather in a few bad samples, of which a test with few misses has met too few."""
+        return np.maximum(1.0, float(self._target.alpha) / (1 - coverage))
+
+    def coverage_errors(
+        self, coverage: Any, variance: Any, worst: Any, least: float, worth: Any
+    ) -> Any:
+        """`standard_error` for arrays of coverages, from the `variance` of one sample's.
+
+        That lies between `least` and `worst` times the variance of a single event.
+        """
+        alpha, own = float(self._target.alpha), coverage * (1 - coverage)
+        share = self.doubt(worth) * self.unmet(coverage) * variance / own
+        share = np.where((worth >= 2) & (own > 0), np.clip(share, least, worst), worst)
+        trials = 1 / np.maximum(worth, 1) + self._per_calibration_sample
+        return (
+            np.sqrt(np.maximum(own, alpha * (1 - alpha)) * share * trials) + self._luck.excess / 2
+        )
+
+    @property
+    def _per_calibration_sample(self) -> float:
+        luck = self._luck
+        if self._target.dates is None and self._correlation_time < self._longest_spell:
+            # Undated calibration samples were not checked, and may have spells as the tests do.
+            return max(luck.per_independent, luck.per_sample * self._correlation_time)
+        return luck.per_independent
+
     @cached_property
     def _luck(self) -> Luck:
         return self._target.luck(self._guarantee, self._tally.strata)
@@ -182,26 +234,25 @@ class Measurement:
     def _residuals(self) -> NDArray[np.float64]:
         return self._held - self.coverage * self._seen
 
+    @property
+    def _groups_seen(self) -> Tensor:
+        """Each sample's count of groups, which weights would hide."""
+        seen = self._tally.samples[1]
+        if self._tally.groups is None or not seen.any():
+            return seen
+        return seen * (self._tally.groups[1].count_nonzero() / seen.amax())
+
     def _trials(self, risk: float) -> float:
         """How many independent events would give a coverage that varies as much."""
-        from scipy.special import ndtri, stdtrit
-
-        seen, worth, luck = self._seen, self.independent, self._luck
+        seen, worth = self._seen, self.independent
         # At worst, all the events of a unit hold or fail together. At best they are independent.
         squares = np.square(seen).sum()
         if worth >= 2 and 0 < self.coverage < 1:
-            doubt = worth / (worth - 1) * (stdtrit(worth - 1, risk) / ndtri(risk)) ** 2
             found = np.square(self._residuals).sum() / (self.coverage * (1 - self.coverage))
-            # Misses gather in a few bad samples, of which a test with few misses has met too few.
-            unmet = max(1.0, float(self._target.alpha) / (1 - self.coverage))
-            squares = min(squares, doubt * unmet * found)
-        events = self._tally.cells[1] if self._guarantee.covers_cells else self._tally.samples[1]
+            squares = min(squares, self.doubt(worth, risk) * self.unmet(self.coverage) * found)
+        events = self._tally.cells[1] if self._guarantee.covers_cells else self._groups_seen
         per_unit = self.units * max(squares / seen.sum() ** 2, 1 / float(events.sum()))
-        calibration = luck.per_independent
-        if self._target.dates is None and self._correlation_time < self._longest_spell:
-            # Undated calibration samples were not checked, and may have spells as the tests do.
-            calibration = max(calibration, luck.per_sample * self._correlation_time)
-        return float(1 / (per_unit * (1 / worth + calibration)))
+        return float(1 / (per_unit * (1 / worth + self._per_calibration_sample)))
 
     def _limits(self, risk: float) -> tuple[float, float]:
         """Clopper and Pearson's: the levels at which so extreme a coverage has this risk."""

@@ -1,24 +1,47 @@
 """How a band did on test samples."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from cpfast.arguments import as_count
 from cpfast.arrays.convert import Result, like
 from cpfast.arrays.devices import ValueChecks
 from cpfast.conformal.bands.core import BandCore
+from cpfast.conformal.bands.scorecard import (
+    Scorecard,
+    axes_kept,
+    field_axis,
+    mixes_units,
+    scorecard_of,
+)
 from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.tally import Tally
 from cpfast.conformal.verdict import Measurement, Target, Verdict
 from cpfast.errors import public
-from cpfast.samples.forms import form_of
+from cpfast.samples.forms import Axes
 from cpfast.samples.partitioned import Key, Partitioned
 from cpfast.samples.strata import Label, in_order
+
+
+class Recount(NamedTuple):
+    """Where an evaluation gets a scorecard's sums from."""
+
+    by: tuple[int, ...] | None = None
+    """The axes along which its tally has them already."""
+    again: Callable[[tuple[int, ...]], Tally] | None = None
+    """Reads the samples again, for other axes."""
+
+    def of_stratum(self, label: Label) -> "Recount":
+        again = self.again
+        return self if again is None else Recount(self.by, lambda by: again(by).strata[label])
+
+    def __reduce__(self) -> Any:
+        return Recount, (self.by,)  # A copy of a few figures must not drag the samples along.
 
 
 @public
@@ -28,7 +51,8 @@ class Evaluation:
     Attributes:
         coverage: How often the event that the band guarantees held. Clusters weigh equally in it,
             whether they were given or are samples with the same label. The widths, and the figures
-            by cell or along an axis, count each sample once.
+            by cell or along an axis, count each sample once. With `weights`, every mean over cells
+            or groups is weighted, and a group weighs as much as its observed cells.
 
     Examples:
         >>> band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)))  # a radius of 1
@@ -45,12 +69,18 @@ class Evaluation:
         example: object,
         labelled: bool,
         checks: ValueChecks | None = None,
+        recount: Recount | None = None,
     ) -> None:
+        self._recount = recount or Recount()
         self._guarantee, self._tally, self._target = guarantee, tally, target
         self._example = example.new_empty(0) if isinstance(example, Tensor) else None
         self._labels = guarantee.schema.labels if labelled else None
         totals = tally.samples
-        if tally.groups is None and tally.cells.shape[1] < totals.shape[1]:
+        if (
+            tally.groups is None
+            and not totals.is_floating_point()
+            and tally.cells.shape[1] < totals.shape[1]
+        ):
             totals = tally.cells[:2]  # The same sums, from fewer counts.
         held, seen = (checks or ValueChecks()).read(totals.sum(1))
         if seen == 0:
@@ -119,8 +149,12 @@ class Evaluation:
         """The mean of upper − lower, or for "l2" the ball's diameter.
 
         An empty interval has width 0, and failed forecasts have none. It is NaN for a score
-        without bounds.
+        without bounds, and for a file's variables in different units: see `to_dataset`.
         """
+        if mixes_units(self._guarantee):
+            return math.nan
+        if (weighted := self._tally.weighted) is not None:
+            return float(weighted[2].sum() / weighted[3].sum())
         return float(self._tally.widths.sum() / (int(self._tally.cells[1].sum()) - self.failed))
 
     @cached_property
@@ -130,7 +164,14 @@ class Evaluation:
         seen = [label for label in in_order(tallies) if tallies[label].samples[1].any()]
         targets = self._target.by_stratum(len(seen))
         return {
-            label: Evaluation(self._guarantee, tallies[label], targets[label], self._example, named)
+            label: Evaluation(
+                self._guarantee,
+                tallies[label],
+                targets[label],
+                self._example,
+                named,
+                recount=self._recount.of_stratum(label),
+            )
             for label in seen
         }
 
@@ -156,32 +197,88 @@ class Evaluation:
             The coverage at each position on that axis. It is that of the guaranteed event, unless
             the axis lies within the groups, where it is the share of cells covered.
         """
-        axis, groups = self._check_axis(axis), self._tally.groups
+        axis, groups = field_axis(self._guarantee, "axis", axis), self._tally.groups
         if groups is None or axis in self._guarantee.over:
-            held, seen = self._by_cell(self._tally.cells[:2])
+            held, seen = self._sums_by_cell()[:2]
         else:
             held, seen = groups.view(2, *self._guarantee.radius_shape)
         return self._along(held, seen, axis)
 
     def width_along(self, axis: int | str) -> Result:
         """Return the mean width at each position on `axis`, which is as for `coverage_along`."""
-        axis = self._check_axis(axis)
-        _, observed, failed = self._tally.cells
-        widths, counts = self._by_cell(self._tally.widths), self._by_cell(observed - failed)
+        axis, (_, _, widths, counts) = (
+            field_axis(self._guarantee, "axis", axis),
+            self._sums_by_cell(),
+        )
+        if mixes_units(self._guarantee, [axis]):
+            widths = widths * math.nan
         return self._along(widths, counts, axis)
+
+    def to_dataset(self, by: Axes = ()) -> Any:
+        """Give a scorecard, as an xarray Dataset.
+
+        This reads the samples again, so the evaluation refers to its arrays, which must not have
+        changed. For a single pass, or for arrays on a GPU, use `Evaluator(band, by=...)`.
+
+        Args:
+            by: The field's dimensions to keep, by name or as axes counted from the samples' 0.
+
+        Returns:
+            `coverage` as in `coverage_along`, `width`, and `interval_score`, which is the width
+            plus 2 / α times the distance by which the truth lies outside. Each has a standard
+            error, such as `coverage_error`. Cells count by the test's weights, or else by the
+            band's. The last two leave failed forecasts out. They are absent if the band has no
+            bounds, or if they would mix units.
+
+        Examples:
+            >>> band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)), 0.1)  # a radius of 1
+            >>> result = band.evaluate(np.zeros((2, 2)), np.array([[0.5, 0.5], [0.5, 3.0]]))
+            >>> result.to_dataset(by=1).interval_score.values
+            array([ 2., 22.])
+        """
+        return self._dataset(axes_kept(self._guarantee, by))
 
     def __repr__(self) -> str:
         failures = f", {self.failed} failed forecasts" if self.failed else ""
         strata = ", ".join(f"{label!r} {x.coverage:.2%}" for label, x in self.by_stratum.items())
+        width = "" if mixes_units(self._guarantee) else f", mean width {self.mean_width:.4g}"
         return (
-            f"Evaluation({self._guarantee.name} coverage {self._measured}, "
-            f"mean width {self.mean_width:.4g}{failures}{strata and f'; by stratum: {strata}'}; "
+            f"Evaluation({self._guarantee.name} coverage {self._measured}"
+            f"{width}{failures}{strata and f'; by stratum: {strata}'}; "
             f"{self._measured.conclusion})"
         )
 
     @cached_property
     def _measured(self) -> Measurement:
         return Measurement(self._guarantee, self._tally, self._target)
+
+    def _dataset(self, by: tuple[int, ...]) -> Any:
+        words, alpha = self._guarantee.in_words(self._target.alpha), float(self._target.alpha)
+        return self._scorecard(by).dataset({"guarantee": words, "alpha": alpha})
+
+    def _scorecard(self, by: tuple[int, ...]) -> Scorecard:
+        tally, again = self._tally, self._recount.again
+        if by != self._recount.by:
+            if again is None:
+                raise ValueError(
+                    "this evaluation cannot read its samples again, and has no sums along these "
+                    "dimensions. Name them beforehand, as in Evaluator(band, by='lead')."
+                )
+            tally = again(by)
+            same = torch.equal(tally.cells.long(), self._tally.cells.long())
+            if not (same and tally.widths.allclose(self._tally.widths, 1e-4, 0, equal_nan=True)):
+                raise ValueError(
+                    "the arrays have changed since they were evaluated. Evaluate anew."
+                )
+        widths = self._guarantee.has_bounds and not self._tally.widths.isnan().all()
+        return scorecard_of(self._guarantee, tally, self._measured, by, widths=widths)
+
+    def _sums_by_cell(self) -> list[Tensor]:
+        """Each cell's covered and observed weight, its summed widths, and the weight of those."""
+        if self._tally.weighted is not None:
+            return [*self._tally.weighted]
+        covered, observed, failed = self._tally.cells
+        return [*map(self._by_cell, (covered, observed, self._tally.widths, observed - failed))]
 
     def _as_given(self, values: Tensor, without: Collection[int]) -> Result:
         if self._labels is None:
@@ -200,21 +297,6 @@ class Evaluation:
         if not self._guarantee.has_bounds:
             return columns.reshape((*columns.shape[:-1], *self._guarantee.radius_shape))
         return self._guarantee.unflatten(columns)
-
-    def _check_axis(self, axis: int | str) -> int:
-        last = len(self._guarantee.field)
-        given = form_of(self._guarantee.schema.labels).axes("axis", axis)
-        number = as_count(given, "axis", least=-last)
-        if number == 0 or number > last:
-            raise ValueError(f"axis is {axis}. It must be a field axis, 1 to {last}.")
-        number %= last + 1
-        if not self._guarantee.has_bounds and number in self._guarantee.over:
-            raise ValueError(
-                f"axis {axis} lies within a group of {self._guarantee.name!r}"
-                f"{self._guarantee.aside}, so there are no figures along it. Calibrate with over= "
-                "to leave that axis out."
-            )
-        return number
 
 
 def _sum_along(field: Tensor, axis: int) -> Tensor:
@@ -243,6 +325,25 @@ class FieldEvaluations(dict[Key, Evaluation]):
     @property
     def verdict(self) -> Any:
         return self._figure("verdict")
+
+    @public
+    def to_dataset(self, by: Axes = ()) -> Any:
+        """Put every field's scorecard into one xarray Dataset, each in its own units.
+
+        Args:
+            by: As for `Evaluation.to_dataset`. A field need not have them all, such as a level.
+
+        Returns:
+            A Dataset in which a field `u` has `u_coverage`, `u_width` and so on.
+        """
+        import xarray
+
+        guarantees, parts = [result._guarantee for result in self.values()], []
+        for key, result in self.items():
+            part = result._dataset(axes_kept(result._guarantee, by, guarantees))
+            own = [*part, *(part.dims if result._guarantee.schema.labels is None else ())]
+            parts.append(part.rename({name: f"{key}_{name}" for name in own}))
+        return xarray.merge(parts, join="outer", compat="minimal", combine_attrs="drop_conflicts")
 
     def __repr__(self) -> str:
         if (together := self._together) is None:
@@ -276,6 +377,15 @@ def evaluations_of(results: Partitioned[Evaluation], *, together: bool) -> Any:
 
 def measurement_of(evaluation: Evaluation) -> Measurement:
     return evaluation._measured
+
+
+def scorecard_along(evaluation: Evaluation, by: tuple[int, ...]) -> Scorecard:
+    return evaluation._scorecard(by)
+
+
+def counts_by_cell(evaluation: Evaluation) -> list[Tensor]:
+    """The covered and the observed weight."""
+    return evaluation._sums_by_cell()[:2]
 
 
 def tally_of(evaluation: Evaluation) -> Tally:

@@ -1,6 +1,7 @@
 """A band's evaluation from batches."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +11,14 @@ from cpfast.arrays.convert import Data
 from cpfast.conformal.bands.applying import Applied, apply_by_field, tallies_together
 from cpfast.conformal.bands.band import Band, FieldBands, cores_by_field
 from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.bands.evaluation import Evaluation, evaluations_of, target_of
+from cpfast.conformal.bands.evaluation import Evaluation, Recount, evaluations_of, target_of
 from cpfast.conformal.bands.part import part_of
+from cpfast.conformal.bands.scorecard import axes_kept
 from cpfast.conformal.tally import Tally, TallyState
 from cpfast.errors import public
 from cpfast.fits.fitted import fit_fingerprint
 from cpfast.forks import locked
+from cpfast.samples.forms import Axes
 from cpfast.samples.partitioned import Partitioned
 from cpfast.samples.predictions import Prediction
 from cpfast.samples.strata import StrataOption
@@ -30,7 +33,7 @@ from cpfast.streaming.accumulator import (
 )
 from cpfast.streaming.distributed import Packet
 
-_FACTS = ("part", "tensors", "labelled", "clusters")
+_FACTS = ("part", "tensors", "labelled", "clusters", "weighted", "by")
 
 
 @dataclass(eq=False)
@@ -43,12 +46,16 @@ class _Field:
     tensors: bool
     labelled: bool
     clusters: bool
+    weighted: bool
+    by: list[int] | None
     state: TallyState = field(default_factory=TallyState)
 
     @property
     def shared(self) -> dict[str, Any]:
         """What every batch must repeat."""
-        return {"the part": self.part, "clusters": "given" if self.clusters else "left out"}
+        given = {"clusters": self.clusters, "weights": self.weighted}
+        words = {name: "given" if present else "left out" for name, present in given.items()}
+        return {"the part": self.part, "by": self.by, **words}
 
 
 @public
@@ -59,6 +66,7 @@ class Evaluator(Accumulator):
 
     Args:
         band: The band to evaluate, or `FieldBands`.
+        by: The dimensions of the scorecard that the result's `to_dataset` will be asked for.
 
     Examples:
         >>> band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)))  # a radius of 1
@@ -69,10 +77,12 @@ class Evaluator(Accumulator):
         0.5
     """
 
-    def __init__(self, band: Band | FieldBands) -> None:
+    def __init__(self, band: Band | FieldBands, *, by: Axes | None = None) -> None:
         if not isinstance(band, Band | FieldBands):
             raise TypeError(f"band is a {type(band).__name__}. Pass what calibrate returned.")
         self._band, self._cores = band, cores_by_field(band)
+        self._by = tuple(by) if isinstance(by, Iterator) else by
+        self._cores.map(self._axes_of)  # Refuses wrong names now.
         self._together = isinstance(band, FieldBands) and band.together
         self._fields: Partitioned[_Field] = Partitioned()
 
@@ -90,21 +100,23 @@ class Evaluator(Accumulator):
     ) -> Self:
         """Add a batch [n, *field], with the arguments of `Band.evaluate`, and return self.
 
-        A batch that is refused changes nothing. Give `clusters` with every batch or with none. A
-        cluster may span batches, so its label must be the same in each.
+        A batch that is refused changes nothing. Give `clusters` and `weights` with every batch or
+        with none. A cluster may span batches, so its label must be the same in each.
         """
         applied = apply_by_field(
             self._cores, pred=pred, truth=truth, scale=scale, mask=mask, weights=weights,
             strata=strata, clusters=clusters, history=history,
         )  # fmt: skip
+        applied = applied.map(lambda own: replace(own, by=self._axes_of(own.core)))
         tallies = tallies_together(applied) if self._together else applied.map(Applied.tally)
 
         def described(own: Applied) -> _Field:
             part = {dim: np.asarray(x).tolist() for dim, x in own.samples.part.items()}
             samples, clustered = own.samples, own.samples.by_sample("clusters") is not None
             return _Field(
-                own.core, part, samples.schema.tensors, samples.form.is_labelled, clustered
-            )
+                own.core, part, samples.schema.tensors, samples.form.is_labelled, clustered,
+                own.is_weighted, None if own.by is None else [*own.by],
+            )  # fmt: skip
 
         self._add(applied.map(described), tallies, "this batch")
         return self
@@ -121,12 +133,24 @@ class Evaluator(Accumulator):
         def evaluation(own: _Field) -> Evaluation:
             tally = own.state.finish()
             example = tally.cells if own.tensors else None
-            return Evaluation(own.core.guarantee, tally, target_of(own.core), example, own.labelled)
+            recount = Recount(None if own.by is None else (*own.by,))
+            return Evaluation(
+                own.core.guarantee,
+                tally,
+                target_of(own.core),
+                example,
+                own.labelled,
+                recount=recount,
+            )
 
         return evaluations_of(self._fields.map(evaluation), together=self._together)
 
     def __repr__(self) -> str:
         return f"Evaluator({self._samples} samples for {self._band!r})"
+
+    def _axes_of(self, core: BandCore) -> tuple[int, ...] | None:
+        among = [other.guarantee for other in self._cores.values()]
+        return None if self._by is None else axes_kept(core.guarantee, self._by, among)
 
     @locked
     def _add(self, fields: Partitioned[_Field], tallies: Partitioned[Tally], other: str) -> None:
@@ -174,7 +198,7 @@ class Evaluator(Accumulator):
         )
 
     def _blank(self) -> Self:
-        return type(self)(self._band)
+        return type(self)(self._band, by=self._by)
 
     def _home(self) -> torch.device | None:
         return next((own.state.device for own in self._fields.values()), None)

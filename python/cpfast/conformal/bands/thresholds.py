@@ -33,6 +33,9 @@ class Thresholds(Protocol):
     def has_radius(self, batch: Batch) -> Any:
         """It broadcasts to the batch's shape."""
 
+    def sides(self, batch: Batch) -> Sequence[Tensor]:
+        """On a grid: the bounds as they are compared, and the truths, NaN where none counts."""
+
     def tally(self, batch: Batch) -> Tally: ...
 
 
@@ -68,6 +71,10 @@ class GridThresholds:
         return [
             side.view(batch.shape) for side in kernels.bounds(batch.intervals(radii[0], radii[-1]))
         ]
+
+    def sides(self, batch: Batch) -> Sequence[Tensor]:
+        batch = batch.masked(self.has_radius(batch))
+        return [*self.bounds(batch), batch.truth.where(batch.mask, torch.nan)]
 
     def tally(self, batch: Batch) -> Tally:
         tally = self._guarantee.tally(self, batch)
@@ -128,6 +135,10 @@ class FormedThresholds(GridThresholds):
         sides = scorer.bounds(batch, radii[0], radii[-1]) if scorer else super().bounds(batch)
         return sides if domain is None else domain.within(batch, *sides)
 
+    def sides(self, batch: Batch) -> Sequence[Tensor]:
+        batch = self.compared(batch)
+        return [batch.pred, batch.upper, batch.truth.where(batch.mask, torch.nan)]
+
     def tally(self, batch: Batch) -> Tally:
         return Tally.total(map(super().tally, _pieces(batch)))
 
@@ -179,6 +190,9 @@ class SplitThresholds:
 
     def has_radius(self, batch: Batch) -> Any:
         return self._in_order(batch, lambda own, part: [own.has_radius(part).expand(part.shape)])[0]
+
+    def sides(self, batch: Batch) -> Sequence[Tensor]:
+        return [*self._in_order(batch, lambda own, part: own.sides(part))]
 
     def tally(self, batch: Batch) -> Tally:
         labels, state, strata = self._labels_of(batch), TallyState(), {}
