@@ -43,12 +43,12 @@ def test_the_page_leads_with_findings_and_needs_no_other_file(run, errors):
     covered = np.abs(errors[1]) <= radius
     assert printed["coverage"] == pytest.approx(covered.mean())
     assert f"Its coverage was {covered.mean():.1%}, on 99 samples." in words()
-    assert f"lowest at lead {covered.mean((0, 2)).argmin() + 1}," in words()
+    assert f"lowest at lead {covered.mean((0, 2)).argmin() + 1}." in words()
     assert f"mean width is {2 * radius.mean():.3g}." in words()
     assert "fell short" not in words()
     page = Path("page.html").read_text(encoding="utf-8")
     assert page.index("Its coverage was") < page.index("<img") < page.index("<table")
-    assert page.count("data:image/png;base64,iVBOR") == 4
+    assert page.count("data:image/png;base64,iVBOR") == 5
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 
 
@@ -67,12 +67,12 @@ def test_the_worst_sample_is_drawn_and_a_shortfall_is_stated(run, errors, figure
     ("calibration", "both", "sentence", "pictures"),
     [
         ("--guarantee l2", "", "mean diameter", 1),
-        ("--guarantee joint", "", "share of single values", 4),
-        ("--tails upper", "", "has an upper bound alone", 4),
-        ("--samples :5", "", "infinitely wide", 3),
-        ("", "--upper up.npy", "around quantiles", 4),
-        ("", "--scale up.npy --mask mask.npy", "scaled", 4),
-        ("", "--strata strata.npy", "None of the 2 strata fell short", 4),
+        ("--guarantee joint", "", "share of single values", 5),
+        ("--tails upper", "", "has an upper bound alone", 5),
+        ("--samples :5", "", "infinitely wide", 4),
+        ("", "--upper up.npy", "around quantiles", 5),
+        ("", "--scale up.npy --mask mask.npy", "scaled", 5),
+        ("", "--strata strata.npy", "None of the 2 strata fell short", 5),
     ],
 )
 def test_each_kind_of_band(run, errors, figures, calibration, both, sentence, pictures):

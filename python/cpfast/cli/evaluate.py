@@ -7,10 +7,11 @@ import click
 
 from cpfast.cli.options import forecast_options, take_inputs, truth_options
 from cpfast.cli.parsing import Number
-from cpfast.cli.reporting import report
+from cpfast.cli.reporting import in_columns, report
 from cpfast.conformal.bands.band import core_of
-from cpfast.workflows.from_files import evaluate_files, load_band
+from cpfast.workflows.from_files import load_band
 from cpfast.workflows.paths import check_output
+from cpfast.workflows.scorecards import evaluate_files
 
 BELOW_MINIMUM = 3
 _FIGURES = (
@@ -35,6 +36,7 @@ _FIGURES = (
     help="Also write the findings, pictures and tables to this HTML file.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace the report if it exists.")
+@click.option("--weights", metavar="FILE", help="How much each cell counts, such as its area.")
 @truth_options
 @forecast_options
 def evaluate(
@@ -45,7 +47,7 @@ def evaluate(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Measure a band's coverage and width on test samples."""
+    """Measure a band's coverage, width and interval score, for each variable, level and lead."""
     files, reading = take_inputs(options)
     if page is not None:
         check_output(page, [str(band_file), *files.read], overwrite=overwrite, option="--report")
@@ -53,12 +55,19 @@ def evaluate(
         raise click.UsageError("--overwrite replaces a report, so it needs --report.")
     band = load_band(band_file, files)
     evaluated = evaluate_files(band, files, reading, examples=page is not None)
-    result, leads = evaluated.result, evaluated.leads
+    result, lines = evaluated.result, []
     facts = {"guarantee": band.guarantee, "alpha": band.alpha}
     if core_of(band).guarantee.caveat is not None:
         facts["caveat"] = core_of(band).in_words()
     facts |= {name: getattr(result, name) for name in _FIGURES}
-    lines = [f"{lead:>4}  {coverage:>8.2%}  {width:>10.4g}" for lead, coverage, width in leads]
+    facts |= {
+        "lead_units": evaluated.lead_units,
+        "by_lead": [lead._asdict() for lead in evaluated.by_lead],
+        "scorecard": evaluated.rows,
+    }
+    for channel in evaluated.channels:
+        headings, rows = evaluated.table(channel)
+        lines += ["", channel.name, *in_columns([headings, *rows])]
     if strata := result.by_stratum:
         facts["by_stratum"] = [
             {"stratum": label} | {name: getattr(own, name) for name in _FIGURES}
@@ -66,11 +75,11 @@ def evaluate(
         ]
     report(
         as_json,
-        facts | {"by_lead": [lead._asdict() for lead in leads]},
+        facts,
         repr(band),
         repr(result),
         *(f"{label!r}: {own!r}" for label, own in strata.items()),
-        *(["lead  coverage  mean width", *lines] if leads else []),
+        *lines,
     )
     if page is not None:
         from cpfast.reports.evaluation import page_of  # Loads matplotlib.

@@ -1,5 +1,7 @@
 """A band around one forecast, with its misses."""
 
+import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +29,8 @@ from cpfast.samples.partitioned import Key, by_field
 from cpfast.samples.predictions import Prediction
 from cpfast.samples.strata import listed
 from cpfast.workflows.examples import Drawn, drawn_sample
+
+_TITLE_WIDTH = 22  # The characters that fit above one panel.
 
 
 @public
@@ -129,6 +133,14 @@ def _title(band: Band, view: View) -> str:
     return f"{title}: it misses {np.count_nonzero(view.missed):,} of the {seen:,} truths shown"
 
 
+def _folded(title: str) -> str:
+    """A number stays on one line with its unit."""
+    if len(title) <= _TITLE_WIDTH:
+        return title
+    joined = re.sub(r"(?<=\d) ", "\xa0", title)
+    return textwrap.fill(joined, _TITLE_WIDTH, break_on_hyphens=False)
+
+
 def _points_of(sample: int, points: Any) -> Any:
     """`points` may be those that all samples share, or each one's own."""
     own = np.ndim(points[0]) == 2 if is_list_of_arrays(points) else getattr(points, "ndim", 0) == 3
@@ -172,7 +184,7 @@ def _draw_lines(view: View, quantity: str) -> Figure:
             ax.plot(x, view.truth[i], color="black", linewidth=1, label="truth")
             ax.plot(x[missed], view.truth[i][missed], "o", color=ORANGE, markersize=4, label="miss")
         ax.set_ylim(low - margin, high + margin)
-        show_literally(ax.title, view.titles[i])
+        show_literally(ax.title, _folded(view.titles[i]))
         show_literally(ax.xaxis.label, scale.title)
         tidy(ax)
     if period:
@@ -206,7 +218,7 @@ def _draw_maps(view: View, quantity: str) -> Figure:
     for row, (name, frames), scale in zip(axes, rows.items(), scales, strict=True):
         for ax, frame, title in zip(row, frames, view.titles, strict=True):
             _paint(ax, view, frame, *scale)
-            show_literally(ax.title, f"{name}, {title}" if title else name)
+            show_literally(ax.title, _folded(f"{name}, {title}" if title else name))
             ax.title.set_fontsize("medium")
     for beside, scale, label in (
         (axes[:-1], scales[0], quantity),
@@ -233,8 +245,9 @@ def _grid_of_maps(view: View, rows: int) -> tuple[Figure, Any]:
     )
     aspect = float(np.clip(spans[1] / (spans[0] or 1), 0.35, 1.5))
     tall, wide = (rows, panels) if panels > 1 else (1, rows)
+    lines = max(_folded(f"upper bound, {title}").count("\n") for title in view.titles) + 1
     side = 2.0 if panels > 1 else 2.4
-    size = (side * wide + 1.6 + (panels == 1), (side * aspect + 0.25) * tall + 1.2)
+    size = (side * wide + 1.6 + (panels == 1), (side * aspect + 0.25 * lines) * tall + 1.2)
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots(tall, wide, sharex=True, sharey=True, squeeze=False)
     for ax in axes[-1]:

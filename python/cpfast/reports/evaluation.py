@@ -4,23 +4,18 @@ import math
 from collections.abc import Iterator
 from importlib.metadata import version
 
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
-
-from cpfast import plots
 from cpfast.conformal.bands.band import Band, core_of
-from cpfast.conformal.bands.evaluation import Evaluation, measurement_of, tally_of
+from cpfast.conformal.bands.evaluation import Evaluation, measurement_of
 from cpfast.conformal.verdict import Verdict
 from cpfast.plots.band import draw_band
 from cpfast.plots.band_view import place_of, title_of
-from cpfast.plots.canvas import BLUE, GREY, figure_and_axes
+from cpfast.reports.coverage import draw_leads, draw_over_time, draw_places
 from cpfast.reports.page import Finding, Gallery, Page, Picture, TextTable, to_png
 from cpfast.samples.strata import Label
-from cpfast.workflows.from_files import Evaluated
+from cpfast.workflows.scorecards import Channel, Evaluated
 
-MOST_CHANNELS = 4
-MOST_POINTS = 200
+MOST_CHANNELS = 4  # Of an example. The pictures of further channels' coverage are folded away.
+MOST_DRAWN = 24
 
 _FINDINGS: dict[Verdict, Finding] = {
     "reached": Finding("The band reached its target of {}.", ""),
@@ -45,7 +40,7 @@ def page_of(band: Band, evaluated: Evaluated, sources: dict[str, str]) -> Page:
         title="How the band did",
         subject=f"The band in {sources['band']}, on the forecasts in {sources['pred']}.",
         findings=[*_findings(band, evaluated)],
-        galleries=[*_examples(band, evaluated), _coverage_gallery(band, evaluated)],
+        galleries=[*_examples(band, evaluated), *_coverage_galleries(band, evaluated)],
         tables=[*_tables(evaluated)],
         facts=sources | {"description": repr(band), "cpfast": version("cpfast")},
         notes=[
@@ -57,7 +52,7 @@ def page_of(band: Band, evaluated: Evaluated, sources: dict[str, str]) -> Page:
 
 
 def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
-    result, leads = evaluated.result, evaluated.leads
+    result, leads = evaluated.result, evaluated.by_lead
     yield _coverage(band, result)
     if result.failed:
         yield Finding(
@@ -71,13 +66,19 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
         low, high = (pick(seen, key=lambda lead: lead.coverage) for pick in (min, max))
         yield Finding(
             f"Coverage by lead runs from {low.coverage:.1%} to {high.coverage:.1%}.",
-            f"It is lowest at lead {low.lead}, counting the leads from 1.{_by_lead_means(band)}",
+            f"It is lowest at lead {evaluated.lead_in_words(low.lead)}.{_by_lead_means(band)}",
         )
-    if math.isfinite(width := result.mean_width):
-        units = f" {evaluated.units}" if evaluated.units else ""
+    width, channels = result.mean_width, evaluated.channels
+    if len(channels) > 1 and not math.isinf(width):
+        yield _channels(evaluated)
+    elif math.isfinite(width):
+        units = f" {channels[0].units}" if channels[0].units else ""
         growth = "A band of the same coverage is more useful the narrower it is."
         if len(seen) > 1:
-            first, last = (f"{x.mean_width:.3g} at lead {x.lead}" for x in (seen[0], seen[-1]))
+            first, last = (
+                f"{x.mean_width:.3g} at lead {evaluated.lead_in_words(x.lead)}"
+                for x in (seen[0], seen[-1])
+            )
             growth = f"It is {first} and {last}."
         what = "width" if core_of(band).guarantee.has_bounds else "diameter"
         yield Finding(f"The band's mean {what} is {width:.3g}{units}.", growth)
@@ -90,6 +91,17 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
             "It covers every truth there, and says nothing. The usual cause is too few calibration "
             "samples for this level.",
         )
+
+
+def _channels(evaluated: Evaluated) -> Finding:
+    rows = [row for row in evaluated.rows if not math.isnan(row["coverage"])]
+    low, high = (pick(rows, key=lambda row: row["coverage"]) for pick in (min, max))
+    return Finding(
+        f"Over the {len(evaluated.channels)} variables and levels and their leads, coverage runs "
+        f"from {low['coverage']:.1%} to {high['coverage']:.1%}.",
+        f"It is lowest for {low['channel']} at lead {evaluated.lead_in_words(low['lead'])}. The "
+        "tables give each one's width in its own units.",
+    )
 
 
 def _coverage(band: Band, result: Evaluation) -> Finding:
@@ -132,8 +144,8 @@ def _examples(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
     for example in evaluated.examples:
         place = place_of(example.samples, 0, example.row, "")
         pictures = []
-        for channel, name in enumerate(channels):
-            quantity = title_of(name, {"units": evaluated.units})
+        for channel, own in enumerate(channels):
+            quantity = title_of(own.name, {"units": own.units})
             figure = draw_band(band, example.batch, example.form, quantity, channel=channel)
             which = (
                 f", channel {channel + 1} of {len(evaluated.channels)}" if len(channels) > 1 else ""
@@ -146,34 +158,27 @@ def _examples(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
         yield Gallery(example.role, pictures)
 
 
-def _coverage_gallery(band: Band, evaluated: Evaluated) -> Gallery:
-    pictures = []
-    if evaluated.leads:
-        _, coverage, width = zip(*evaluated.leads, strict=True)
-        figure = plots.plot_coverage({"band": coverage}, {"band": width}, alpha=band.alpha)
-        pictures.append(Picture("Coverage and mean width by lead.", to_png(figure)))
-    caption = (
-        "Coverage from sample to sample, in the order of the file. A lasting fall suggests that "
-        "the data has changed."
-    )
-    pictures.append(Picture(caption, to_png(_draw_samples(evaluated.result, band.alpha))))
-    return Gallery("Coverage", pictures)
+def _coverage_galleries(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
+    caption = "Coverage from sample to sample. A lasting fall suggests that the data has changed."
+    over_time = Picture(caption, to_png(draw_over_time(evaluated, band.alpha)))
+    yield Gallery("Coverage over time", [over_time])
+    for place, channel in enumerate(evaluated.channels[:MOST_DRAWN]):
+        if pictures := [*_channel_pictures(band, evaluated, place, channel)]:
+            yield Gallery(f"Coverage of {channel.name}", pictures, folded=place >= MOST_CHANNELS)
 
 
-def _draw_samples(result: Evaluation, alpha: float) -> Figure:
-    counts = tally_of(result).samples.double().numpy()
-    run = math.ceil(counts.shape[1] / MOST_POINTS)
-    starts = np.arange(0, counts.shape[1], run)
-    held, seen = np.add.reduceat(counts, starts, axis=1)
-    figure, ax = figure_and_axes(None, width=10)
-    label = "each sample" if run == 1 else f"each run of {run:,} samples"
-    ax.plot(starts[seen > 0], held[seen > 0] / seen[seen > 0], "o", color=BLUE, ms=4, label=label)
-    ax.axhline(1 - alpha, color=GREY, linestyle="--", linewidth=1, label="target")
-    ax.set(xlabel="test sample", ylabel="coverage", ylim=(-0.03, 1.03))
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside upper center", ncols=2)
-    return figure
+def _channel_pictures(
+    band: Band, evaluated: Evaluated, place: int, channel: Channel
+) -> Iterator[Picture]:
+    if len(evaluated.leads) > 1:
+        caption = "By lead. The bars span two standard errors on each side."
+        yield Picture(caption, to_png(draw_leads(evaluated, channel, band.alpha)))
+    if core_of(band).guarantee.has_bounds and (figure := draw_places(evaluated, place, band.alpha)):
+        caption = (
+            "The share of values covered at each place, over all samples and leads. Single places "
+            "vary much by chance, so look for whole regions."
+        )
+        yield Picture(caption, to_png(figure))
 
 
 def _tables(evaluated: Evaluated) -> Iterator[TextTable]:
@@ -197,10 +202,15 @@ def _tables(evaluated: Evaluated) -> Iterator[TextTable]:
         ],
         labels=2,
     )
-    if evaluated.leads:
-        rows = [(str(i), _text(a, ".2%"), _text(b, ".4g")) for i, a, b in evaluated.leads]
-        caption = "A dash stands where nothing was observed."
-        yield TextTable("By lead", caption, ("Lead", "Coverage", "Mean width"), rows, labels=0)
+    caption = (
+        "Each figure has its standard error. The interval score adds 2/α times the size of any "
+        "miss to the width, so lower is better. A dash stands where nothing was observed."
+    )
+    for channel in evaluated.channels:
+        headings, rows = evaluated.table(channel)
+        headings = [heading[0].upper() + heading[1:] for heading in headings]
+        last = channel is evaluated.channels[-1]
+        yield TextTable(f"{channel.name} by lead", caption if last else "", headings, rows)
 
 
 def _text(value: float, form: str) -> str:

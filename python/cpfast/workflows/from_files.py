@@ -5,28 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 from cpfast.arguments import as_share
-from cpfast.conformal.bands.applying import Applied
-from cpfast.conformal.bands.band import Band, FieldBands, core_of
-from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.bands.evaluation import Evaluation
+from cpfast.conformal.bands.band import Band, FieldBands
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
-from cpfast.data.layouts import INTERVALS, INTERVALS_VERSION
-from cpfast.labels.labels import units_stated
 from cpfast.progress import progress_bar
 from cpfast.samples.budget import Budget
-from cpfast.samples.forms import LabelledForm
 from cpfast.samples.partitioned import Key
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.strata import listed
 from cpfast.scoring import WrongScoreError
-from cpfast.storage.files import create_stored
-from cpfast.workflows.examples import Example, read_examples
 from cpfast.workflows.inputs import Files, Inputs, open_inputs
-from cpfast.workflows.intervals import BOUNDS, create_bounds
 from cpfast.workflows.paths import check_output, split_argument
 
 
@@ -45,22 +36,6 @@ class Reading:
             total=size, desc=name, unit=" values", unit_scale=True, disable=hidden
         ) as bar:
             yield Budget(self.memory, "--memory", bar.update)
-
-
-class Lead(NamedTuple):
-    lead: int
-    coverage: float
-    mean_width: float
-
-
-class Evaluated(NamedTuple):
-    """An evaluation, and what a report of it takes from the files."""
-
-    result: Evaluation
-    leads: list[Lead]
-    examples: list[Example]
-    channels: tuple[str, ...]
-    units: object
 
 
 def calibrate_files(
@@ -114,52 +89,6 @@ def field_read(path: Path, held: str, keys: Sequence[Key], files: Files) -> str:
     return names[0]
 
 
-def evaluate_files(band: Band, files: Files, reading: Reading, *, examples: bool) -> Evaluated:
-    core = core_of(band)
-    with (
-        open_inputs(files, core.spec.schema.labels) as inputs,
-        reading.budget("evaluate", inputs) as budget,
-    ):
-        applied = _applied(core, inputs, budget)
-        result = applied.evaluate()
-        shown = [*read_examples(applied, result)] if examples else []
-        units = units_stated(inputs.labels)
-        return Evaluated(result, _by_lead(applied, result), shown, inputs.pred.channels, units)
-
-
-def predict_files(
-    band_file: Path, files: Files, reading: Reading, out: Path, *, overwrite: bool
-) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """Save the bounds in the forecasts' own order, and return their shape and axes."""
-    check_output(out, [str(band_file), *files.read], overwrite=overwrite)
-    core = core_of(load_band(band_file, files))
-    if not core.guarantee.has_bounds:
-        raise ValueError(
-            f"{band_file} has guarantee {core.guarantee.name!r}{core.guarantee.aside}, with no "
-            "bounds by cell. Use --guarantee joint."
-        )
-    with open_inputs(files) as inputs, reading.budget("predict", inputs) as budget:
-        applied = _applied(core, inputs, budget)
-        labels, dtype = (
-            cast(LabelledForm, applied.samples.form).given,
-            f"f{applied.bounds_dtype.itemsize}",
-        )
-        with (
-            applied.bounds_in_batches() as batches,
-            create_stored(
-                out, INTERVALS, INTERVALS_VERSION, overwrite=overwrite, lazy=BOUNDS
-            ) as file,
-        ):
-            datasets = create_bounds(
-                file, applied.core, labels, inputs.axes, dtype, units_stated(inputs.labels)
-            )
-            for span, bounds in batches:
-                for dataset in datasets:
-                    dataset[span] = bounds.pop(0)
-                file.check()
-    return tuple(labels.sizes.values()), inputs.axes
-
-
 def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:
     if over is None:
         return None
@@ -169,11 +98,6 @@ def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:
     if not set(names) <= numbers.keys():
         raise ValueError(f"--over is {over!r}. Choose among the axes {','.join(axes[1:])}.")
     return [numbers[name] for name in names]
-
-
-def _applied(core: BandCore, inputs: Inputs, budget: Budget) -> Applied:
-    check_options(core.spec.schema, inputs, "band")
-    return Applied.of(core, max_memory=budget, **inputs.arguments)
 
 
 def check_options(schema: Schema, inputs: Inputs, kind: str) -> None:
@@ -196,19 +120,3 @@ def check_options(schema: Schema, inputs: Inputs, kind: str) -> None:
                 f"the {kind} was calibrated {'with' if needed else 'without'} --{option}, so "
                 f"{'give it here too' if needed else 'leave it out'}."
             )
-
-
-def _by_lead(applied: Applied, result: Evaluation) -> list[Lead]:
-    """In the band's order."""
-    form, guarantee = cast(LabelledForm, applied.samples.form), applied.core.guarantee
-    frames = form.given.dims[1]
-    if form.given.sizes[frames] == 1 or not (
-        axis := form.target.dims.index(form.found.names[frames])
-    ):
-        return []
-    if not guarantee.has_bounds and axis in guarantee.over:
-        return []
-    pairs = zip(
-        result.coverage_along(axis).tolist(), result.width_along(axis).tolist(), strict=True
-    )
-    return [Lead(lead, *pair) for lead, pair in enumerate(pairs, 1)]
