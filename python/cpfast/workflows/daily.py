@@ -1,0 +1,172 @@
+"""One step of a daily cycle: from a state, a forecast and the record, to bounds and a new state.
+
+The bounds are written before the state. So a run that is killed between the two has changed no
+state, and the next run writes them again.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from cpfast.arrays.lazy import LazyArray, Positions, as_key
+from cpfast.conformal.adaptive.online import OnlineBand, first_core, turn_of
+from cpfast.conformal.bands.datasets import bound_attributes
+from cpfast.conformal.guarantees.base import percent
+from cpfast.data.opening import describe, open_record
+from cpfast.labels.dimensions import SAMPLE
+from cpfast.labels.labels import CLIMATOLOGY, Labels
+from cpfast.labels.valid_times import time_of
+from cpfast.samples.aligning import aligned
+from cpfast.samples.predictions import Members, Quantiles
+from cpfast.streaming.accumulator import fingerprint
+from cpfast.workflows.from_files import check_options, load_band
+from cpfast.workflows.inputs import Files, Inputs, open_inputs
+from cpfast.workflows.paths import check_dataset_output, check_output, split_argument
+from cpfast.workflows.results import create_results
+
+_BOUNDS = ("lower", "upper")
+
+
+class Stepped(NamedTuple):
+    online: OnlineBand
+    issued: int
+    """How many forecasts got bounds."""
+    observed: int
+    """How many of the record's dates were new."""
+
+
+def step_files(
+    state: Path, band: Path | None, files: Files, out: str, *, overwrite: bool
+) -> Stepped:
+    """`files.truth` is the record. `band` starts the state if there is none yet."""
+    sources = [*files.read, *([] if band is None else [str(band)])]
+    check_output(state, sources, overwrite=True, option="STATE")
+    check_dataset_output(out, [str(state), *sources], overwrite=True)
+    if (target := state.resolve()) == Path(out).resolve():
+        raise ValueError(f"{out} is also the state. Choose another place for --out.")
+    # A save replaces the state's file, so the lock lies beside it.
+    with FileLock(target.with_name(f".{target.name}.lock")):
+        online = _open_state(state, band, files)
+        path, variables = split_argument(str(files.truth))
+        with (
+            open_inputs(replace(files, truth=None)) as inputs,
+            open_record(
+                path, variables=variables or files.variable or None, axes=files.truth_axes
+            ) as parts,
+        ):
+            schema, before = first_core(online).spec.schema, online.time
+            check_options(schema, inputs, "band")
+            record = [_as_frames(str(path), part, schema.labels) for part in parts]
+            issued = _cycle(online, inputs, record, out, overwrite=overwrite)
+        online.save(state, overwrite=True)
+    return Stepped(online, issued, online.time - before)
+
+
+def _open_state(state: Path, band: Path | None, files: Files) -> OnlineBand:
+    if state.exists():
+        return OnlineBand.load(state)
+    if band is None:
+        raise FileNotFoundError(f"there is no state {state}. To start one, give --band.")
+    return OnlineBand(load_band(band, files))
+
+
+def _cycle(
+    online: OnlineBand, inputs: Inputs, record: list[LazyArray], out: str, *, overwrite: bool
+) -> int:
+    """Observe the record and issue each new forecast in time order, as a loop over days would."""
+    dim, count = next(iter(inputs.labels.sizes.items()))
+    forecasts = [_forecast(inputs.arguments, row) for row in range(count)]
+    turns = [turn_of(online, **forecast) for forecast in forecasts]
+    rows = [row for row in range(count) if turns[row].is_new]
+    # Bounds that are there were written when these forecasts were new, and are not made again.
+    written = _step_in(out)
+    if not rows and (count == 1 or written is None):
+        rows = [row for row in range(count) if turns[row].is_newest]
+    if not rows and not _includes(written, [turn.start for turn in turns]):
+        raise ValueError(
+            "the state has gone past every forecast in PRED, and has learnt from their truths, so "
+            "it cannot give their bounds again. Use those that were written then."
+        )
+    rows.sort(key=lambda row: turns[row].start)
+    if len({turns[row].start for row in rows}) < len(rows):
+        raise ValueError("PRED has several forecasts with one start. Choose one with --samples.")
+    for part in record:
+        online.observe(part)
+    if not rows:
+        return 0
+    core = first_core(online)
+    step = " ".join([str(fingerprint(*core.radii)), *(repr(turns[row].start) for row in rows)])
+    attrs = {
+        "guarantee": f"each cell covers {percent(1 - core.alpha)} of its truths in the long run",
+        "alpha": float(core.alpha),
+        "online_step": step,
+    }
+
+    def arrays(units: str | None) -> dict[str, dict[str, Any]]:
+        return {name: bound_attributes(core, name, units) for name in _BOUNDS}
+
+    labels = inputs.labels.moved({dim: np.array(rows)})
+    dtype = f"f{max(core.radii[0].itemsize, inputs.pred.dtype.itemsize, 4)}"
+    replaces = overwrite or (written is not None and {*written} <= {*step.split()})
+    with create_results(out, inputs, labels, arrays, attrs, dtype, overwrite=replaces) as write:
+        for place, row in enumerate(rows):
+            for name, side in zip(_BOUNDS, online.issue(**forecasts[row]), strict=True):
+                write(name, slice(place, place + 1), np.asarray(side))
+            for part in record if row != rows[-1] else ():
+                online.observe(part)
+    return len(rows)
+
+
+def _forecast(arguments: dict[str, Any], row: int) -> dict[str, Any]:
+    def one(value: Any) -> Any:
+        if isinstance(value, Members):
+            return Members(one(value.array), value.axis)
+        if isinstance(value, Quantiles):
+            return Quantiles(one(value.lower), one(value.upper))
+        if isinstance(value, LazyArray):
+            return value.select({value.labels.dims[0]: slice(row, row + 1)})
+        return value[row : row + 1].present()
+
+    return {name: one(value) for name, value in arguments.items()}
+
+
+def _as_frames(name: str, part: LazyArray, band: Labels | None) -> LazyArray:
+    """With its times as the samples, and less the band's climatology."""
+    own = part.labels
+    times = own.coords[time_of(name, own)].dims
+    dims = [*times, *(dim for dim in own.dims[2:] if dim not in times)]
+    frames = part.transposed(dims)
+    read_as = frames.labels.read_as | dict.fromkeys(times, SAMPLE)
+    frames = replace(frames, labels=replace(frames.labels, read_as=read_as))
+    if band is None or (found := band.climatology()) is None:
+        return frames
+    stored = LazyArray.from_values(found[0], found[1].values)
+    mean = np.broadcast_to(
+        aligned(CLIMATOLOGY, stored, frames.labels, False, broadcast=True).read(), frames.shape
+    )
+
+    def read(positions: Sequence[Positions], _: object) -> NDArray[Any]:
+        values = frames.select(dict(zip(dims, map(as_key, positions), strict=True))).read()
+        return np.asarray(values - mean[np.ix_(*map(np.array, positions))], frames.dtype)
+
+    cells = [dim for dim in dims[len(times) :] if dim not in own.added]
+    first = mean[(0,) * len(times)].reshape([own.sizes[dim] for dim in cells])
+    coords = frames.labels.coords | {CLIMATOLOGY: found[1]._replace(dims=(*cells,), values=first)}
+    return LazyArray.from_reader(replace(frames.labels, coords=coords), frames.dtype, read)
+
+
+def _step_in(out: str) -> list[str] | None:
+    """If a step wrote these bounds: its first band's fingerprint, and its forecasts' starts."""
+    with suppress(OSError, ValueError, KeyError):
+        return str(describe(out)["attributes"]["online_step"]).split()
+    return None
+
+
+def _includes(written: list[str] | None, starts: list[float]) -> bool:
+    return written is not None and any(repr(start) in written for start in starts)
