@@ -137,6 +137,7 @@ def test_refusals_lose_nothing(run, record):
 
 def test_a_year_of_the_german_record(run, public_data):
     record = xr.load_dataset(public_data / "climpred" / "Observations_Germany.nc").t2m[:730]
+    # The file's `valid_range` is still in Celsius, which must not hide its values in kelvin.
     pred, loop = started(record, 365)
     for day in range(365, 730):
         facts = morning(run, pred, record, day)

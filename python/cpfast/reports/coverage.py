@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from cpfast.conformal.bands.evaluation import counts_by_cell, tally_of
 from cpfast.labels.dimensions import usual_names
 from cpfast.plots.band_view import scale_of
-from cpfast.plots.canvas import BLUE, GREEN, GREY, figure_and_axes, show_literally, tidy
+from cpfast.plots.canvas import BLUE, GREEN, GREY, PINK, figure_and_axes, show_literally, tidy
 from cpfast.workflows.scorecards import Channel, Evaluated
 
 MOST_POINTS = 200
@@ -27,7 +27,7 @@ def draw_leads(evaluated: Evaluated, channel: Channel, alpha: float) -> Figure:
     leads = evaluated.leads if numbers else range(1, len(evaluated.leads) + 1)
     for ax, name, label, colour in (
         (left, "coverage", "coverage", BLUE),
-        (right, "width", "mean width", BLUE),
+        (right, "width", "mean width", PINK),
         (right, "interval_score", "interval score", GREEN),
     ):
         if name in channel.figures:
@@ -42,11 +42,9 @@ def draw_leads(evaluated: Evaluated, channel: Channel, alpha: float) -> Figure:
     low = min(left.get_ylim()[0], 1 - 3 * alpha)
     left.set(ylabel="coverage", ylim=(max(low, -0.03), 1.005))
     left.yaxis.set_major_formatter(PercentFormatter(1))
-    left.legend(frameon=False)
     right.set(ylim=(0, None), visible="width" in channel.figures)
     show_literally(right.yaxis.label, _titled(channel.name, channel.units))
-    if right.get_visible():
-        right.legend(frameon=False)
+    figure.legend(loc="outside upper center", ncols=4)
     return figure
 
 
@@ -97,7 +95,7 @@ def draw_over_time(evaluated: Evaluated, alpha: float) -> Figure:
     ax.set(
         xlabel="test sample" if dates is None else "start", ylabel="coverage", ylim=(-0.03, 1.03)
     )
-    if dates is None:
+    if times.dtype.kind != "M":
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     else:
         ax.xaxis.set_major_locator(locator := AutoDateLocator())

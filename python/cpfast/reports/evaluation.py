@@ -62,7 +62,7 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
     if len(strata := result.by_stratum) > 1:
         yield _strata(strata)
     seen = [lead for lead in leads if not math.isnan(lead.coverage)]
-    if len(seen) > 1:
+    if len(seen) > 1 and len(evaluated.channels) == 1:
         low, high = (pick(seen, key=lambda lead: lead.coverage) for pick in (min, max))
         yield Finding(
             f"Coverage by lead runs from {low.coverage:.1%} to {high.coverage:.1%}.",

@@ -101,7 +101,9 @@ def _cycle(
     if not rows:
         return 0
     core = first_core(online)
-    step = " ".join([str(fingerprint(*core.radii)), *(repr(turns[row].start) for row in rows)])
+    step = " ".join(
+        [str(fingerprint(*core.radii)).split()[-1], *(repr(turns[row].start) for row in rows)]
+    )
     attrs = {
         "guarantee": f"each cell covers {percent(1 - core.alpha)} of its truths in the long run",
         "alpha": float(core.alpha),
@@ -118,7 +120,7 @@ def _cycle(
         for place, row in enumerate(rows):
             for name, side in zip(_BOUNDS, online.issue(**forecasts[row]), strict=True):
                 write(name, slice(place, place + 1), np.asarray(side))
-            for part in record if row != rows[-1] else ():
+            for part in record:
                 online.observe(part)
     return len(rows)
 

@@ -1,4 +1,4 @@
-"""From files to a band, and from a band and files to bounds or an evaluation."""
+"""From files to a band, and what the commands that use a band share."""
 
 import math
 from collections.abc import Iterator, Sequence

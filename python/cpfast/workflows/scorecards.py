@@ -45,7 +45,7 @@ class Evaluated(NamedTuple):
     labels: Labels | None
     """The field's, as the files have them."""
     dates: Any
-    """The samples' own, if they have any."""
+    """The samples' labels, if they are dates or numbers, such as years."""
     examples: list[Example]
 
     @property
@@ -67,7 +67,10 @@ class Evaluated(NamedTuple):
         ]
 
     def lead_in_words(self, lead: Any) -> str:
-        return f"{lead} {self.lead_units or ''}".strip()
+        units = self.lead_units or ""
+        if lead == 1 and units in _DURATIONS:
+            units = units.removesuffix("s")
+        return f"{lead} {units}".strip()
 
     def table(self, channel: Channel) -> tuple[list[str], list[list[str]]]:
         """The headings and the rows of a channel's scorecard."""
@@ -126,7 +129,7 @@ def evaluate_files(band: Band, files: Files, reading: Reading, *, examples: bool
         for i, (name, unit) in enumerate(zip(names, units, strict=True))
     ]
     starts = given.index(given.dims[0])
-    dates = starts.values if starts is not None and starts.values.dtype.kind == "M" else None
+    dates = starts.values if starts is not None and starts.values.dtype.kind in "Mif" else None
     return Evaluated(result, leads, lead_units, channels, axes, form.labels, dates, shown)
 
 
