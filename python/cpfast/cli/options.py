@@ -44,6 +44,12 @@ output_options = together(
     ),
     click.option("--overwrite", is_flag=True, help="Replace it if it exists."),
 )
+dataset_options = together(
+    click.option(
+        "--out", required=True, metavar="PATH", help="The .zarr, .nc or .h5 to write, or its URL."
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace it if it exists."),
+)
 layout_options = together(
     click.option("--variable", multiple=True, help="A variable to read; repeat for more."),
     click.option("--axes", help="The names of the stored axes, as in sample,x,y,time."),
