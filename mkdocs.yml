@@ -65,6 +65,7 @@ nav:
       - guides/named-arrays.md
       - guides/streaming.md
       - guides/command-line.md
+      - guides/archives.md
       - guides/metrics.md
       - guides/study.md
   - Explanations:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 import click
 import torch
 
-from cpfast.cli import calibrate, evaluate, generate, info, inspect, monitor, predict
+from cpfast.cli import calibrate, evaluate, generate, info, inspect, monitor, online, predict
 from cpfast.cli.distribution import distribution
 from cpfast.cli.parsing import StrictGroup
 from cpfast.cli.reporting import as_text, one_line, one_line_warnings
@@ -58,6 +58,7 @@ class _Commands(StrictGroup):
         predict.predict,
         evaluate.evaluate,
         distribution,
+        online.online,
         monitor.monitor,
         study,
     ],

@@ -107,6 +107,8 @@ def coverage_by_difficulty(
         core_of(band), pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
         clusters=clusters, history=history, difficulty=difficulty,
     )  # fmt: skip
+    if applied.is_weighted:
+        raise ValueError("weights are for meshes here, since a grid's entries all count the same.")
     batch = applied.whole()
     entries: Any = sum(map(Tensor.numel, batch.truth)) if batch.meshes else batch.shape.numel()
     edges = _edges(_entries(applied.core, batch), entries, bins)

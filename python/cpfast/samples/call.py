@@ -111,7 +111,7 @@ class Call:
         self._refuse_sample_dim()
         if ensemble is not None:
             members = further_tensor("members", "the members", first, torch.float32, self.checks)
-            members = members.movedim(ensemble.axis, 0)
+            members = members.movedim(ensemble.axis, 0)[self._used(ensemble)]
             if self.keep_members:
                 arrays |= {"pred": members[0], "members": members.movedim(0, -1)}
             else:
@@ -165,6 +165,7 @@ class Call:
         leader, example, spread = next(iter(whole)), first, None
         if (ensemble := self.ensemble) is not None:
             members, dim = whole["pred"], whole["pred"].labels.dims[ensemble.axis]
+            members = members.select({dim: self._used(ensemble)})
             if self.keep_members:
                 others = [name for name in members.labels.dims if name != dim]
                 whole["pred"] = members.select({dim: slice(1)}).transposed(others)
@@ -202,6 +203,9 @@ class Call:
                 numbers[key] = arrays.pop(key).read()[0, ...]
         shared = self._take_shared(numbers, lambda _: True)
         return form, Stored(arrays, numbers, {}, names), shared, part
+
+    def _used(self, ensemble: Members) -> slice:
+        return slice(self.expect and self.expect.members_used(ensemble.count))
 
     def _take_shared(
         self, arrays: dict[str, Any], is_for_all: Callable[[Any], bool]

@@ -124,8 +124,9 @@ class Domain:
             return members
         members = members.to(torch.promote_types(members.dtype, torch.float32))
         angles = members * (math.tau / self.period)
-        mean = angles.sin().sum(-1, keepdim=True).atan2(angles.cos().sum(-1, keepdim=True))
-        return self.nearest(members, mean * (self.period / math.tau))
+        mean = angles.sin().nansum(-1, keepdim=True).atan2(angles.cos().nansum(-1, keepdim=True))
+        moved = self.nearest(members, mean * (self.period / math.tau))
+        return moved.where(members.isfinite(), members)  # A failed one must not turn absent.
 
     def clamped(self, values: Tensor) -> Tensor:
         return values if self.period else values.clamp(self.low, self.high)

@@ -191,6 +191,7 @@ def _kinds(arrays: Mapping[str, Any], ensemble: Members | None, expect: Schema |
         "strata": "strata" in arrays,
     }
     if expect is not None:
+        members = expect.members_used(members)
         expect.check_kind("upper" in arrays, members)
         expect.check_given(**given)
         if "truth" in arrays and not (expect.listed and not expect.meshes):

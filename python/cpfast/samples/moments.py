@@ -16,6 +16,7 @@ from cpfast.arrays.lazy import LazyArray, Positions, as_key
 from cpfast.kernels import Moments
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.labels.labels import Labels
+from cpfast.samples.absent import pass_over_absent
 
 _Box = tuple[slice, ...]
 
@@ -75,8 +76,9 @@ def _in_pieces(
     results: list[Tensor] = []
     for piece in _pieces(entries, max(1, most // count)):
         moments = Moments()
-        moments.update(read((slice(None), *piece)))
+        moments.update(members := read((slice(None), *piece)))
         mean, std = moments.mean, moments.std
+        pass_over_absent(members, mean, std)
         # Members that differ only by rounding coincide.
         std.masked_fill_(std <= torch.finfo(std.dtype).eps * mean.abs(), 0.0)
         results = results or [mean.new_empty(entries), std.new_empty(entries)]

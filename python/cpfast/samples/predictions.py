@@ -77,11 +77,11 @@ class Members:
 
     A band is centred on the members' mean and scaled by their standard deviation, so it is narrow
     where they agree. Where they coincide, the scale is that cell's mean spread in calibration.
-    With a `score`, the spread is the members' root-mean-square score against their mean. A forecast
-    with a member that is not finite has failed.
+    With a `score`, the spread is the members' root-mean-square score against their mean. A member
+    that is NaN is absent. A forecast with an infinite member, or with none, has failed.
 
     The guarantee is that of `calibrate`. It counts each forecast as one sample, and assumes nothing
-    of the members. The band then needs ensembles of as many members. An index, as in
+    of the members. The band then uses as many members, the first of any more. An index, as in
     `members[:100]`, chooses along the first axis that is not the members'.
 
     Args:

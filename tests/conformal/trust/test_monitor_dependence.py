@@ -153,5 +153,5 @@ def test_one_label_on_all_inputs_does_not_silence_the_alarm():
     reference, shifted = xr.DataArray(
         np.random.default_rng(0).normal(size=(2, 100, 16)), dims=("kind", "sample", "x")
     )
-    monitor = cpfast.Monitor(reference)
+    monitor = Monitor(reference)
     assert monitor.update((10 * shifted).assign_coords(trajectory=("sample", [7] * 100)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -398,6 +398,30 @@ class OnlineBand(Guarded):
         """With every truth so far, also those that no forecast has known yet."""
         with lock_of(self):
             return _after(self._trackers, self._pending.arrived)
+
+
+class Turn(NamedTuple):
+    """When a forecast starts, and how that stands to the ones that were issued."""
+
+    start: float
+    is_new: bool
+    is_newest: bool
+
+
+def turn_of(online: OnlineBand, pred: Prediction, **options: Any) -> Turn:
+    form = Applied.of(online._first, pred, single=True, parts=False, **options).samples.form
+    dates = dates_of("pred", form, online._axis)
+    if dates is None or online._dates("pred", form, online._axis) is None:
+        raise ValueError(
+            "pred has no dates, so a second run could not be told from a new day. Give it a start "
+            "and leads, or a coordinate 'valid_time'."
+        )
+    pending = online._pending
+    return Turn(dates.start, pending.is_new(dates.start), pending.starts[-1:] == [dates.start])
+
+
+def first_core(online: OnlineBand) -> BandCore:
+    return online._first
 
 
 def _after(trackers: list[Tracker], entries: Iterable[Entry]) -> list[Tracker]:

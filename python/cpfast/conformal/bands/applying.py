@@ -11,9 +11,11 @@ import torch
 from cpfast.arrays.convert import Result
 from cpfast.arrays.devices import ValueChecks
 from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.bands.evaluation import Evaluation, target_of
+from cpfast.conformal.bands.evaluation import Evaluation, Recount, target_of
 from cpfast.conformal.bands.part import part_of
 from cpfast.conformal.bands.thresholds import Thresholds
+from cpfast.conformal.bands.weighing import Weighing
+from cpfast.conformal.guarantees.groups import check_weights
 from cpfast.conformal.tally import Tally
 from cpfast.labels.labels import Part
 from cpfast.samples.batch import Batch
@@ -39,6 +41,8 @@ class Applied:
     thresholds: Thresholds
     budget: Budget | None = None
     checks: ValueChecks | None = None
+    by: tuple[int, ...] | None = None
+    """The axes along which its tally has a scorecard's sums."""
 
     @classmethod
     def of(
@@ -54,9 +58,14 @@ class Applied:
         """`arguments` are those of `gather`. Other `thresholds` than the band's serve no part."""
         budget = Budget.of(max_memory)
         arguments.setdefault("parts", thresholds is None)
-        samples = gather(
-            pred, truth, expect=core.spec.schema, stored=budget is not None, **arguments
-        )
+        expect = core.spec.schema
+        if arguments.get("weights") is not None and not expect.meshes:
+            expect = replace(expect, own_weights=None)  # On a grid they only weigh the figures.
+        samples = gather(pred, truth, expect=expect, stored=budget is not None, **arguments)
+        if samples.schema.own_weights and not expect.meshes and samples.count > 1:
+            raise ValueError(
+                f"weights has a sample axis. They must broadcast to the field {expect.field}."
+            )
         if samples.part:
             core = part_held(core, samples.part)
         if core.spec.strata is not None:
@@ -84,13 +93,34 @@ class Applied:
         form, target = self.samples.form, target_of(self.core)
         if worth != 1:
             target = replace(target, independent=worth * self.core.independent)
+        # An evaluation must not keep a GPU's memory in use.
+        recount = Recount(self.by, self._tally_along if tally.cells.is_cpu else None)
         return Evaluation(
-            self.core.guarantee, tally, target, form.example, form.is_labelled, self.checks
+            self.core.guarantee, tally, target, form.example, form.is_labelled, self.checks, recount
         )
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the samples of a grid came with weights for the figures."""
+        schema = self.samples.schema
+        return not schema.meshes and bool(schema.own_weights or "weights" in self.samples.shared)
+
+    def _tally_along(self, by: tuple[int, ...]) -> Tally:
+        return replace(self, by=by).tally()
+
+    def _weighing(self, count: Callable[[Batch], Tally]) -> Callable[[Batch], Tally]:
+        if not self.is_weighted and self.by is None:
+            return count
+        core, weights = self.core, self.samples.shared.get("weights")
+        if self.is_weighted:
+            given = self.samples.whole().weights if weights is None else weights
+            weights = check_weights(given, core.guarantee.field)
+            weights = weights / weights.amax()
+        return Weighing(count, self.thresholds, core.spec, float(core.alpha), weights, self.by)
 
     def tally(self, *, events: bool = False) -> Tally:
         """With `events`, it says in which samples and groups the event held."""
-        return self.total(self._with_events if events else self.thresholds.tally)
+        return self.total(self._weighing(self._with_events if events else self.thresholds.tally))
 
     def total(self, count: Callable[[Batch], Tally]) -> Tally:
         """Of what `count` gives for each batch."""

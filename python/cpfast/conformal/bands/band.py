@@ -285,7 +285,8 @@ class Band:
             truth: Their truths. A NaN or masked entry is left out.
             scale: Their scale, if the band was calibrated with one.
             mask: True where a cell counts.
-            weights: Each mesh's own weights, if the band was calibrated on meshes with weights.
+            weights: How much each cell counts in the figures, such as its area. For meshes, each
+                one's own weights, if the band was calibrated with those.
             strata: As for `interval`. The result's `by_stratum` then reports each.
             clusters: As for `calibrate`. Each cluster then weighs the same in the coverage.
             history: As for `interval`.

@@ -13,6 +13,7 @@ from xarray.core import indexing
 
 from cpfast.data.limits import check_integers
 
+_ZERO_CELSIUS = 273.15
 # What netCDF stores in a cell that was masked or never written, unless `_FillValue` says otherwise.
 # Every value of a byte is data.
 _DEFAULT_FILLS = {
@@ -190,6 +191,11 @@ def _valid_range(variable: Any, meant: np.dtype[Any], marks: list[Any]) -> tuple
     ]
     if dtype.kind == "f":
         low, high = _as_stored(ends, dtype, meant)
+        if attrs.get("units") == "K" and high < _ZERO_CELSIUS:
+            # A conversion to kelvin often leaves the range in Celsius, as only the values show.
+            values, shifted = _spread_sample(variable), (low + _ZERO_CELSIUS, high + _ZERO_CELSIUS)
+            if _any_within(values, *shifted) and not _any_within(values, low, high):
+                low, high = shifted
     elif is_packed(attrs) and any(isinstance(end, np.floating) for end in stated):
         # Against the conventions, as in NCEP's reanalyses, floats mean a range of unpacked values.
         # Some writers use floats for packed values too, and only the values can show that.
