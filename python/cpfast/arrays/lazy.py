@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cpfast.arrays.convert import on_host
+from cpfast.arrays.devices import is_from
 from cpfast.arrays.stamps import Stamp
 from cpfast.labels.labels import Labels, is_data_array, is_hdf5, labels_of, taken
 from cpfast.labels.matching import Match
@@ -37,6 +38,10 @@ class LazyArray:
     """If false, the array has no names of its own, and its axes go by position."""
     direct: bool = False
     """Whether the reader is known to use the memory that it is given."""
+    edges: tuple[NDArray[np.intp], ...] | None = None
+    """For each stored axis, where its chunks end. None if any part can be read by itself."""
+    values: Any = None
+    """The stored array, if dask can take it as it is: one of its own, or one in memory."""
 
     @classmethod
     def from_reader(cls, labels: Labels, dtype: Any, reader: Reader) -> "LazyArray":
@@ -47,7 +52,7 @@ class LazyArray:
     def from_values(cls, labels: Labels, values: NDArray[Any]) -> "LazyArray":
         plain = values.reshape([*labels.sizes.values()])
         reader = partial(read_in_slices, partial(_read_slices, plain))
-        return cls.from_reader(labels, values.dtype, reader)
+        return replace(cls.from_reader(labels, values.dtype, reader), values=plain)
 
     @classmethod
     def of(cls, name: str, array: Any) -> "LazyArray":
@@ -59,7 +64,7 @@ class LazyArray:
         if is_data_array(array):
             labels = labels_of(name, array)
             reader = _guarded(array, partial(_read_variable, array.variable))
-            return cls.from_reader(labels, array.dtype, reader)
+            return cls.from_reader(labels, array.dtype, reader).stored_as(array)
         if not (hasattr(array, "shape") and hasattr(array, "__getitem__")):
             raise TypeError(
                 f"{name} is a {type(array).__name__}. It must be an array that has a "
@@ -67,13 +72,27 @@ class LazyArray:
             )
         if isinstance(array, Tensor):
             array = array.detach().cpu()
-            dtype = _as_numpy(array.new_empty(0)).dtype
+            dtype = as_numpy(array.new_empty(0)).dtype
         else:
             dtype = np.dtype(np.float32) if str(array.dtype) == "bfloat16" else array.dtype
         labels = Labels({f"axis {axis}": int(size) for axis, size in enumerate(array.shape)}, {})
         reader = _guarded(array, partial(read_in_slices, partial(_read_slices, array)))
-        direct = is_hdf5(array)
-        return replace(cls.from_reader(labels, dtype, reader), named=False, direct=direct)
+        lazy = cls.from_reader(labels, dtype, reader).stored_as(array)
+        return replace(lazy, named=False, direct=is_hdf5(array))
+
+    def stored_as(self, array: Any) -> "LazyArray":
+        """With the chunks of the array that the reader reads."""
+        chunks, values = getattr(array, "chunks", None), array
+        if is_data_array(array):
+            values = array.data if chunks or not is_lazy(array) else None
+            if values is None and array.encoding.get("complevel") != 0:
+                preferred = array.encoding.get("preferred_chunks")
+                chunks = preferred and [preferred.get(*item) for item in array.sizes.items()]
+        elif is_hdf5(array) and not array.compression:
+            chunks = None
+        held = isinstance(values, Tensor | np.ndarray) and not is_lazy(values)
+        edges = None if not chunks or 0 in self.shape else (*map(_edges, chunks, self.shape),)
+        return replace(self, edges=edges, values=values if held or is_dask(values) else None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,6 +107,35 @@ class LazyArray:
     def fills_buffer(self) -> bool:
         """Whether a block goes from a file to the buffer of `read` with no copy for realigning."""
         return self.direct and all(isinstance(along_axis, range) for along_axis in self.positions)
+
+    @property
+    def chunks(self) -> list[list[int]]:
+        """For each dimension, the lengths of its runs that lie within one chunk."""
+        starts = (np.flatnonzero(np.diff(x, prepend=-1, append=-1)) for x in self.chunk_numbers())
+        return [np.diff(own).tolist() for own in starts]
+
+    def chunk_numbers(self) -> list[NDArray[np.intp]]:
+        """For each dimension, the chunk that each of its positions lies in."""
+        return [
+            np.zeros(size, np.intp)
+            if axis is None or self.edges is None
+            else self.edges[axis].searchsorted(np.array(self.positions[axis]), "right")
+            for axis, size in zip(self.axes, self.shape, strict=True)
+        ]
+
+    def in_dask(self, chunks: Sequence[Any]) -> Any:
+        """As a dask array with these chunks. It needs `values`."""
+        import dask.array
+
+        def read(positions: Sequence[Positions], _: object) -> Any:
+            values = self.values
+            for axis, own in enumerate(positions):  # dask takes one list of positions at a time.
+                values = values[(*[slice(None)] * axis, as_key(own))]
+            return values
+
+        if is_dask(self.values):
+            return replace(self, reader=read).read().rechunk(tuple(chunks), method="tasks")
+        return dask.array.from_array(self.read(), tuple(chunks), name=False)
 
     def select(self, chosen: Mapping[str, slice | NDArray[np.intp]]) -> "LazyArray":
         """Some positions along some dimensions, in any order."""
@@ -139,6 +187,10 @@ class LazyArray:
 def is_file(array: object) -> bool:
     """Whether it is `Trajectories`, which have labels but give plain arrays."""
     return hasattr(type(array), "_as_lazy_array")
+
+
+def is_dask(array: Any) -> bool:
+    return is_from("dask.array", "Array", array)
 
 
 def is_lazy(array: object) -> bool:
@@ -199,6 +251,11 @@ def ascending(wanted: Sequence[Positions]) -> tuple[list[Positions], dict[int, N
     return stored, moves
 
 
+def _edges(chunks: int | Sequence[int], size: int) -> NDArray[np.intp]:
+    """From the length of every chunk, or of each."""
+    return np.cumsum(chunks if np.iterable(chunks) else [chunks] * math.ceil(size / chunks))  # type: ignore[operator]
+
+
 def _guarded(array: Any, reader: Reader) -> Reader:
     """Refuse a change to the file behind an array, unless this program has it open for writing."""
     name = None
@@ -234,7 +291,7 @@ def _pieces(positions: Positions) -> list[tuple[slice, slice, NDArray[np.intp] |
 
 def _read_slices(array: Any, key: tuple[slice, ...], buffer: NDArray[Any] | None) -> NDArray[Any]:
     if buffer is None or not is_hdf5(array):
-        return _as_numpy(array[key])
+        return as_numpy(array[key])
     shape = [len(range(size)[cut]) for size, cut in zip(array.shape, key, strict=True)]
     out = buffer[: math.prod(shape)].reshape(shape)
     array.read_direct(out, key)
@@ -245,7 +302,7 @@ def _read_variable(variable: Any, positions: Sequence[Positions], _: object) -> 
     return variable[tuple(map(as_key, positions))].values
 
 
-def _as_numpy(values: Any) -> NDArray[Any]:
+def as_numpy(values: Any) -> NDArray[Any]:
     if isinstance(values, Tensor) and values.is_floating_point() and values.itemsize < 4:
         values = values.float()  # NumPy has no bfloat16.
     if np.ma.is_masked(values):

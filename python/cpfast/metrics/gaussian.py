@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import overload
 
 import numpy as np
@@ -16,15 +17,7 @@ from cpfast.metrics.recalibration import (
     fit_recalibration,
     recalibrated_half_widths,
 )
-from cpfast.metrics.sums import (
-    GaussianForecast,
-    GaussianSums,
-    describe_invalid,
-    edges_at,
-    forecasts_along,
-    gather_gaussian,
-    sum_forecast,
-)
+from cpfast.metrics.sums import GaussianSums, edges_at, gather_gaussian, summing
 from cpfast.samples.partitioned import for_each_field
 
 # The interval score is the mean over the central intervals of these levels.
@@ -139,18 +132,18 @@ def gaussian_metrics(
     """
     samples = gather_gaussian(mean, std, truth, mask=mask, sample_dim=sample_dim)
     check_recalibration(recalibration)
-    results = [_measure(part, recalibration) for part in forecasts_along(samples, along)]
+    count, summed = summing(samples, along)
+    plain = summed([score_bins()] * count)
+    # A second pass: the maps' intervals end between the first pass's edges.
+    again = summed([(_recalibrated_edges(sums, recalibration), None) for sums in plain])
+    results = [
+        metrics_from(sums, recalibration, partial(_curves, second))
+        for sums, second in zip(plain, again, strict=True)
+    ]
     first = next((result for result in results if result is not None), None)
     if first is None:
         raise ValueError("every truth is NaN or masked. At least one must be observed.")
     return first if along is None else results
-
-
-def _measure(forecast: GaussianForecast, given: Recalibration | None) -> GaussianMetrics | None:
-    sums = sum_forecast(forecast, *score_bins())
-    if sums.invalid:
-        raise ValueError(describe_invalid(forecast))
-    return metrics_from(sums, given, lambda maps: _recalibrated_curves(forecast, maps))
 
 
 def metrics_from(
@@ -184,12 +177,15 @@ def metrics_from(
     )
 
 
-def _recalibrated_curves(forecast: GaussianForecast, maps: list[Recalibration]) -> list[Floats]:
-    """A second pass: the maps' intervals end between the first pass's edges."""
-    widths = [recalibrated_half_widths(recalibration, LEVELS) for recalibration in maps]
-    edges = edges_at(*widths)
-    sums = sum_forecast(forecast, edges, None)
-    return [sums.share_within(width) for width in widths]
+def _recalibrated_edges(sums: GaussianSums, given: Recalibration | None) -> Floats:
+    if not sums.count:
+        return sums.edges
+    maps = filter(None, (fit_recalibration(sums.share_within(half_widths(LEVELS))), given))
+    return edges_at(*(recalibrated_half_widths(own, LEVELS) for own in maps))
+
+
+def _curves(sums: GaussianSums, maps: list[Recalibration]) -> list[Floats]:
+    return [sums.share_within(recalibrated_half_widths(own, LEVELS)) for own in maps]
 
 
 def score_bins() -> tuple[Floats, Floats]:

@@ -1,7 +1,8 @@
 """One pass over a Gaussian forecast, giving the sums and counts that every metric comes from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +17,15 @@ from cpfast.metrics.curve import Floats
 from cpfast.samples.batch import Batch
 from cpfast.samples.forms import LabelledForm
 from cpfast.samples.gather import ABSENT, Samples, gather
+from cpfast.samples.stored import Stored, Tile
+from cpfast.streaming import tasks
+from cpfast.streaming.distributed import Packet
 
 # A layout that no matrix can view is copied, this many values at a time.
 COPY_BLOCK = 2**18
+
+Bins = tuple[Floats, Floats | None]
+"""The edges and the table of `sum_forecast`."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,44 @@ def forecasts_along(samples: Samples, along: int | str | None) -> list[GaussianF
         return [GaussianForecast.of(batch.mesh(i)) for i in range(samples.count)]
     whole = GaussianForecast.of(batch)
     return [whole] if axis is None else whole.unbind(axis)
+
+
+def summing(
+    samples: Samples, along: int | str | None
+) -> tuple[int, Callable[[Sequence[Bins]], list[GaussianSums]]]:
+    """The number of `forecasts_along`, and a pass over them all that takes each one's bins."""
+    source, axis = samples.source, axis_along(samples, along)
+    if not (isinstance(source, Stored) and source.suits_dask):
+        parts = forecasts_along(samples, along)
+        return len(parts), lambda bins: [*map(_valid_sums, parts, bins)]
+
+    def in_tasks(bins: Sequence[Bins]) -> list[GaussianSums]:
+        work = partial(_sums_of_chunk, axis, bins)
+        sums = tasks.total(source, tasks.by_chunk(source), work, tasks.added).tensors
+        return [
+            GaussianSums(edges, sums[f"totals {i}"].numpy(), sums[f"counts {i}"].numpy(), 0)
+            for i, (edges, _) in enumerate(bins)
+        ]
+
+    return 1 if axis is None else source.shape[axis], in_tasks
+
+
+def _sums_of_chunk(
+    axis: int | None, bins: Sequence[Bins], tile: Tile, span: slice, batch: Batch
+) -> Packet:
+    whole, tensors = GaussianForecast.of(batch), {}
+    first = 0 if axis is None else (span, *tile)[axis].start
+    for i, part in enumerate([whole] if axis is None else whole.unbind(axis), first):
+        sums = _valid_sums(part, bins[i])
+        tensors[f"totals {i}"] = torch.from_numpy(sums.totals)
+        tensors[f"counts {i}"] = torch.from_numpy(sums.counts)
+    return Packet({}, tensors)
+
+
+def _valid_sums(forecast: GaussianForecast, bins: Bins) -> GaussianSums:
+    if (sums := sum_forecast(forecast, *bins)).invalid:
+        raise ValueError(describe_invalid(forecast))
+    return sums
 
 
 def axis_along(samples: Samples, along: int | str | None) -> int | None:

@@ -7,15 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from cpfast.arrays.convert import as_tensor
-from cpfast.arrays.lazy import LazyArray, Positions, as_key
+from cpfast.arrays.lazy import LazyArray, Positions, as_key, is_dask
 from cpfast.kernels import Moments
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.labels.labels import Labels
+from cpfast.samples.chunks import chunk_cuts
 
 _Box = tuple[slice, ...]
 
@@ -33,13 +35,26 @@ def lazy_centre_and_scale(members: LazyArray, dim: str) -> tuple[LazyArray, Lazy
     """The same for stored members, which are read once for a block of both."""
     labels = members.labels.only([name for name in members.labels.dims if name != dim])
     bare = replace(members, labels=Labels(members.labels.sizes, {}))
-    reader = _Reader(bare.transposed([dim, *labels.dims]))
+    reader = _Reader(bare := bare.transposed([dim, *labels.dims]))
     dtype = "f8" if compute_dtype([_as_tensor(members.dtype.type(0))]).itemsize == 8 else "f4"
     centre, scale = (
         replace(LazyArray.from_reader(labels, dtype, partial(reader.read, i)), named=members.named)
         for i in range(2)
     )
+    if members.edges is not None:
+        edges = tuple(map(np.cumsum, bare.chunks[1:]))
+        centre, scale = replace(centre, edges=edges), replace(scale, edges=edges)
+    if is_dask(members.values):
+        stack = bare.in_dask([-1, *map(tuple, bare.chunks[1:])])
+        both = stack.map_blocks(
+            _of_block, chunks=(2, *stack.chunks[1:]), meta=stack._meta.astype(dtype)
+        )
+        centre, scale = replace(centre, values=both[0]), replace(scale, values=both[1])
     return centre, scale
+
+
+def _of_block(members: NDArray[Any]) -> NDArray[Any]:
+    return torch.stack(centre_and_scale(_as_tensor(members))).numpy()
 
 
 class _Reader:
@@ -59,9 +74,21 @@ class _Reader:
         dims = self._members.labels.dims[1:]
         block = self._members.select(dict(zip(dims, map(as_key, positions), strict=True)))
         most = max(_CPU_VALUES, math.prod(block.shape[1:]) // 2)
-        found = _in_pieces(lambda piece: _as_tensor(block.read(piece)), block.shape, most)
+        if block.edges is None:
+            found = _in_pieces(lambda piece: _as_tensor(block.read(piece)), block.shape, most)
+        else:
+            found = _by_chunk(block, most)
         self._waiting = {} if which else {key: found[1].numpy()}
         return found[which].numpy()
+
+
+def _by_chunk(members: LazyArray, most: int) -> tuple[Tensor, Tensor]:
+    results: list[Tensor] = []
+    for box in itertools.product(*chunk_cuts(members, most, whole=[0])):
+        found = centre_and_scale(_as_tensor(members.read(box)))
+        results = results or [part.new_empty(members.shape[1:]) for part in found]
+        results[0][box[1:]], results[1][box[1:]] = found
+    return results[0], results[1]
 
 
 def _as_tensor(values: object) -> Tensor:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cpfast import Quantiles, calibrate, fit_scale, open_trajectories
+from cpfast import Members, Quantiles, calibrate, fit_scale, open_trajectories
 
 RNG = np.random.default_rng(0)
 PRED, TRUTH, STD = RNG.uniform(1, 2, (3, 40, 2, 1, 6, 5)).astype(np.float32)
@@ -57,7 +57,7 @@ def test_every_option_gives_the_same_band_and_evaluation(options, quantiles):
     if quantiles:
         pred, lazy = Quantiles(PRED, PRED + 0.1), Quantiles(lazy, Watched(PRED + 0.1))
     expected = calibrate(pred, TRUTH, [0.2, 0.3], **options)
-    truth, budget = Watched(TRUTH), 250_000 if expected[0].guarantee == "average" else 25_000
+    truth, budget = Watched(TRUTH), 25_000
     found = calibrate(lazy, truth, [0.2, 0.3], max_memory=budget, **options)
     assert len(truth.reads) > 1
     assert sum(truth.reads) == TRUTH.nbytes
@@ -137,3 +137,52 @@ def test_a_gpu_s_tensors_are_refused_by_name():
     pred = torch.from_numpy(PRED).cuda()
     with pytest.raises(ValueError, match="max_memory is for arrays on disk"):
         calibrate(pred, pred, max_memory="1MB")
+
+
+class Chunked(Watched):
+    """Counts the reads that touch each chunk."""
+
+    def __init__(self, values, chunks):
+        super().__init__(values)
+        self.chunks = chunks
+        self.touched = np.zeros([-(-n // step) for n, step in zip(self.shape, chunks, strict=True)])
+
+    def __getitem__(self, key):
+        steps = zip(key, self.chunks, strict=True)
+        self.touched[tuple(slice(cut.start // n, -(-cut.stop // n)) for cut, n in steps)] += 1
+        return super().__getitem__(key)
+
+
+@pytest.mark.parametrize("members", [0, 3])
+@pytest.mark.parametrize(
+    "chunks", [(1, 4, 30, 40), (16, 1, 30, 40), (200, 2, 5, 5), (7, 3, 11, 13)]
+)
+def test_a_budget_of_few_fields_reads_each_chunk_at_most_twice(chunks, members):
+    pred, truth = RNG.normal(size=(2, 200, 4, 30, 40)).astype(np.float32)
+    field, lazy = truth[0].nbytes, [Chunked(pred, chunks), Chunked(truth, chunks)]
+    given = lazy[0]
+    if members:
+        values = RNG.normal(size=(members, *pred.shape)).astype(np.float32)
+        lazy[0] = Chunked(values, (members, *chunks))
+        pred, given = Members(values, 0), Members(lazy[0], 0)
+    band = calibrate(given, lazy[1], max_memory=15 * field)
+    assert_same(band, calibrate(pred, truth))
+    assert [1 <= x.touched.min() <= x.touched.max() <= 2 for x in lazy] == [True, True]
+    for array in lazy:
+        array.touched[...] = 0
+    result = band.evaluate(given, lazy[1], max_memory=60 * field)
+    assert result.coverage == band.evaluate(pred, truth).coverage
+    assert max(array.touched.max() for array in lazy) <= 2
+
+
+def test_an_archive_weighted_by_area_needs_memory_for_one_lead():
+    class Archive:
+        shape, dtype = (730, 40, 181, 360), np.dtype(np.float32)
+
+        def __getitem__(self, key):
+            raise InterruptedError([cut.stop - cut.start for cut in key[1:]])
+
+    areas = np.cos(np.linspace(-1.5, 1.5, 181))[:, None]
+    options = {"guarantee": "average", "over": (2, 3), "weights": areas}
+    with pytest.raises(InterruptedError, match=r"\[1, 181, 360\]"):
+        calibrate(Archive(), Archive(), max_memory="500MB", **options)  # Of 15 GB.

@@ -1,19 +1,23 @@
 """A band together with the samples of one call: the one loop behind bounds and evaluations."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cpfast.arrays.convert import Result
 from cpfast.arrays.devices import ValueChecks
+from cpfast.arrays.lazy import is_dask
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.evaluation import Evaluation, target_of
 from cpfast.conformal.bands.part import part_of
 from cpfast.conformal.bands.thresholds import Thresholds
+from cpfast.conformal.spec import BandSpec
 from cpfast.conformal.tally import Tally
 from cpfast.labels.labels import Part
 from cpfast.samples.batch import Batch
@@ -21,8 +25,10 @@ from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
 from cpfast.samples.fields import in_one_order
 from cpfast.samples.gather import ABSENT, Samples, gather
 from cpfast.samples.partitioned import Partitioned, by_field
-from cpfast.samples.stored import Stored
+from cpfast.samples.stored import Stored, Tile, within
 from cpfast.samples.strata import listed
+from cpfast.streaming import tasks
+from cpfast.streaming.distributed import Packet
 
 _TALLY_BYTES = 100  # For each cell: a batch's counts and widths, and their totals.
 _SAMPLE_BYTES = 48  # For each test sample: its counts, and working out their spread.
@@ -69,7 +75,22 @@ class Applied:
 
     def interval(self) -> tuple[Result, Result]:
         self.core.spec.check_has_bounds()
-        lower, upper = map(self.samples.form.restore, self.thresholds.bounds(self.whole()))
+        source, core = self.samples.source, self.core
+        if (
+            isinstance(source, Stored)
+            and source.suits_dask
+            and is_dask(source.arrays["pred"].values)
+        ):
+            dtype = torch.empty(0, dtype=self.bounds_dtype, device="cpu").numpy().dtype
+            if core.spec.can_be_tiled and self.thresholds is core.thresholds:
+                cuts, work = tasks.by_chunk(source), partial(_bounds_of_tile, core)
+            else:
+                cuts = tasks.by_sample(source, self._rows(0, 4 * dtype.itemsize, 0))
+                work = partial(_when_scaled, core.spec, partial(_bounds, self.thresholds))
+            sides: Sequence[Any] = tasks.mapped(source, cuts, work, 2, dtype)
+        else:
+            sides = self.thresholds.bounds(self.whole())
+        lower, upper = map(self.samples.form.restore, sides)
         return lower, upper
 
     def contains(self) -> Result:
@@ -90,16 +111,35 @@ class Applied:
 
     def tally(self, *, events: bool = False) -> Tally:
         """With `events`, it says in which samples and groups the event held."""
-        count = self._with_events if events else self.thresholds.tally
-        if self.budget is None:
+        thresholds = self.thresholds
+        return self.total(
+            partial(_with_events, self.core, thresholds) if events else thresholds.tally
+        )
+
+    def total(self, count: Callable[[Batch], Tally]) -> Tally:
+        """Of what `count` gives for each batch."""
+        if self._budget is None:
             return count(self.whole())
         cells, strata = math.prod(self.samples.schema.field), len(self.core.strata)
         named = any(self.samples.by_sample(name) is not None for name in ("clusters", "names"))
         per_sample = _SAMPLE_BYTES + (_IDENTITY_BYTES if named else 0)
         fixed = cells * _TALLY_BYTES * (1 + strata) + self.samples.count * per_sample
         more = _GROUP_BYTES / self.core.guarantee.counted_together
-        with self._batches(fixed, 0, more) as batches:
-            return Tally.total(count(batch) for _, batch in batches)
+        return Tally.of(self.merged(partial(_counted, count), _total, fixed, 0, more).tensors)
+
+    def merged(
+        self, work: Callable[[slice, Batch], Packet], merge: tasks.Merge, *sizes: Any
+    ) -> Packet:
+        """The merge of what `work` gives for some whole samples at a time, here or in dask's tasks.
+
+        `sizes` are those of `_rows`.
+        """
+        budget, source = self._budget, self.samples.source
+        if budget is not None and budget.in_tasks and isinstance(source, Stored):
+            cuts = tasks.by_sample(source, self._rows(*sizes))
+            return tasks.total(source, cuts, partial(_when_scaled, self.core.spec, work), merge)
+        with self._batches(*sizes) as batches:
+            return merge(work(span, batch) for span, batch in batches)
 
     @property
     def bounds_dtype(self) -> torch.dtype:
@@ -114,29 +154,70 @@ class Applied:
         with self._batches(fixed, 4 * size, _FREED_BOUNDS * size) as batches:
             yield ((rows, [*map(restore, self.thresholds.bounds(x))]) for rows, x in batches)
 
-    def _with_events(self, batch: Batch) -> Tally:
-        endless = [side.where(side.isnan(), math.inf) for side in self.core.radii]
-        observed = replace(self.core, radii=endless).thresholds.contains(batch)
-        events = torch.stack([self.thresholds.contains(batch), observed]).view(2, len(observed), -1)
-        return replace(self.thresholds.tally(batch), events=events)
+    @property
+    def _budget(self) -> Budget | None:
+        return Budget.for_source(self.budget, self.samples.source)
+
+    def _rows(self, fixed: int, entry: int, more: float) -> int:
+        """The samples in a batch. The work takes `fixed` bytes, and `entry` and `more` for each
+        entry. Only `fixed` and `entry` must fit, since one sample is always let through."""
+        source, budget, count = self.samples.source, self._budget, self.samples.count
+        if budget is None or not isinstance(source, Stored):
+            return count
+        cells = math.prod(self.samples.schema.field)
+        row = cells * (batch_bytes(source) + entry)
+        budget.check(fixed + row, "the band with one sample")
+        room = budget.size if budget.in_tasks else budget.size - fixed
+        fitting = int(room / (row + cells * (more + self.core.spec.copy_bytes(source))))
+        chunk = 1 if source.leader.edges is None else max(source.chunks[0])
+        useful = max(8, chunk, 0 if budget.in_tasks else 3 * BATCH_BYTES // row)
+        return max(1, min(count, fitting, useful))
 
     @contextmanager
-    def _batches(
-        self, fixed: int, entry: int, more: float
-    ) -> Iterator[Iterator[tuple[slice, Batch]]]:
-        """Whole samples. The work takes `fixed` bytes, and `entry` and `more` for each entry.
-
-        Only `fixed` and `entry` must fit, since one sample is always let through.
-        """
-        samples, spec, budget, rows = self.samples, self.core.spec, self.budget, self.samples.count
-        if budget is not None and isinstance(source := samples.source, Stored):
-            cells = math.prod(samples.schema.field)
-            row = cells * (batch_bytes(source) + entry)
-            budget.check(fixed + row, "the band with one sample")
-            fitting = int((budget.size - fixed) / (row + cells * (more + spec.copy_bytes(source))))
-            rows = max(1, min(rows, fitting, max(8, 3 * BATCH_BYTES // row)))
-        with samples.batches(rows, progress=budget.progress if budget else None) as batches:
+    def _batches(self, *sizes: Any) -> Iterator[Iterator[tuple[slice, Batch]]]:
+        """Whole samples, read by this process. `sizes` are those of `_rows`."""
+        samples, spec, rows = self.samples, self.core.spec, self._rows(*sizes)
+        with ExitStack() as stack:
+            if isinstance(samples.source, Stored):
+                samples = replace(
+                    samples, source=stack.enter_context(samples.source.ready_for(rows))
+                )
+            progress = self.budget and self.budget.progress
+            batches = stack.enter_context(samples.batches(rows, progress=progress))
             yield ((span, spec.scaled(batch)) for _, span, batch in batches)
+
+
+def _when_scaled(
+    spec: BandSpec, work: Callable[[slice, Batch], Any], _: Tile, span: slice, batch: Batch
+) -> Any:
+    return work(span, spec.scaled(batch))
+
+
+def _bounds(thresholds: Thresholds, _: slice, batch: Batch) -> Sequence[Tensor]:
+    return thresholds.bounds(batch)
+
+
+def _bounds_of_tile(core: BandCore, tile: Tile, _: slice, batch: Batch) -> Sequence[Tensor]:
+    """Bounds go cell by cell, so this tile may cut through groups."""
+    box: Any = (..., *within(tile, core.guarantee.radius_shape))
+    radii = [side[box] for side in core.radii]
+    own = BandCore(core.spec.on_tile(tile), core.alpha, radii, core.samples[box])
+    return own.thresholds.bounds(own.spec.scaled(batch))
+
+
+def _with_events(core: BandCore, thresholds: Thresholds, batch: Batch) -> Tally:
+    endless = [side.where(side.isnan(), math.inf) for side in core.radii]
+    observed = replace(core, radii=endless).thresholds.contains(batch)
+    events = torch.stack([thresholds.contains(batch), observed]).view(2, len(observed), -1)
+    return replace(thresholds.tally(batch), events=events)
+
+
+def _counted(count: Callable[[Batch], Tally], _: slice, batch: Batch) -> Packet:
+    return Packet({}, count(batch).tensors())
+
+
+def _total(packets: Iterable[Packet]) -> Packet:
+    return Packet({}, Tally.total(Tally.of(packet.tensors) for packet in packets).tensors())
 
 
 def part_held(core: BandCore, part: Part) -> BandCore:

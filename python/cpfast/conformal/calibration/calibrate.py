@@ -161,7 +161,8 @@ def calibrate(
             name such as "sample" or "init", or "time" beside a lead, or else the first of `pred`.
         max_memory: A budget in bytes, or as text such as "2GB". `Trajectories`, HDF5 and zarr
             arrays and lazy DataArrays are then read in batches, and in tiles of the field if need
-            be, and the band is the same. Without it, they are read whole.
+            be, and the band is the same. Without it, they are read whole. Arrays that dask backs
+            need none, since dask's workers reduce their own chunks.
         together: Whether several fields keep the guarantee all at once, and not each by itself.
             This needs the guarantee "joint", "fraction" or "l2".
 

@@ -1,14 +1,15 @@
-"""One field's calibration samples, bound to their options, in memory or read within a budget."""
+"""One field's calibration samples, bound to their options: in memory, on disk or in dask."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from cpfast.arrays.devices import ValueChecks
@@ -16,21 +17,24 @@ from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
 from cpfast.conformal.calibration.selection import select_radii
 from cpfast.conformal.calibration.state import RadiusState
-from cpfast.conformal.calibration.survey import Findings, Survey
+from cpfast.conformal.calibration.survey import Findings
+from cpfast.conformal.calibration.tiles import Keeping, in_tasks, in_turn
 from cpfast.conformal.coinciding import summed_spreads
-from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.spec import BandOptions, BandSpec
 from cpfast.fits.calls import fit_on_a_third
 from cpfast.fits.fitted import FittedScale
 from cpfast.fits.order import Contents
 from cpfast.samples.batch import Batch
 from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
+from cpfast.samples.chunks import Cuts, cuts_of, runs
 from cpfast.samples.gather import Samples
 from cpfast.samples.identities import clusters_among
 from cpfast.samples.stored import Stored, Tile
 from cpfast.samples.strata import refuse_one_label
 
 T = TypeVar("T")
+
+_TASK_ROWS = 16  # With fewer, a task's state would be larger than its batch.
 
 PER_SAMPLE = ("scale", "strata", "clusters", "history", "ratio")
 """The arguments of a calibration that come with the samples, beside `pred` and `truth`."""
@@ -67,20 +71,16 @@ class CalibrationSet:
         if (strata := samples.by_sample("strata")) is not None:
             refuse_one_label(given["strata"], strata)
             spec = replace(spec, strata=strata.labels)
-        return cls(
-            options, spec, samples, budget if isinstance(samples.source, Stored) else None, checks
-        )
+        fits_here = options.fit_scale is not None and options.fitted is None
+        budget = None if fits_here else Budget.for_source(budget, samples.source)
+        return cls(options, spec, samples, budget, checks)
 
     def cores(self, alphas: Sequence[Fraction]) -> list[BandCore]:
         """A band for each α. It is the same bit for bit, whatever the budget."""
         if self.budget is None:
             found, radii = select_radii(*self.whole(), alphas)
             return cores_of(found, alphas, radii, self.checks)
-
-        def radii_of(state: RadiusState, found: Findings) -> Radii:
-            return side_by_side(self.spec.strata, state.radii(alphas, found))
-
-        found, tiles = self.by_tile(radii_of, alphas)
+        found, tiles = self.by_tile(partial(radii_of_tile, alphas), alphas)
         return cores_of(
             found, alphas, join_tiles(self.spec, (tiles.pop() for _ in range(len(tiles))))
         )
@@ -131,80 +131,81 @@ class CalibrationSet:
         keep_all: bool = False,
         tiled: bool = True,
     ) -> tuple[Findings, list[tuple[Tile, T]]]:
-        """What `finish` makes of each tile's state, which is dropped before the next is begun.
+        """What `finish` makes of each tile's state. It may be sent to dask's workers.
 
         The samples are read once more for each thing that only all of them can show, if it turns
         out to matter: the floor of an ensemble's spread, and with tiles, dependence in time.
         """
-        samples, count, spec = self.samples, self.samples.count, self.spec
+        samples, count, spec, budget = self.samples, self.samples.count, self.spec, self.budget
         keep_all |= clusters_among(*map(samples.by_sample, ("clusters", "names"))) is not None
-        tiles, rows = self._plan(alphas, keep_all, tiled)
-        progress, tau = self.budget.progress if self.budget else None, Fraction(1)
-        while True:
-            survey, results, self.state_bytes = Survey(spec), [], []
-            sums_spreads, floored = spec.needs_floor and spec.floor is None, False
-            spreads = torch.zeros(
-                spec.schema.field * sums_spreads, dtype=torch.float64, device="cpu"
-            )
-            with samples.batches(rows, tiles, progress) as batches:
-                for tile, span, batch in batches:
-                    if span.start == 0:
-                        own, like = _on_tile(spec, tile), (batch.dtype, batch.device)
-                        of_tile = Survey(own, (spec, tile))
-                        state = RadiusState(of_tile, max(alphas), count, *like, keep_all=keep_all)
-                    batch = own.centred(batch)
-                    if sums_spreads:
-                        spreads[tile] += summed_spreads(batch).cpu()
-                        floored = floored or bool(own.needing_floor(batch).any())
-                    state.add(own.scaled_to_calibrate(batch))
-                    if span.stop == count:
-                        self.state_bytes.append(state.nbytes)
-                        survey.join(tile, of_tile)
-                        found = of_tile.conclude(tau) if len(tiles) > 1 else survey.conclude()
-                        results.append((tile, finish(state, found)))
-                        state.strata.clear()
-            if sums_spreads:
-                survey.spec = spec = spec.with_floor(spreads, count)
-            found = survey.conclude()
-            if not floored and (len(tiles) < 2 or found.tau == tau):
-                return found, results
-            tau = found.tau
+        cuts, rows, keep_all = self._plan(alphas, keep_all, tiled)
+        tiles, keeping = [*itertools.product(*cuts)], Keeping(max(alphas), count, keep_all)
+        tau, source = Fraction(1) if len(tiles) > 1 else None, samples.source
+        with ExitStack() as stack:
+            if budget is not None and isinstance(source, Stored) and not budget.in_tasks:
+                dated = tau is not None and samples.by_sample("dates") is not None
+                ready = source.ready_for(rows, cuts, passes=1 + dated + spec.needs_floor)
+                samples = replace(samples, source=stack.enter_context(ready))
+            while True:
+                if budget is not None and isinstance(source, Stored) and budget.in_tasks:
+                    grid = [runs(source.chunks[0], rows), *cuts]
+                    outcome = in_tasks(source, grid, spec, keeping, finish, tau)
+                else:
+                    with samples.batches(rows, tiles, budget and budget.progress) as batches:
+                        outcome = in_turn(batches, spec, keeping, finish, tau)
+                if outcome.spreads is not None:
+                    outcome.survey.spec = spec = spec.with_floor(outcome.spreads, count)
+                found, self.state_bytes = outcome.survey.conclude(), outcome.state_bytes
+                if not outcome.floored and outcome.tau in (None, found.tau):
+                    return found, outcome.results
+                tau = tau and found.tau
 
     def _plan(
         self, alphas: Sequence[Fraction], keep_all: bool, tiled: bool
-    ) -> tuple[list[Tile], int]:
-        """The tiles, and the samples in a batch."""
-        spec, source, budget, count = (
-            self.spec,
-            self.samples.source,
-            self.budget,
-            self.samples.count,
-        )
+    ) -> tuple[Cuts, int, bool]:
+        """The tiles, the most samples in a batch, and whether to keep all scores."""
+        spec, source, budget = self.spec, self.samples.source, self.budget
+        count, guarantee = self.samples.count, spec.guarantee
         if budget is None or not isinstance(source, Stored):
-            return [], count
-        guarantee, sides, itemsize = spec.guarantee, len(spec.kinds), source.dtype.itemsize
+            return [[slice(0, size)] for size in guarantee.field], count, keep_all
+        sides, itemsize = len(spec.kinds), source.dtype.itemsize
         alpha = max(alphas) / sides
         state = sides * guarantee.state_bytes(alpha, count, itemsize) * len(spec.strata or [None])
-        if keep_all:  # As they come, and joined.
-            state = 2 * sides * count * itemsize * guarantee.parts / guarantee.group
+        every = 2 * sides * count * itemsize * guarantee.parts / guarantee.group  # And once joined.
+        # A pool's top comes with places and is sorted, so it may well take more than the pool.
+        keep_all |= guarantee.parts > 1 and every < state
+        state = every if keep_all else state
         fixed = math.prod(spec.radius_shape) * (len(alphas) * sides * itemsize + 8)
         fixed += math.prod(guarantee.field) * (bool(guarantee.over) + 24 * spec.needs_floor)
         fixed += sum(3 * x.nbytes for x in (guarantee.mask, guarantee.weights) if x is not None)
-        # A fitted scale and a user's score may read any cell of a sample.
-        apart = tiled and spec.fitted is None and (spec.scorer is None or spec.scorer.cellwise)
-        smallest = guarantee.smallest_tile if apart else math.prod(guarantee.field)
+        apart = tiled and spec.can_be_tiled
+        whole = [axis - 1 for axis in guarantee.over] if apart else range(len(guarantee.field))
+        smallest = math.prod(guarantee.field[axis] for axis in whole)
         least = math.ceil(smallest * (state + batch_bytes(source)))
         budget.check(fixed + least, f"the band of guarantee {guarantee.name!r} with its state")
-        entry = batch_bytes(source) + spec.copy_bytes(source) + guarantee.entry_bytes(itemsize)
+        adding = itemsize if keep_all and guarantee.parts > 1 else guarantee.entry_bytes(itemsize)
+        entry = batch_bytes(source) + spec.copy_bytes(source) + adding
+        wanted, (along, *chunks) = min(count, guarantee.batch_rows(alpha, count)), source.chunks
+        if budget.in_tasks:  # A task takes a chunk as it is, if its state is not too large.
+            cells = min(math.prod(map(max, chunks)), int(budget.size / (2 * state)))
+            cuts = cuts_of(chunks, cells, whole)
+            rows = min(wanted, _TASK_ROWS, int(budget.size / _largest(cuts) / entry))
+            return cuts, max(rows, *along), keep_all
         # Each batch passes over the whole state, so it should be as deep as that. But tiles make a
         # disk skip about, which costs more than batches of a quarter of that depth.
-        wanted = min(count, guarantee.batch_rows(alpha, count))
         shallowest, room = math.ceil(wanted / 4), budget.size - fixed
-        tiles = [*_tiles_of(guarantee, max(smallest, int(room / (state + shallowest * entry))))]
-        size = math.prod(cut.stop - cut.start for cut in tiles[0])
+        depth = 1 if source.leader.edges is None else max(along)
+        if max(smallest, math.prod(map(max, chunks))) * (state + depth * entry) <= room:
+            shallowest = max(shallowest, depth)  # There is room for whole chunks.
+        cuts = cuts_of(chunks, int(room / (state + shallowest * entry)), whole)
+        size = _largest(cuts)
         fitting = int((room / size - state) / entry)
-        useful = max(2 * wanted, BATCH_BYTES // (size * source.entry_bytes))
-        return tiles, max(1, min(count, fitting, useful))
+        useful = max(2 * wanted, depth, BATCH_BYTES // (size * source.entry_bytes))
+        return cuts, max(1, min(count, fitting, useful)), keep_all
+
+
+def radii_of_tile(alphas: Sequence[Fraction], state: RadiusState, found: Findings) -> Radii:
+    return side_by_side(state.spec.strata, state.radii(alphas, found))
 
 
 def join_tiles(spec: BandSpec, tiles: Iterable[tuple[Tile, Radii]]) -> Radii:
@@ -219,24 +220,6 @@ def join_tiles(spec: BandSpec, tiles: Iterable[tuple[Tile, Radii]]) -> Radii:
     return Radii(sides, samples[0])
 
 
-def _tiles_of(guarantee: Guarantee, cells: int) -> Iterator[Tile]:
-    """Cover the field with boxes of whole groups and up to `cells` cells, last axes first."""
-    room, cuts = cells // guarantee.group, []
-    for axis, size in reversed(list(enumerate(guarantee.field, 1))):
-        if axis in guarantee.over:
-            cuts.append([slice(0, size)])
-            continue
-        step = math.ceil(size / math.ceil(size / room))
-        cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
-        room = max(1, room // size)
-    return itertools.product(*reversed(cuts))
-
-
-def _on_tile(spec: BandSpec, tile: Tile) -> BandSpec:
-    """A guarantee with weights has no smaller tile than its field."""
-    field, mask = tuple(cut.stop - cut.start for cut in tile), spec.guarantee.mask
-    if field == spec.schema.field:
-        return spec
-    schema = replace(spec.schema, field=field, labels=None)
-    spec = replace(spec, floor=None if spec.floor is None else spec.floor[tile])
-    return spec.changed(schema=schema, mask=None if mask is None else mask[tile])
+def _largest(cuts: Cuts) -> int:
+    """The cells of the largest tile."""
+    return math.prod(max(run.stop - run.start for run in own) for own in cuts)

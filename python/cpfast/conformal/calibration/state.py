@@ -35,7 +35,7 @@ class RadiusState:
     Clusters need that, since a sample's weight is known only once its cluster is complete.
 
     Each stratum's state grows with its samples. Without strata it takes all its room at once, so
-    that too large a one is refused at the start.
+    that too large a one is refused at the start, unless it is given `room` for fewer samples.
     """
 
     def __init__(
@@ -47,9 +47,11 @@ class RadiusState:
         device: torch.device,
         *,
         keep_all: bool = False,
+        room: int | None = None,
     ) -> None:
         self.survey, self._alpha, self._max_samples = survey, alpha, max_samples
         self.spec, self.keep_all = survey.spec, keep_all
+        self._room = room or max_samples
         self.like = torch.empty(0, dtype=dtype, device=device)
         self.strata: Partitioned[_Stratum] = Partitioned((), "stratum")
         """In the order in which they first came."""
@@ -203,7 +205,7 @@ class RadiusState:
         """Make room for these strata. The result changes each side of one by its own values."""
         strata = {}
         for label in labels:
-            room = self._max_samples if label is None else 0
+            room = self._room if label is None else 0
             strata[label] = self.strata.get(label) or _Stratum(
                 [self._new_side(room) for _ in self.spec.kinds]
             )

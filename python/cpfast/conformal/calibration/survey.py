@@ -27,21 +27,33 @@ _OFFSET_SHARE, _OFFSET_SAMPLES = 0.95, 10  # Of the mean squared error, and the 
 class Survey:
     """Gaps, clusters, dependence in time, and a constant offset. Surveys merge, as states do.
 
-    `spec` is for one tile, if `whole` is given with it. For each labelled sample the log has the
-    keys of its cluster and its stratum and any date, and for each dated one the probes' scores.
+    For each labelled sample the log has the keys of its cluster and its stratum and any date, and
+    for each dated one the probes' scores.
     """
 
-    def __init__(self, spec: BandSpec, whole: tuple[BandSpec, Tile] | None = None) -> None:
-        self.spec, self._whole, self.samples = spec, whole, 0
+    def __init__(self, spec: BandSpec) -> None:
+        self.spec, self.samples, self._labelled = spec, 0, spec.schema.labels is not None
         self.gaps = Gaps(spec.guarantee)
         self._log: dict[str, list[Tensor]] = {}
         self._errors: Tensor | None = None
         """[3, probes]: the count, the sum and the sum of squares of the signed errors."""
 
+    @classmethod
+    def of_tile(cls, whole: BandSpec, tile: Tile) -> "Survey":
+        """It has those of the whole field's probes that lie within the tile."""
+        survey = cls(whole.on_tile(tile))
+        survey._probes = Probes(whole.guarantee, tile)
+        survey._labelled = whole.schema.labels is not None
+        return survey
+
+    def blank(self) -> "Survey":
+        survey = Survey(self.spec)
+        survey._probes, survey._labelled = self._probes, self._labelled
+        return survey
+
     @cached_property
     def _probes(self) -> Probes:
-        spec, tile = self._whole or (self.spec, None)
-        return Probes(spec.guarantee, tile)
+        return Probes(self.spec.guarantee)
 
     def add(
         self, batch: Batch, source: Source | Meshes, sides: Sequence[Reduced], *, wait: bool = False
@@ -66,8 +78,7 @@ class Survey:
                 new |= {"dates": dates, "probes": self._probes.of_ranked(sides[0].source)}
             self._append(new)
         # Only labelled arrays, which may hold anomalies beside absolute values, pay for this.
-        labels = (self._whole[0] if self._whole else self.spec).schema.labels
-        if labels is not None and source.score == ScoreKind.ABSOLUTE:
+        if self._labelled and source.score == ScoreKind.ABSOLUTE:
             assert isinstance(source, Source)
             signed = source._replace(score=ScoreKind.ABOVE, scale=None)
             errors = self._probes.of_cells(signed).double()

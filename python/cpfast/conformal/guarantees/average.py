@@ -1,6 +1,5 @@
 """A group's expected missed share, by conformal risk control (Angelopoulos et al. 2022)."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -62,7 +61,3 @@ class Average(Guarantee):
 
     def entry_bytes(self, itemsize: int) -> float:
         return _POOLED_BYTES  # Until a floor is known, every score joins the pool.
-
-    @property
-    def smallest_tile(self) -> int:
-        return math.prod(self.field)  # Shares are rounded with the whole field in view.

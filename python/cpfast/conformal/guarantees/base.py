@@ -224,11 +224,6 @@ class Guarantee(Groups, ABC):
         """The samples that a batch needs, for a pass over the state to cost little beside it."""
         return 1
 
-    @property
-    def smallest_tile(self) -> int:
-        """The fewest cells that can be calibrated apart. Weights are rounded all together."""
-        return self.group if self.weights is None else math.prod(self.field)
-
     # Evaluation.
 
     @property

@@ -1,5 +1,6 @@
 """Which cells of a field form a group, which of them count, and by how much."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,6 +39,8 @@ class Groups:
     over: tuple[int, ...] = ()
     mask: Tensor | None = None
     weights: Tensor | None = None
+    largest_weight: float | None = dataclasses.field(default=None, kw_only=True)
+    """In a tile, that of the whole field, so that all tiles round their weights alike."""
 
     @property
     def field(self) -> tuple[int, ...]:
@@ -57,6 +60,19 @@ class Groups:
         if self.weights is not None and not bool((weighted := self.weights > 0).all()):
             mask = weighted if mask is None else mask & to_device(weighted, mask.device)
         return replace(self, mask=mask)
+
+    def on_tile(self, tile: tuple[slice, ...]) -> Self:
+        """The same for a box of whole groups."""
+        field = tuple(cut.stop - cut.start for cut in tile)
+        mask, weights = (None if x is None else x[tile].clone() for x in (self.mask, self.weights))
+        schema = replace(self.schema, field=field, labels=None)
+        return replace(
+            self, schema=schema, mask=mask, weights=weights, largest_weight=self._largest
+        )
+
+    @cached_property
+    def _largest(self) -> float | None:
+        return None if self.weights is None else self.largest_weight or float(self.weights.amax())
 
     @cached_property
     def order(self) -> tuple[int, ...]:
@@ -142,8 +158,8 @@ class Groups:
     @cached_property
     def _rounded_weights(self) -> Tensor:
         assert self.weights is not None
-        weights = self.flatten(self.weights)
-        largest = float(weights.amax())
+        assert self._largest is not None
+        weights, largest = self.flatten(self.weights), self._largest
         mantissa, _ = math.frexp(largest)
         rounded = (weights / largest * (mantissa * 2**_WEIGHT_BITS)).round().clamp(min=1)
         groups = torch.stack([weights, rounded * (weights > 0)]).view(2, -1, self.group)

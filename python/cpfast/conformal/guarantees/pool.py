@@ -47,18 +47,22 @@ def observed_weights(guarantee: Ranking, source: Source) -> Tensor:
 
 def common_whole(observed: Tensor) -> tuple[Tensor, Tensor | None]:
     """An integer that stands for all of a sample's group, and the factors that scale each sample's
-    weights up to it. They are rounded up, which can only widen the band."""
+    weights up to it. They are rounded up, which can only widen the band.
+
+    Each group's depend on that group alone, so tiles agree with the whole field.
+    """
     largest = observed.amax(0)
-    if bool(((observed == largest) | (observed == 0)).all()):
+    even = ((observed == largest) | (observed == 0)).all(0)
+    if bool(even.all()):
         return largest, None
-    limit = MAX_WEIGHT // (2 * len(observed))
-    whole = 1
-    for size in observed[observed > 0].unique().tolist():
-        whole = math.lcm(whole, size)
-        if whole > limit:
-            whole = limit
-            break
-    return torch.full_like(largest, whole), -(-whole // observed.clamp(min=1))
+    limit, multiples = MAX_WEIGHT // (2 * len(observed)), observed.clamp(min=1)
+    while len(multiples) > 1:  # Least common multiples of pairs of rows, which stop past the limit.
+        half = (len(multiples) + 1) // 2
+        first, second = multiples[:half], multiples[-half:]
+        factors = first // first.gcd(second)
+        multiples = (factors * second).masked_fill_(factors > limit // second, limit + 1)
+    whole = largest.clamp(min=1).where(even, multiples[0].clamp(max=limit))
+    return whole, -(-whole // observed.clamp(min=1))
 
 
 def allowed_misses(
