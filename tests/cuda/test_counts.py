@@ -33,6 +33,10 @@ LIMITS = {
     "pooled, average": (partial(w.select_pooled, 150, 4096, 4096, False), (38, 7, 14.5, 1.05)),
     "pooled, fraction": (partial(w.select_pooled, 16, 40960, 40960, True), (49, 7.5, 15, 1.05)),
     "keep_largest": (partial(w.keep_largest, 1000, 256, 50), (90, 1.4, 8, 1.05)),
+    "select, 99 alphas": (partial(w.select_many, 1000, 64, 99), (118, 4.6, 13.5, 1.05)),
+    "sort": (partial(w.sort, 300, 256), (112, 7.5, 15.5, 1.05)),
+    "look_up": (partial(w.look_up, 300, 128, 300), (135, 9.5, 3.9, 1.05)),
+    "crps": (partial(w.crps, 300, 256, 300), (165, 10, 3.7, 1.7)),
     "scores": (partial(w.scores, 64, 4096), (40, 7.5, 15.5, 1.05)),
     "coverage": (partial(w.coverage, 128, 4096, 4096), (68, 5.5, 14, 1.05)),
     "reduce_groups": (partial(w.reduce_groups, 16, 40960, 40960), (47, 7.5, 15.5, 1.05)),
@@ -50,8 +54,8 @@ LIMITS = {
 
 # The most bytes that a thread keeps in local memory. Kernels that are not named keep none.
 SPILLS = {
-    75: {"coverage": 40, "mix_modes": 8},
-    80: {"bounds": 40, "coverage": 40},
+    75: {"coverage": 40, "crps": 8, "mix_modes": 8},
+    80: {"bounds": 40, "coverage": 40, "crps": 8},
     90: {},
     100: {"coverage": 80, "mix_modes": 8, "window": 24},
     120: {"coverage": 88, "forward_dft": 8, "top": 16, "window": 40, "window_part": 8},
