@@ -11,6 +11,7 @@ from typing import Any, cast
 from uuid import uuid4
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -25,7 +26,7 @@ Work = Callable[[Tile, slice, Batch], Any]
 Merge = Callable[[Iterable[Packet]], Packet]
 """Takes packets in the order of their samples. It must not change them, as a task may run twice."""
 
-_MERGED_AT_ONCE = 4
+_MERGED_AT_ONCE = 8
 
 
 @dataclass(eq=False)
@@ -56,9 +57,11 @@ def by_sample(source: Stored, rows: int) -> Cuts:
     return [runs(source.chunks[0], rows), *([slice(0, size)] for size in source.shape[1:])]
 
 
-def mapped(source: Stored, cuts: Cuts, work: Work, count: int, dtype: Any) -> list[Any]:
+def mapped(source: Stored, cuts: Cuts, work: Work, count: int, dtype: torch.dtype) -> list[Any]:
     """`work` gives `count` tensors of each batch's shape. They come as dask arrays [n, *field]."""
-    blocks = _blockwise(source, cuts, partial(_as_arrays, work), dtype)
+    blocks = _blockwise(
+        source, cuts, partial(_as_arrays, work, dtype), str(dtype).removeprefix("torch.")
+    )
     return [blocks.map_blocks(_item, i, meta=blocks._meta) for i in range(count)]
 
 
@@ -152,8 +155,8 @@ def _on_batch(source: Stored, work: Work, box: Tile, *blocks: Any) -> Any:
     return work(box[1:], box[0], source.batch(values, box[1:], box[0]))
 
 
-def _as_arrays(work: Work, *piece: Any) -> list[NDArray[Any]]:
-    return [tensor.cpu().numpy() for tensor in work(*piece)]
+def _as_arrays(work: Work, dtype: torch.dtype, *piece: Any) -> list[NDArray[Any]]:
+    return [tensor.to("cpu", dtype).numpy() for tensor in work(*piece)]
 
 
 def _item(arrays: Sequence[NDArray[Any]], place: int) -> NDArray[Any]:

@@ -193,6 +193,22 @@ def test_the_metrics_are_those_in_memory(along):
 
 
 @pytest.mark.usefixtures("_scheduler")
+def test_a_distribution_is_the_one_in_memory():
+    strata = np.arange(60) % 2
+    lazy, whole = (dated(PRED).chunk(init=17, lead=1), dated(GAPPY)), (dated(PRED), dated(GAPPY))
+    found, expected = (cpfast.calibrate_distribution(*x, strata=strata) for x in (lazy, whole))
+    for call, argument in (("quantile", [0.2, 0.5, 0.9]), ("exceedance", dated(STD))):
+        ours = getattr(found, call)(lazy[0], argument, strata=strata)
+        theirs = getattr(expected, call)(whole[0], argument, strata=strata)
+        assert (ours.dtype, isinstance(ours.data, da.Array)) == (theirs.dtype, True)
+        xr.testing.assert_identical(ours.compute(), theirs)
+    with pytest.warns(UserWarning, match="date of a calibration sample"):
+        ours, theirs = (found.evaluate(*x, threshold=1.5, strata=strata) for x in (lazy, whole))
+    for name in ("crps", "crps_by_cell", "observed", "brier_score", "truths"):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), 1e-6, 1e-12)
+
+
+@pytest.mark.usefixtures("_scheduler")
 def test_a_worker_s_refusal_names_the_call():
     with pytest.raises(ValueError, match=r"^calibrate: scale has negative values"):
         calibrate(chunked(PRED), chunked(TRUTH), scale=chunked(STD - 1.01))

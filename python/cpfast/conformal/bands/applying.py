@@ -75,23 +75,31 @@ class Applied:
 
     def interval(self) -> tuple[Result, Result]:
         self.core.spec.check_has_bounds()
-        source, core = self.samples.source, self.core
-        if (
-            isinstance(source, Stored)
-            and source.suits_dask
-            and is_dask(source.arrays["pred"].values)
-        ):
-            dtype = torch.empty(0, dtype=self.bounds_dtype, device="cpu").numpy().dtype
-            if core.spec.can_be_tiled and self.thresholds is core.thresholds:
-                cuts, work = tasks.by_chunk(source), partial(_bounds_of_tile, core)
-            else:
-                cuts = tasks.by_sample(source, self._rows(0, 4 * dtype.itemsize, 0))
-                work = partial(_when_scaled, core.spec, partial(_bounds, self.thresholds))
-            sides: Sequence[Any] = tasks.mapped(source, cuts, work, 2, dtype)
-        else:
-            sides = self.thresholds.bounds(self.whole())
+        core, source = self.core, self._lazy_source
+        if source is None or not core.spec.can_be_tiled or self.thresholds is not core.thresholds:
+            lower, upper = self.by_cell(partial(_bounds, self.thresholds), 2)
+            return lower, upper
+        work, dtype = partial(_bounds_of_tile, core), self.bounds_dtype
+        sides = tasks.mapped(source, tasks.by_chunk(source), work, 2, dtype)
         lower, upper = map(self.samples.form.restore, sides)
         return lower, upper
+
+    def by_cell(self, work: Callable[[slice, Batch], Sequence[Any]], count: int) -> list[Result]:
+        """The `count` arrays that `work` gives for whole samples. Lazy if dask backs pred."""
+        if (source := self._lazy_source) is None:
+            found = work(slice(None), self.whole())
+        else:
+            dtype = self.bounds_dtype
+            cuts = tasks.by_sample(source, self._rows(0, 2 * count * dtype.itemsize, 0))
+            scaled = partial(_when_scaled, self.core.spec, work)
+            found = tasks.mapped(source, cuts, scaled, count, dtype)
+        return [*map(self.samples.form.restore, found)]
+
+    @property
+    def _lazy_source(self) -> Stored | None:
+        if not (isinstance(source := self.samples.source, Stored) and source.suits_dask):
+            return None
+        return source if is_dask(source.arrays["pred"].values) else None
 
     def contains(self) -> Result:
         held = self.thresholds.contains(self.whole())

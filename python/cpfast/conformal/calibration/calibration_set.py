@@ -34,7 +34,7 @@ from cpfast.samples.strata import refuse_one_label
 
 T = TypeVar("T")
 
-_TASK_ROWS = 16  # With fewer, a task's state would be larger than its batch.
+_TASK_ROWS = 16  # Chunks of fewer samples are joined, since each task also costs time by the cell.
 
 PER_SAMPLE = ("scale", "strata", "clusters", "history", "ratio")
 """The arguments of a calibration that come with the samples, beside `pred` and `truth`."""
@@ -186,8 +186,10 @@ class CalibrationSet:
         adding = itemsize if keep_all and guarantee.parts > 1 else guarantee.entry_bytes(itemsize)
         entry = batch_bytes(source) + spec.copy_bytes(source) + adding
         wanted, (along, *chunks) = min(count, guarantee.batch_rows(alpha, count)), source.chunks
-        if budget.in_tasks:  # A task takes a chunk as it is, if its state is not too large.
-            cells = min(math.prod(map(max, chunks)), int(budget.size / (2 * state)))
+        if budget.in_tasks:  # A task takes a chunk as it is, if a merge has room for its states.
+            cells = min(
+                math.prod(map(max, chunks)), int(budget.size / ((1 if keep_all else 8) * state))
+            )
             cuts = cuts_of(chunks, cells, whole)
             rows = min(wanted, _TASK_ROWS, int(budget.size / _largest(cuts) / entry))
             return cuts, max(rows, *along), keep_all

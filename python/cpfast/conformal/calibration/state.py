@@ -16,6 +16,7 @@ from cpfast.conformal.dependent import INDEPENDENT, Dependence
 from cpfast.conformal.guarantees.top_scores import AllScores, Kept
 from cpfast.conformal.spec import BandSpec
 from cpfast.errors import warn
+from cpfast.kernels import ScoreKind, Source
 from cpfast.samples.batch import Batch, rows_of
 from cpfast.samples.partitioned import Partitioned, by_stratum
 from cpfast.samples.strata import Label, in_order, stored_labels
@@ -83,7 +84,7 @@ class RadiusState:
         return commit
 
     def merging(self, tensors: Mapping[str, Tensor], samples: int) -> Commit:
-        """With another state's `tensors`, which are checked."""
+        """With another state's `tensors`, which are checked. That one may have kept all scores."""
         if (scorer := self.spec.scorer) is not None:
             field = self.spec.guarantee.example_field
             scorer.check_probe(field, self.like, tensors.get("score_probe"))
@@ -99,7 +100,14 @@ class RadiusState:
             name, dot, side = key.partition(".")
             if dot:
                 by_side.setdefault(side, {})[name] = tensor.to(self.like.device)
-        sides, blank, states = len(self.spec.kinds), self._new_side(0), {}
+        sides, states = len(self.spec.kinds), {}
+        unranked = "scores.0" in tensors and not self.keep_all
+
+        def their_kind() -> Kept:
+            return AllScores(self.spec.guarantee, self.like) if unranked else self._new_side(0)
+
+        known = None if unranked else next(iter(self.strata.values()), None)
+        blank = their_kind() if known is None else known.sides[0]
         for place, (label, count) in enumerate(zip(labels, counts, strict=True)):
             states[label] = count, [by_side.get(str(place * sides + i), {}) for i in range(sides)]
             if not all(blank.fits(state, count) for state in states[label][1]):
@@ -114,10 +122,13 @@ class RadiusState:
 
             def add(side: Kept, state: Mapping[str, Tensor]) -> None:
                 if theirs is not None and bool(theirs.any()):
-                    (whole := self._new_side(0)).add(state)
+                    (whole := their_kind()).add(state)
                     whole.forget(theirs)
                     state = whole.tensors()
-                side.add(state)
+                if unranked:
+                    side.update(Source(ScoreKind.VALUE, state["scores"].flatten(1)))
+                else:
+                    side.add(state)
 
             for label, (count, own) in states.items():
                 change(label, count, own, add)

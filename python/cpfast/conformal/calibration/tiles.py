@@ -162,9 +162,13 @@ def _corner(tile: Tile) -> tuple[int, ...]:
 def _of_batch(
     blanks: dict[tuple[int, ...], Survey], keeping: Keeping, tile: Tile, _: slice, batch: Batch
 ) -> Packet:
-    own = _TileState(tile, blanks[_corner(tile)], keeping, batch, room=batch.shape[0])
+    blank, count = blanks[_corner(tile)], batch.shape[0]
+    # Ranking so few samples would drop too few scores to be worth its time.
+    few = count <= 2 * keeping.alpha * keeping.max_samples
+    own = _TileState(tile, blank, keeping._replace(keep_all=keeping.keep_all or few), batch, count)
     own.add(batch)
-    return own.packet()
+    facts, tensors = own.packet()
+    return Packet(facts | {"keeping": keeping}, tensors)
 
 
 def _merged(packets: Iterable[Packet]) -> Packet:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cpfast import kernels
+from cpfast.arrays.devices import on_huge_pages
 from cpfast.conformal.confidence import ConfidentRank
 from cpfast.conformal.dependent import Dependence
 from cpfast.kernels import Rank, ScoreKind, Source
@@ -72,7 +73,7 @@ class Largest:
     def __init__(self, guarantee: Ranking, depth: int, like: Tensor, room: int) -> None:
         self._guarantee, self._depth, self._rows = guarantee, depth, 0
         groups = math.prod(guarantee.radius_shape)
-        self._kept = like.new_full((_in_blocks(room), groups), torch.nan)
+        self._kept = on_huge_pages(like.new_empty((_in_blocks(room), groups))).fill_(torch.nan)
         self._counts = like.new_zeros(groups, dtype=torch.int64)
 
     def update(self, source: Source) -> None:
