@@ -175,6 +175,28 @@ def test_a_budget_of_few_fields_reads_each_chunk_at_most_twice(chunks, members):
     assert max(array.touched.max() for array in lazy) <= 2
 
 
+@pytest.mark.parametrize("kind", ["trajectories", "xarray"])
+def test_a_zarr_store_chunked_by_time_is_decoded_once(tmp_path, monkeypatch, kind):
+    xr, zarr = pytest.importorskip("xarray"), pytest.importorskip("zarr")
+    values, path = RNG.normal(size=(40, 4, 30, 40)).astype(np.float32), tmp_path / "u.zarr"
+    data = xr.Dataset({"u": (("init", "lead", "y", "x"), values)})
+    data.to_zarr(path, encoding={"u": {"chunks": (1, 4, 30, 40)}}, consolidated=False)
+    lazy = xr.open_zarr(path, chunks=None, consolidated=False).u
+    pred, truth = (open_trajectories(path), 0 * values[:, :, None])
+    if kind == "xarray":
+        pred, truth = lazy, 0 * data.u
+    keys, get = [], zarr.storage.LocalStore.get
+
+    def noted(store, key, *arguments, **options):
+        keys.append(key)
+        return get(store, key, *arguments, **options)
+
+    monkeypatch.setattr(zarr.storage.LocalStore, "get", noted)
+    band = calibrate(pred, truth, max_memory=15 * values[0].nbytes)
+    assert_same(band, calibrate(values, 0 * values))
+    assert len(keys) == len({*keys}) == 40
+
+
 def test_an_archive_weighted_by_area_needs_memory_for_one_lead():
     class Archive:
         shape, dtype = (730, 40, 181, 360), np.dtype(np.float32)

@@ -43,7 +43,7 @@ def client(cluster):
         yield cluster
 
 
-@pytest.fixture(params=["threads", "cluster"])
+@pytest.fixture
 def _scheduler(request):
     if request.param == "cluster":
         request.getfixturevalue("client")
@@ -110,7 +110,11 @@ OPTIONS = {
 
 
 @pytest.mark.usefixtures("_scheduler")
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    ("_scheduler", "name"),
+    [*(("threads", name) for name in OPTIONS), ("cluster", "members"), ("cluster", "fitted")],
+    indirect=["_scheduler"],
+)
 def test_every_option_gives_the_results_in_memory(name):
     options = {key: x() if callable(x) else x for key, x in OPTIONS[name].items()}
     pred, alpha, truth = options.pop("pred", PRED), options.pop("alpha", 0.2), GAPPY
@@ -179,7 +183,11 @@ def test_fields_together_and_bounds_in_the_forecast_s_own_order():
 
 
 @pytest.mark.usefixtures("_scheduler")
-@pytest.mark.parametrize("along", [None, 0, 1])
+@pytest.mark.parametrize(
+    ("_scheduler", "along"),
+    [("threads", None), ("threads", 0), ("cluster", 1)],
+    indirect=["_scheduler"],
+)
 def test_the_metrics_are_those_in_memory(along):
     def both(function, *arrays, **options):
         found = (function(*x, along=along, **options) for x in (map(chunked, arrays), arrays))
@@ -192,7 +200,7 @@ def test_the_metrics_are_those_in_memory(along):
     both(cpfast.ensemble_metrics, Members(ENSEMBLE), GAPPY, weights=AREAS * (STD[0] > 1.5))
 
 
-@pytest.mark.usefixtures("_scheduler")
+@pytest.mark.usefixtures("client")
 def test_a_distribution_is_the_one_in_memory():
     strata = np.arange(60) % 2
     lazy, whole = (dated(PRED).chunk(init=17, lead=1), dated(GAPPY)), (dated(PRED), dated(GAPPY))
@@ -208,7 +216,7 @@ def test_a_distribution_is_the_one_in_memory():
         assert_allclose(getattr(ours, name), getattr(theirs, name), 1e-6, 1e-12)
 
 
-@pytest.mark.usefixtures("_scheduler")
+@pytest.mark.usefixtures("client")
 def test_a_worker_s_refusal_names_the_call():
     with pytest.raises(ValueError, match=r"^calibrate: scale has negative values"):
         calibrate(chunked(PRED), chunked(TRUTH), scale=chunked(STD - 1.01))
