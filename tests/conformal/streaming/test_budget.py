@@ -194,7 +194,9 @@ def test_a_zarr_store_chunked_by_time_is_decoded_once(tmp_path, monkeypatch, kin
     monkeypatch.setattr(zarr.storage.LocalStore, "get", noted)
     band = calibrate(pred, truth, max_memory=15 * values[0].nbytes)
     assert_same(band, calibrate(values, 0 * values))
-    assert len(keys) == len({*keys}) == 40
+    assert sorted(key for key in keys if key.startswith("u/c/")) == sorted(
+        f"u/c/{i}/0/0/0" for i in range(40)
+    )
 
 
 def test_an_archive_weighted_by_area_needs_memory_for_one_lead():
