@@ -1,21 +1,25 @@
 """A band together with the samples of one call: the one loop behind bounds and evaluations."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cpfast.arrays.convert import Result
 from cpfast.arrays.devices import ValueChecks
+from cpfast.arrays.lazy import is_dask
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.evaluation import Evaluation, Recount, target_of
 from cpfast.conformal.bands.part import part_of
 from cpfast.conformal.bands.thresholds import Thresholds
 from cpfast.conformal.bands.weighing import Weighing
 from cpfast.conformal.guarantees.groups import check_weights
+from cpfast.conformal.spec import BandSpec
 from cpfast.conformal.tally import Tally
 from cpfast.labels.labels import Part
 from cpfast.samples.batch import Batch
@@ -23,8 +27,10 @@ from cpfast.samples.budget import BATCH_BYTES, Budget, batch_bytes
 from cpfast.samples.fields import in_one_order
 from cpfast.samples.gather import ABSENT, Samples, gather
 from cpfast.samples.partitioned import Partitioned, by_field
-from cpfast.samples.stored import Stored
+from cpfast.samples.stored import Stored, Tile, within
 from cpfast.samples.strata import listed
+from cpfast.streaming import tasks
+from cpfast.streaming.distributed import Packet
 
 _TALLY_BYTES = 100  # For each cell: a batch's counts and widths, and their totals.
 _SAMPLE_BYTES = 48  # For each test sample: its counts, and working out their spread.
@@ -78,8 +84,31 @@ class Applied:
 
     def interval(self) -> tuple[Result, Result]:
         self.core.spec.check_has_bounds()
-        lower, upper = map(self.samples.form.restore, self.thresholds.bounds(self.whole()))
+        core, source = self.core, self._lazy_source
+        if source is None or not core.spec.can_be_tiled or self.thresholds is not core.thresholds:
+            lower, upper = self.by_cell(partial(_bounds, self.thresholds), 2)
+            return lower, upper
+        work, dtype = partial(_bounds_of_tile, core), self.bounds_dtype
+        sides = tasks.mapped(source, tasks.by_chunk(source), work, 2, dtype)
+        lower, upper = map(self.samples.form.restore, sides)
         return lower, upper
+
+    def by_cell(self, work: Callable[[slice, Batch], Sequence[Any]], count: int) -> list[Result]:
+        """The `count` arrays that `work` gives for whole samples. Lazy if dask backs pred."""
+        if (source := self._lazy_source) is None:
+            found = work(slice(None), self.whole())
+        else:
+            dtype = self.bounds_dtype
+            cuts = tasks.by_sample(source, self._rows(0, 2 * count * dtype.itemsize, 0))
+            scaled = partial(_when_scaled, self.core.spec, work)
+            found = tasks.mapped(source, cuts, scaled, count, dtype)
+        return [*map(self.samples.form.restore, found)]
+
+    @property
+    def _lazy_source(self) -> Stored | None:
+        if not (isinstance(source := self.samples.source, Stored) and source.suits_dask):
+            return None
+        return source if is_dask(source.arrays["pred"].values) else None
 
     def contains(self) -> Result:
         held = self.thresholds.contains(self.whole())
@@ -120,19 +149,34 @@ class Applied:
 
     def tally(self, *, events: bool = False) -> Tally:
         """With `events`, it says in which samples and groups the event held."""
-        return self.total(self._weighing(self._with_events if events else self.thresholds.tally))
+        thresholds = self.thresholds
+        count = partial(_with_events, self.core, thresholds) if events else thresholds.tally
+        return self.total(self._weighing(count))
 
     def total(self, count: Callable[[Batch], Tally]) -> Tally:
         """Of what `count` gives for each batch."""
-        if self.budget is None:
+        if self._budget is None:
             return count(self.whole())
         cells, strata = math.prod(self.samples.schema.field), len(self.core.strata)
         named = any(self.samples.by_sample(name) is not None for name in ("clusters", "names"))
         per_sample = _SAMPLE_BYTES + (_IDENTITY_BYTES if named else 0)
         fixed = cells * _TALLY_BYTES * (1 + strata) + self.samples.count * per_sample
         more = _GROUP_BYTES / self.core.guarantee.counted_together
-        with self.batches(fixed, 0, more) as batches:
-            return Tally.total(count(batch) for _, batch in batches)
+        return Tally.of(self.merged(partial(_counted, count), _total, fixed, 0, more).tensors)
+
+    def merged(
+        self, work: Callable[[slice, Batch], Packet], merge: tasks.Merge, *sizes: Any
+    ) -> Packet:
+        """The merge of what `work` gives for some whole samples at a time, here or in dask's tasks.
+
+        `sizes` are those of `_rows`.
+        """
+        budget, source = self._budget, self.samples.source
+        if budget is not None and budget.in_tasks and isinstance(source, Stored):
+            cuts = tasks.by_sample(source, self._rows(*sizes))
+            return tasks.total(source, cuts, partial(_when_scaled, self.core.spec, work), merge)
+        with self.batches(*sizes) as batches:
+            return merge(work(span, batch) for span, batch in batches)
 
     @property
     def bounds_dtype(self) -> torch.dtype:
@@ -147,29 +191,70 @@ class Applied:
         with self.batches(fixed, 4 * size, _FREED_BOUNDS * size) as batches:
             yield ((rows, [*map(restore, self.thresholds.bounds(x))]) for rows, x in batches)
 
-    def _with_events(self, batch: Batch) -> Tally:
-        endless = [side.where(side.isnan(), math.inf) for side in self.core.radii]
-        observed = replace(self.core, radii=endless).thresholds.contains(batch)
-        events = torch.stack([self.thresholds.contains(batch), observed]).view(2, len(observed), -1)
-        return replace(self.thresholds.tally(batch), events=events)
+    @property
+    def _budget(self) -> Budget | None:
+        return Budget.for_source(self.budget, self.samples.source)
+
+    def _rows(self, fixed: int, entry: int, more: float) -> int:
+        """The samples in a batch. The work takes `fixed` bytes, and `entry` and `more` for each
+        entry. Only `fixed` and `entry` must fit, since one sample is always let through."""
+        source, budget, count = self.samples.source, self._budget, self.samples.count
+        if budget is None or not isinstance(source, Stored):
+            return count
+        cells = math.prod(self.samples.schema.field)
+        row = cells * (batch_bytes(source) + entry)
+        budget.check(fixed + row, "the band with one sample")
+        room = budget.size if budget.in_tasks else budget.size - fixed
+        fitting = int(room / (row + cells * (more + self.core.spec.copy_bytes(source))))
+        chunk = 1 if source.leader.edges is None else max(source.chunks[0])
+        useful = max(8, chunk, 0 if budget.in_tasks else 3 * BATCH_BYTES // row)
+        return max(1, min(count, fitting, useful))
 
     @contextmanager
-    def batches(
-        self, fixed: int, entry: int, more: float
-    ) -> Iterator[Iterator[tuple[slice, Batch]]]:
-        """Whole samples. The work takes `fixed` bytes, and `entry` and `more` for each entry.
-
-        Only `fixed` and `entry` must fit, since one sample is always let through.
-        """
-        samples, spec, budget, rows = self.samples, self.core.spec, self.budget, self.samples.count
-        if budget is not None and isinstance(source := samples.source, Stored):
-            cells = math.prod(samples.schema.field)
-            row = cells * (batch_bytes(source) + entry)
-            budget.check(fixed + row, "the band with one sample")
-            fitting = int((budget.size - fixed) / (row + cells * (more + spec.copy_bytes(source))))
-            rows = max(1, min(rows, fitting, max(8, 3 * BATCH_BYTES // row)))
-        with samples.batches(rows, progress=budget.progress if budget else None) as batches:
+    def batches(self, *sizes: Any) -> Iterator[Iterator[tuple[slice, Batch]]]:
+        """Whole samples, read by this process. `sizes` are those of `_rows`."""
+        samples, spec, rows = self.samples, self.core.spec, self._rows(*sizes)
+        with ExitStack() as stack:
+            if isinstance(samples.source, Stored):
+                samples = replace(
+                    samples, source=stack.enter_context(samples.source.ready_for(rows))
+                )
+            progress = self.budget and self.budget.progress
+            batches = stack.enter_context(samples.batches(rows, progress=progress))
             yield ((span, spec.scaled(batch)) for _, span, batch in batches)
+
+
+def _when_scaled(
+    spec: BandSpec, work: Callable[[slice, Batch], Any], _: Tile, span: slice, batch: Batch
+) -> Any:
+    return work(span, spec.scaled(batch))
+
+
+def _bounds(thresholds: Thresholds, _: slice, batch: Batch) -> Sequence[Tensor]:
+    return thresholds.bounds(batch)
+
+
+def _bounds_of_tile(core: BandCore, tile: Tile, _: slice, batch: Batch) -> Sequence[Tensor]:
+    """Bounds go cell by cell, so this tile may cut through groups."""
+    box: Any = (..., *within(tile, core.guarantee.radius_shape))
+    radii = [side[box] for side in core.radii]
+    own = BandCore(core.spec.on_tile(tile), core.alpha, radii, core.samples[box])
+    return own.thresholds.bounds(own.spec.scaled(batch))
+
+
+def _with_events(core: BandCore, thresholds: Thresholds, batch: Batch) -> Tally:
+    endless = [side.where(side.isnan(), math.inf) for side in core.radii]
+    observed = replace(core, radii=endless).thresholds.contains(batch)
+    events = torch.stack([thresholds.contains(batch), observed]).view(2, len(observed), -1)
+    return replace(thresholds.tally(batch), events=events)
+
+
+def _counted(count: Callable[[Batch], Tally], _: slice, batch: Batch) -> Packet:
+    return Packet({}, count(batch).tensors())
+
+
+def _total(packets: Iterable[Packet]) -> Packet:
+    return Packet({}, Tally.total(Tally.of(packet.tensors) for packet in packets).tensors())
 
 
 def part_held(core: BandCore, part: Part) -> BandCore:

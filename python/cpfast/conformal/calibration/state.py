@@ -16,6 +16,7 @@ from cpfast.conformal.dependent import INDEPENDENT, Dependence
 from cpfast.conformal.guarantees.top_scores import AllScores, Kept
 from cpfast.conformal.spec import BandSpec
 from cpfast.errors import warn
+from cpfast.kernels import ScoreKind, Source
 from cpfast.samples.batch import Batch, rows_of
 from cpfast.samples.partitioned import Partitioned, by_stratum
 from cpfast.samples.strata import Label, in_order, stored_labels
@@ -37,7 +38,7 @@ class RadiusState:
     Clusters need that, since a sample's weight is known only once its cluster is complete.
 
     Each stratum's state grows with its samples. Without strata it takes all its room at once, so
-    that too large a one is refused at the start.
+    that too large a one is refused at the start, unless it is given `room` for fewer samples.
     """
 
     def __init__(
@@ -49,9 +50,11 @@ class RadiusState:
         device: torch.device,
         *,
         keep_all: bool = False,
+        room: int | None = None,
     ) -> None:
         self.survey, self._alpha, self._max_samples = survey, alpha, max_samples
         self.spec, self.keep_all = survey.spec, keep_all
+        self._room = room or max_samples
         self.like = torch.empty(0, dtype=dtype, device=device)
         self.strata: Partitioned[_Stratum] = Partitioned((), "stratum")
         """In the order in which they first came."""
@@ -83,7 +86,7 @@ class RadiusState:
         return commit
 
     def merging(self, tensors: Mapping[str, Tensor], samples: int) -> Commit:
-        """With another state's `tensors`, which are checked."""
+        """With another state's `tensors`, which are checked. That one may have kept all scores."""
         if (scorer := self.spec.scorer) is not None:
             field = self.spec.guarantee.example_field
             scorer.check_probe(field, self.like, tensors.get("score_probe"))
@@ -99,7 +102,14 @@ class RadiusState:
             name, dot, side = key.partition(".")
             if dot:
                 by_side.setdefault(side, {})[name] = tensor.to(self.like.device)
-        sides, blank, states = len(self.spec.kinds), self._new_side(0), {}
+        sides, states = len(self.spec.kinds), {}
+        unranked = "scores.0" in tensors and not self.keep_all
+
+        def their_kind() -> Kept:
+            return AllScores(self.spec.guarantee, self.like) if unranked else self._new_side(0)
+
+        known = None if unranked else next(iter(self.strata.values()), None)
+        blank = their_kind() if known is None else known.sides[0]
         for place, (label, count) in enumerate(zip(labels, counts, strict=True)):
             states[label] = count, [by_side.get(str(place * sides + i), {}) for i in range(sides)]
             if not all(blank.fits(state, count) for state in states[label][1]):
@@ -114,10 +124,13 @@ class RadiusState:
 
             def add(side: Kept, state: Mapping[str, Tensor]) -> None:
                 if theirs is not None and bool(theirs.any()):
-                    (whole := self._new_side(0)).add(state)
+                    (whole := their_kind()).add(state)
                     whole.forget(theirs)
                     state = whole.tensors()
-                side.add(state)
+                if unranked:
+                    side.update(Source(ScoreKind.VALUE, state["scores"].flatten(1)))
+                else:
+                    side.add(state)
 
             for label, (count, own) in states.items():
                 change(label, count, own, add)
@@ -210,7 +223,7 @@ class RadiusState:
         """Make room for these strata. The result changes each side of one by its own values."""
         strata = {}
         for label in labels:
-            room = self._max_samples if label is None else 0
+            room = self._room if label is None else 0
             strata[label] = self.strata.get(label) or _Stratum(
                 [self._new_side(room) for _ in self.spec.kinds]
             )
