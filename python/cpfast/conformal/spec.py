@@ -37,7 +37,7 @@ from cpfast.samples.forms import Axes, Form
 from cpfast.samples.gather import Samples, gather
 from cpfast.samples.grids import broadcast
 from cpfast.samples.schema import Schema
-from cpfast.samples.stored import Stored
+from cpfast.samples.stored import Stored, Tile
 from cpfast.samples.strata import Label
 from cpfast.scoring import ScoreOption, Scorer, as_scorer
 
@@ -119,6 +119,21 @@ class BandSpec:
     def of_scaled(self) -> "BandSpec":
         """For what `scaled` gives. A region's margins have left any score and limits behind."""
         return self if self.threshold is None else replace(self, scorer=None, domain=None)
+
+    @property
+    def can_be_tiled(self) -> bool:
+        """A fitted scale and a user's score may read any cell of a sample."""
+        return self.fitted is None and (self.scorer is None or self.scorer.cellwise)
+
+    def on_tile(self, tile: Tile) -> "BandSpec":
+        """For a box of whole groups. It shares no memory with this, so it is small to send."""
+        if tuple(cut.stop - cut.start for cut in tile) == self.schema.field:
+            return self
+        floor = None if self.floor is None else self.floor[tile].clone()
+        threshold = self.threshold and self.threshold.on_tile(tile)
+        return replace(
+            self, guarantee=self.guarantee.on_tile(tile), floor=floor, threshold=threshold
+        )
 
     def check_has_bounds(self) -> None:
         if not (guarantee := self.guarantee).has_bounds:

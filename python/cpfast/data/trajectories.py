@@ -92,7 +92,21 @@ class Trajectories(Dataset[Tensor]):
         lazy = LazyArray.from_reader(
             self._labels, self._dtype, partial(read_in_slices, self._block)
         )
-        return replace(lazy, named=any(block.dimensions for block in self._parts[0].blocks))
+        named = any(block.dimensions for block in self._parts[0].blocks)
+        return replace(lazy, named=named, edges=self._chunk_edges())
+
+    def _chunk_edges(self) -> tuple[NDArray[np.intp], ...] | None:
+        """The first variable's chunks stand for those of all."""
+        block = self._parts[0].blocks[0]
+        with self._source(self._parts[0]) as source:
+            if (chunks := source.chunks(block.name)) is None:
+                return None
+        steps = dict(zip(block.axes, chunks, strict=False))
+        spans = [[*itertools.pairwise(self._starts)], *([(0, size)] for size in self.shape[1:])]
+        return tuple(
+            np.append([i for span in own for i in range(*span, steps.get(axis, 1))], size)[1:]
+            for axis, own, size in zip(self.axes, spans, self.shape, strict=True)
+        )
 
     def _block(self, index: tuple[slice, ...], buffer: NDArray[Any] | None) -> NDArray[Any]:
         return self._read(index, None if buffer is None else torch.from_numpy(buffer)).numpy()

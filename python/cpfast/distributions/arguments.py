@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cpfast.arguments import as_share
 from cpfast.arrays.convert import as_tensor, for_kernels, like
+from cpfast.arrays.lazy import is_dask
 from cpfast.conformal.bands.applying import Applied
 from cpfast.labels.labels import has_names
 from cpfast.labels.tables import is_table
@@ -64,9 +66,12 @@ def like_members(results: Sequence[Any], raw: Members) -> Any:
 
 
 def _stacked(results: Sequence[Any], axis: int) -> Any:
+    if is_dask(results[0]):
+        return np.stack(results, axis)
     return like(torch.stack([as_tensor(result, "pred") for result in results], axis), results[0])
 
 
 def _joined(results: Sequence[Any], dim: str) -> Any:
     first = results[0]
-    return type(first)(_stacked([x.values for x in results], 0), first.coords, (dim, *first.dims))
+    values = _stacked([x.data for x in results], 0)
+    return type(first)(values, first.coords, (dim, *first.dims)).rename(None)

@@ -3,16 +3,15 @@
 import math
 from dataclasses import fields, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cpfast.conformal.bands.core import BandCore
-from cpfast.conformal.calibration.calibration_set import CalibrationSet, join_tiles
-from cpfast.conformal.calibration.radii import Radii, side_by_side
+from cpfast.conformal.calibration.calibration_set import CalibrationSet, join_tiles, radii_of_tile
+from cpfast.conformal.calibration.radii import Radii
 from cpfast.conformal.calibration.selection import select_radii
-from cpfast.conformal.calibration.state import RadiusState
-from cpfast.conformal.calibration.survey import Findings
 from cpfast.conformal.ranks import check_counts
 from cpfast.conformal.spec import BandSpec
 from cpfast.distributions.core import MEDIAN, DistributionCore
@@ -59,15 +58,12 @@ def tabulate(given: CalibrationSet, accuracy: Fraction) -> DistributionCore:
         # A selection has an even size, since no middle entry could be rounded both ways.
         return [MEDIAN] * min(most, 2 * math.ceil(1 / (2 * accuracy)))
 
-    def of_tile(state: RadiusState, found: Findings) -> Radii:
-        return side_by_side(given.spec.strata, state.radii(rows, found))
-
     if given.budget is None:
         spec, batch = given.whole()
         found, radii = select_radii(spec, batch, rows_for(batch.shape[0], batch.strata))
     else:
         rows = rows_for(given.samples.count, given.samples.by_sample("strata"))
-        found, tiles = given.by_tile(of_tile, rows, keep_all=True)
+        found, tiles = given.by_tile(partial(radii_of_tile, rows), rows, keep_all=True)
         radii = join_tiles(given.spec, tiles)
     check_counts(radii.samples, MEDIAN, checks=given.checks)
     spec = BandSpec(**{field.name: getattr(found.spec, field.name) for field in fields(BandSpec)})

@@ -149,7 +149,7 @@ class Distribution:
 
         def work(core: DistributionCore, applied: Applied, _: Any) -> Any:
             core.warn_if_beyond(shares)
-            found = [*map(applied.samples.form.restore, core.quantiles(applied.whole(), shares))]
+            found = applied.by_cell(lambda _, batch: core.quantiles(batch, shares), len(shares))
             return by_level(found, shares) if several else found[0]
 
         options = {"scale": scale, "strata": strata, "history": history}
@@ -182,8 +182,10 @@ class Distribution:
         """
 
         def work(core: DistributionCore, applied: Applied, own: dict[str, Any]) -> Any:
-            batch, limit = applied.whole(), as_threshold(own["threshold"], applied)
-            return applied.samples.form.restore(core.exceedance(batch, limit.to(batch.device)))
+            limit = as_threshold(own["threshold"], applied)
+            return applied.by_cell(
+                lambda span, batch: [core.exceedance(batch, limit[span].to(batch.device))], 1
+            )[0]
 
         options = {"scale": scale, "strata": strata, "history": history}
         if threshold is None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from cpfast.errors import warn
 from cpfast.metrics.curve import LEVELS, Floats, miscalibration_area
 from cpfast.samples.batch import Batch
 from cpfast.samples.partitioned import by_stratum, few_at_a_time
+from cpfast.streaming import tasks
+from cpfast.streaming.distributed import Packet
 
 BINS = 10
 _STEPS = 2 * (len(LEVELS) - 1)  # The central intervals of `LEVELS` end on so fine a grid.
@@ -77,18 +80,26 @@ def evaluate(
     core: DistributionCore, applied: Applied, threshold: Tensor | None
 ) -> DistributionEvaluation:
     """`threshold` has the samples' shape."""
-    sums, fixed = None, core.scores.nbytes + 32 * math.prod(core.spec.schema.field)
+    fixed = core.scores.nbytes + 32 * math.prod(core.spec.schema.field)
     _warn_if_seen(core, applied.samples.by_sample("dates"))
-    with applied.batches(fixed, _ENTRY_BYTES, 0) as batches:
-        for span, batch in batches:
-            sums = sums or _Sums(core, batch.device)
-            for label, rows in by_stratum(batch, batch.strata).items():
-                for few in few_at_a_time(batch, rows):
-                    sums.add(core.table(label, batch.device), batch.rows(few))
-            if threshold is not None:
-                sums.add_events(batch, threshold[span].to(batch.device))
-    assert sums is not None
+    work = partial(_sums_of_batch, core, threshold)
+    sums = _Sums(core, applied.merged(work, tasks.added, fixed, _ENTRY_BYTES, 0).tensors)
     return sums.finish(applied, with_events=threshold is not None)
+
+
+def _sums_of_batch(
+    core: DistributionCore, threshold: Tensor | None, span: slice, batch: Batch
+) -> Packet:
+    shapes = {"crps": (2, batch.field.numel()), "failed": (), "bends": (_STEPS + 2,)}
+    shapes["bins"] = (3, 1 + 2 * BINS)
+    zeros = {k: torch.zeros(x, dtype=torch.float64, device=batch.device) for k, x in shapes.items()}
+    sums = _Sums(core, zeros)
+    for label, rows in by_stratum(batch, batch.strata).items():
+        for few in few_at_a_time(batch, rows):
+            sums.add(core.table(label, batch.device), batch.rows(few))
+    if threshold is not None:
+        sums.add_events(batch, threshold[span].to(batch.device))
+    return Packet({}, zeros)
 
 
 def _warn_if_seen(core: DistributionCore, dates: Tensor | None) -> None:
@@ -101,13 +112,13 @@ def _warn_if_seen(core: DistributionCore, dates: Tensor | None) -> None:
 
 
 class _Sums:
-    def __init__(self, core: DistributionCore, device: torch.device) -> None:
-        self._core, cells = core, math.prod(core.spec.schema.field)
-        self._crps, self._counts = torch.zeros((2, cells), dtype=torch.float64, device=device)
-        self._failed = self._crps.new_zeros(())
-        self._bends = self._crps.new_zeros(_STEPS + 2)
+    """It adds to the tensors that it is given, in place."""
+
+    def __init__(self, core: DistributionCore, sums: dict[str, Tensor]) -> None:
+        self._core, (self._crps, self._counts), self._failed = core, sums["crps"], sums["failed"]
+        self._bends = sums["bends"]
         """The second differences of the summed distribution of the truths' levels."""
-        self._bins = self._crps.new_zeros((3, 1 + 2 * BINS))
+        self._bins = sums["bins"]
         """Counts, and sums of chances and of their squares. The columns are what does not count,
         each bin's truths that did not exceed, and those that did."""
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, cast, overload
 
 import numpy as np
@@ -24,6 +24,9 @@ from cpfast.samples.gather import gather
 from cpfast.samples.grids import broadcast
 from cpfast.samples.partitioned import for_each_field
 from cpfast.samples.predictions import Members
+from cpfast.samples.stored import Stored, Tile, within
+from cpfast.streaming import tasks
+from cpfast.streaming.distributed import Packet
 
 _SUMS = 8
 _SHORT_RUN = 16  # Fewer adjacent cells than this would leave most of a vector empty.
@@ -100,7 +103,7 @@ def ensemble_metrics(
     """Judge a raw ensemble against the truth, in one pass over its members.
 
     Args:
-        members: A `Members` of up to 4,096. An array on disk is read whole.
+        members: A `Members` of up to 4,096. An array on disk is read whole, unless dask backs it.
         truth: [n, *field], the shape of one member. A NaN or masked truth is left out.
         mask: True where a value counts. It broadcasts to `truth`.
         weights: How much each value counts, such as cell areas. They broadcast to `truth`.
@@ -132,9 +135,14 @@ def ensemble_metrics(
         members, truth, mask=mask, weights=weights, names={"pred": "a member"}, keep_members=True,
         sample_dim=sample_dim,
     )  # fmt: skip
-    batch = samples.whole()
-    shares = _shares(samples.shared.get("weights", batch.weights), batch)
-    rows = _totals(batch, shares, axis_along(samples, along))
+    source, shared, axis = samples.source, samples.shared.get("weights"), axis_along(samples, along)
+    if isinstance(source, Stored) and source.suits_dask:
+        work = partial(_sums_of_chunk, shared, axis)
+        sums = tasks.total(source, tasks.by_chunk(source), work, tasks.added).tensors
+        rows = np.stack([sums[str(i)].numpy() for i in range(len(sums))])
+    else:
+        batch = samples.whole()
+        rows = _totals(batch, _shares(batch.weights if shared is None else shared, batch), axis)
     results = [_measure(row, members.count) for row in rows]
     first = next((result for result in results if result is not None), None)
     if first is None:
@@ -182,6 +190,18 @@ def _normalised(sums: Floats, present: int, members: int) -> Floats:
     spread = deviation.clip(0) / (used - 1), weight if present > 1 else 0 * weight
     absent = count * (members - present)
     return np.column_stack([count, absent, weight, crps, fair, square_error, *spread, shares])
+
+
+def _sums_of_chunk(
+    shared: Tensor | None, axis: int | None, tile: Tile, span: slice, batch: Batch
+) -> Packet:
+    weights = batch.weights if shared is None else shared[within(tile, shared.shape)]
+    if weights is not None and not weights.any():
+        batch, weights = batch.masked(weights.bool()), None
+    rows = torch.from_numpy(_totals(batch, _shares(weights, batch), axis))
+    rows[:, 2:] *= 1.0 if weights is None else float(weights.amax())  # All chunks count alike.
+    first = 0 if axis is None else (span, *tile)[axis].start
+    return Packet({}, {str(i): row for i, row in enumerate(rows, first)})
 
 
 def _shares(weights: Tensor | None, batch: Batch) -> Tensor | None:

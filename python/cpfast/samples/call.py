@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cpfast.arrays.convert import as_tensor, is_list_of_arrays
 from cpfast.arrays.devices import ValueChecks
-from cpfast.arrays.lazy import LazyArray, is_file, is_lazy, is_on_disk
+from cpfast.arrays.lazy import LazyArray, is_dask, is_file, is_lazy, is_on_disk
 from cpfast.labels.labels import Part, has_names
 from cpfast.labels.matching import Match
 from cpfast.labels.tables import is_table
@@ -70,6 +70,8 @@ class Call:
         first, truth = self.first, self.arrays.get("truth")
         if is_labelled(first) or (self.ensemble is not None and is_on_disk(first)):
             return True
+        if is_dask(first) or (is_dask(truth) and isinstance(first, np.ndarray)):
+            return not (self.single and self.expect and first.shape == self.expect.field)
         # Matching is done on the host, so a GPU's arrays go there only for a field with labels.
         on_host = isinstance(first, np.ndarray) or (isinstance(first, Tensor) and first.is_cpu)
         return (is_table(truth) or is_file(truth)) and bool(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cpfast.arrays.convert import like
-from cpfast.arrays.lazy import LazyArray
+from cpfast.arrays.lazy import LazyArray, is_dask
 from cpfast.labels.labels import Coordinate, Labels, has_names, is_data_array, moved
 from cpfast.labels.matching import Match
 from cpfast.labels.tables import as_table, is_table, labels_of_table
@@ -159,7 +159,8 @@ class LabelledForm(Form):
         kept = self.given.only([dim for dim in self.given.dims if dim not in gone])
         sizes = kept.sizes | {dim: len(result) for dim in own[:1] if dim == as_given[0]}
         order = [dim for dim in kept.dims if dim in own]
-        values = result.cpu().numpy().reshape([sizes[dim] for dim in own])
+        values = result if is_dask(result) else result.cpu().numpy()
+        values = values.reshape([sizes[dim] for dim in own])
         moves = self.found.back
         values = moved(values.transpose([*map(own.index, order)]), order, moves)
         return self._wrapped(values.reshape([*sizes.values()]), kept)
@@ -182,12 +183,14 @@ class LabelledForm(Form):
         if isinstance(example, Labels):
             return labels.wrap(torch.from_numpy(values))
         if not has_names(example):
-            return like(torch.from_numpy(values), example)
+            return values if is_dask(values) else like(torch.from_numpy(values), example)
         coords = example.coords.to_dataset()
         coords = coords.drop_vars([name for name in coords.coords if name not in labels.coords])
         new = {dim: labels.coords[dim].values for dim in labels.dims if dim not in example.dims}
         coords = coords.assign_coords(new) if new else coords
-        return type(example)(values, coords.coords, labels.dims)
+        array = type(example)(values, coords.coords, labels.dims)
+        array.name = None  # xarray would take that of a dask array.
+        return array
 
 
 def form_of(labels: Labels | None) -> Form:

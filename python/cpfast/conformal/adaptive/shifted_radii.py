@@ -15,6 +15,7 @@ from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.calibration_set import CalibrationSet, join_tiles
 from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
 from cpfast.conformal.dependent import Dependence
+from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.samples.batch import Rows
 from cpfast.samples.gather import Samples
@@ -42,16 +43,20 @@ class WeightedRadii:
         # The new sample is counted by its own weight.
         rule = rank_rule(alpha / len(spec.kinds))._replace(extra=0)
 
-        def weighed(sides: list[Tensor], dependence: Dependence, own: Rows) -> list[WeightedScores]:
+        def weighed(
+            tile: Guarantee, sides: list[Tensor], dependence: Dependence, own: Rows
+        ) -> list[WeightedScores]:
             like, weights = sides[0], self._scaled(ratios[own]).round().long()
-            sizes = guarantee.integer_weights(like.device) if guarantee.covers_cells else None
+            sizes = tile.integer_weights(like.device) if tile.covers_cells else None
             sizes = None if sizes is None else sizes.view(like.shape[1:])
             if (codes := dependence.codes) is not None:
                 weights //= codes.bincount()[codes]
             return [WeightedScores.of(x, sizes, weights.to(like.device), rule) for x in sides]
 
         found, self._tiles = given.by_tile(
-            lambda state, found: state.all_scores().map(weighed, state.dependence(found), rows),
+            lambda state, found: state.all_scores().map(
+                partial(weighed, state.spec.guarantee), state.dependence(found), rows
+            ),
             [alpha],
             keep_all=True,
         )

@@ -77,6 +77,10 @@ class Source(ABC):
         """Read the coordinates of an array, with dates decoded."""
         return {}
 
+    def chunks(self, name: str) -> tuple[int, ...] | None:
+        """Return the shape of the pieces that must be decoded whole, if an array has any."""
+        return None
+
     def check(self, name: str) -> None:  # noqa: B027
         """Raise a `DataError` if the array cannot hold what it declares."""
 

@@ -46,7 +46,8 @@ class _Lazy(BackendArray):
 
 def lazy_variable(dims: Any, like: Any, read: Callable[[Any], Any], attrs: Any) -> Any:
     """A variable of the shape and dtype of `like`. `read` takes an index for each axis."""
-    return xarray.Variable(dims, indexing.LazilyIndexedArray(_Lazy(like, read)), attrs)
+    encoding = {"chunks": getattr(like, "chunks", None)}
+    return xarray.Variable(dims, indexing.LazilyIndexedArray(_Lazy(like, read)), attrs, encoding)
 
 
 def decode(

@@ -41,6 +41,10 @@ class Hdf5(Source):
         # An open dataset keeps its chunk cache; reopening it would decompress chunks again.
         self._dataset = lru_cache(maxsize=32)(partial(_open_dataset, self._file))
 
+    def chunks(self, name: str) -> tuple[int, ...] | None:
+        dataset = self._file.get(name)
+        return dataset.chunks if getattr(dataset, "compression", None) else None
+
     def has_user_block(self) -> bool:
         return self._file.userblock_size > 0
 
@@ -166,6 +170,9 @@ class Matlab73(Hdf5):
     """Shows each array as MATLAB does, so that both versions of a file read alike."""
 
     format = "matlab"
+
+    def chunks(self, name: str) -> tuple[int, ...] | None:
+        return (stored := super().chunks(name)) and stored[::-1]
 
     def arrays(self) -> dict[str, Variable]:
         found = {}

@@ -158,6 +158,10 @@ class NetCdf(Source):
         owner = self._groups["/"] if name == "/" else self._decoded.get(name)
         return {} if owner is None else {str(k): plain(v) for k, v in owner.attrs.items()}
 
+    def chunks(self, name: str) -> tuple[int, ...] | None:
+        place, _, own = name.rpartition("/")
+        return self._groups[f"/{place}"].variables[own].encoding.get("chunks")
+
     def labels(self, dimension: str) -> list[Any] | None:
         found = [
             variable
@@ -199,6 +203,9 @@ class _InHdf5(NetCdf):
         # It opens the file again if `fields` is read after `close`.
         self._manager: Any = CachingFileManager(Hdf5, stamp, _CHUNK_CACHE_BYTES)
         super().__init__(stamp)
+
+    def chunks(self, name: str) -> tuple[int, ...] | None:
+        return self._plain.chunks(name)
 
     @property
     def _plain(self) -> Hdf5:
