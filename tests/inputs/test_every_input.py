@@ -291,7 +291,9 @@ def _std(kind):
 @call("Calibrator.update", "Evaluator.update")
 def _streams(kind):
     calibrator = cpfast.Calibrator(0.2, max_samples=99, **kind.options)
-    band = calibrator.update(kind.pred(PRED), kind.truth(TRUTH)).update(*new(kind)).band()
+    apart = np.arange(len(PRED))  # The two batches have the same labels.
+    calibrator.update(kind.pred(PRED), kind.truth(TRUTH), clusters=apart)
+    band = calibrator.update(*new(kind), clusters=-1 - apart).band()
     return figures(cpfast.Evaluator(band).update(*new(kind)).result())
 
 
