@@ -254,3 +254,29 @@ def test_a_file_of_another_kind_or_with_disordered_scores_is_refused(tmp_path):
         file["scores"][5, 0, 0] = np.nan
     with pytest.raises(ValueError, match="out of order"):
         Distribution.load(path)
+
+
+@pytest.mark.parametrize("score", [None, "log"])
+def test_a_forecast_without_spread_exceeds_its_centre_only_by_infinite_scores(score):
+    """Its centre and its scale are 0, as on a day when no member has rain."""
+    pred, truth = np.ones((19, 1)), np.linspace(0.5, 2, 19)[:, None]
+    pred[:2] = 0
+    past, new = ({}, {}) if score else ({"scale": pred}, {"scale": pred[:2]})
+    with pytest.warns(UserWarning, match="infinite score"):
+        distribution = calibrate_distribution(pred, truth, score=score, **past)
+    for threshold, above in ((-1, 19), (0, 2), (3, 2)):
+        found = distribution.exceedance(pred[:2], threshold, **new)
+        np.testing.assert_allclose(found, (above + 0.5) / 20)
+    low, high = distribution.quantile(pred[:2], [0.85, 0.9], **new)
+    assert (low < 1e-300).all()
+    assert (high == np.inf).all()
+    assert distribution.evaluate(pred[:2], truth[:2], **new).crps == np.inf
+
+
+@pytest.mark.parametrize("options", [{}, {"max_memory": "10MB"}])
+@pytest.mark.parametrize("limits", [None, (0, None)])
+def test_a_float32_truth_that_equals_the_threshold_does_not_exceed_it(limits, options):
+    truth = np.tile(np.float32([0, 0.1, 0.1, 0.2]), 10)[:, None]
+    pred = np.zeros(truth.shape)
+    distribution = calibrate_distribution(pred, truth, limits=limits)
+    assert distribution.evaluate(pred, truth, threshold=0.1, **options).base_rate == 0.25

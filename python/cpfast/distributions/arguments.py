@@ -10,6 +10,7 @@ from torch import Tensor
 from cpfast.arguments import as_share
 from cpfast.arrays.convert import as_tensor, for_kernels, like
 from cpfast.conformal.bands.applying import Applied
+from cpfast.kernels.inputs import compute_dtype
 from cpfast.labels.labels import has_names
 from cpfast.labels.tables import is_table
 from cpfast.samples.grids import broadcast
@@ -35,7 +36,8 @@ def as_threshold(threshold: object, applied: Applied) -> Tensor:
     if not placed.ndim:
         if placed.isnan():
             raise ValueError("threshold is NaN. It must be a number, or an array of them.")
-        placed = placed.to(samples.source.dtype)
+        truth = samples.rows(slice(0, 1)).whole().truth
+        placed = placed.to(samples.source.dtype if truth is None else compute_dtype([truth]))
     return broadcast("threshold", placed, samples.source.shape)
 
 

@@ -151,6 +151,10 @@ class DistributionCore:
                 piece = own.rows(rows)
                 source = self.source(piece.masked(usable(piece, self.spec)))
                 _, through = kernels.look_up(source, table.scores, table.sizes)
+                if (flat := self._without_spread(piece)) is not None:
+                    # Only an infinite score takes such a truth above its centre.
+                    reached = (flat & (piece.truth >= piece.pred)).reshape(through.shape)
+                    through = through.where(~reached | (through < 0), table.below_infinity)
                 found = (table.sizes.int() - through).to(dtype).mul_(step).add_(least)
                 if low is not None:
                     found.masked_fill_(piece.truth.reshape(found.shape) < low, 1.0)
@@ -167,11 +171,21 @@ class DistributionCore:
         dtype = compute_dtype([batch.pred, batch.scale, scores])
         errors, pred = scores.view(batch.field).to(dtype), batch.pred.to(dtype)
         if batch.scale is not None:
-            errors = errors * batch.scale
-        values = pred + errors if self.spec.scorer is None else pred * errors.exp()
+            errors = (errors * batch.scale).where(errors.isfinite(), errors)
+        if self.spec.scorer is None:
+            values = pred + errors
+        else:
+            values = (pred * errors.exp()).where(errors != torch.inf, torch.inf)
         if (sound := usable(batch, self.spec)) is not None:
             values = values.where(sound, torch.nan)
         return values if self.spec.domain is None else self.spec.domain.clamped(values)
+
+    def _without_spread(self, batch: Batch) -> Tensor | None:
+        """Where every finite score gives the centre itself, or None if that is nowhere."""
+        flat = None if batch.scale is None else batch.scale == 0
+        if self.spec.scorer is not None:
+            flat = batch.pred == 0 if flat is None else flat | (batch.pred == 0)
+        return flat if flat is not None and bool(flat.any()) else None
 
     def _wrapped(self, values: Tensor) -> Tensor:
         domain = self.spec.domain

@@ -105,6 +105,11 @@ class Table:
         return sizes
 
     @cached_property
+    def below_infinity(self) -> Tensor:
+        """[cells]: how many of them are not +inf."""
+        return (self.scores < math.inf).sum(0, dtype=torch.int32)
+
+    @cached_property
     def worth(self) -> Tensor:
         """[cells]: the independent samples that a column stands for, as float64."""
         time = self.guarantee.correlation_time or 1

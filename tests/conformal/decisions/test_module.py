@@ -132,14 +132,14 @@ def test_meshes_of_any_size():
 def test_a_seasonal_fit_takes_the_time_of_year():
     days = np.datetime64("2001-01-01", "ns") + np.arange(240) * np.timedelta64(5, "D")
     pred, noise = np.random.default_rng(0).normal(size=(2, 240, 1))
-    season = np.arange(240) * 5 / 365.2425 % 1
+    season = days.astype("M8[D]").astype(float) / 365.2425 % 1
     truth = pred + noise / 4 + np.sin(2 * np.pi * season)[:, None]
     arrays = [xr.DataArray(x, {"init": days}, ("init", "station")) for x in (pred, truth)]
     band = cpfast.calibrate(*arrays, 0.2, fit_scale="linear")
     with pytest.raises(ValueError, match="needs season="):
         band.as_module()(torch.tensor(pred))
     found = band.as_module()(torch.tensor(pred), season=torch.tensor(season))
-    np.testing.assert_allclose(found[1], band.interval(arrays[0])[1], atol=0.03)
+    np.testing.assert_allclose(found[1], band.interval(arrays[0])[1], atol=1e-9)
 
 
 def test_wrong_inputs_are_refused():
