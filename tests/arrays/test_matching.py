@@ -196,10 +196,9 @@ def test_members_stacked_as_samples_are_clusters(call):
     assert "48 calibration samples" in repr(call(runs, runs))
 
 
-@pytest.mark.filterwarnings("ignore:.*clusters")
 def test_stacked_samples_match_by_their_levels():
     pred, truth = stacked(6), stacked(6, ("member", "init"))
-    assert not calibrate(pred, truth, 0.1).radius.any()
+    assert not calibrate(pred, truth, 0.2).radius.any()
     with pytest.raises(ValueError, match="labels of 'sample' differ"):
         calibrate(pred[:, 1:], truth[:, :-1], 0.1)
 

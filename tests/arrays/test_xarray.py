@@ -123,7 +123,7 @@ def test_quantiles_stacked_samples_and_coarser_labels_are_taken():
     assert_array_equal(band.radius, plain.radius)
     assert "quantile" not in band.interval(pair)[1].coords
     p, t = (each.stack(sample=("init", "lead")) for each in (pred, truth))
-    band = calibrate(p, t[..., ::-1])
+    band = calibrate(p, t[..., ::-1], clusters=np.arange(p.sizes["sample"]))
     assert band.contains(p, t).unstack().sizes == dict(pred.sizes)
     assert_array_equal(
         band.radius, abs(p - t).reduce(lambda x, axis: np.sort(x)[..., 92], "sample")

@@ -43,6 +43,8 @@ def arrays(run):
 )
 def test_calibrate_gives_the_library_s_band_in_tiles_too(run, arrays, flags, options, memory):
     options = {name: arrays.get(value, value) for name, value in options.items()}
+    if "guarantee" in options:
+        flags, options["gaps"] = f"{flags} --gaps observed", "observed"
     expected = calibrate(arrays["pred"], arrays["truth"], 0.1, **options)
     for budget in filter(None, ["1GB", memory]):
         facts = run(
@@ -77,7 +79,7 @@ def test_predict_and_evaluate_agree_with_the_library(run, arrays):
 
 def test_a_band_from_python_with_a_fitted_scale_and_no_channel_axis(run, arrays):
     pred, truth = arrays["pred"][:, :, 1], arrays["truth"][:, :, 1]
-    band = calibrate(pred, truth, 0.1, guarantee="joint", fit_scale="profile")
+    band = calibrate(pred, truth, 0.1, guarantee="joint", gaps="observed", fit_scale="profile")
     band.save("band.h5")
     np.savez("new.npz", pred=pred, truth=truth)
     run("predict band.h5 new.npz:pred --axes sample,time,x,y --out new.h5")

@@ -134,7 +134,8 @@ class LazyArray:
             return values
 
         if is_dask(self.values):
-            return replace(self, reader=read).read().rechunk(tuple(chunks), method="tasks")
+            lazy: Any = replace(self, reader=read).read()
+            return lazy.rechunk(tuple(chunks), method="tasks")
         return dask.array.from_array(self.read(), tuple(chunks), name=False)
 
     def select(self, chosen: Mapping[str, slice | NDArray[np.intp]]) -> "LazyArray":
@@ -253,7 +254,7 @@ def ascending(wanted: Sequence[Positions]) -> tuple[list[Positions], dict[int, N
 
 def _edges(chunks: int | Sequence[int], size: int) -> NDArray[np.intp]:
     """From the length of every chunk, or of each."""
-    return np.cumsum(chunks if np.iterable(chunks) else [chunks] * math.ceil(size / chunks))  # type: ignore[operator]
+    return np.cumsum(chunks if np.iterable(chunks) else [chunks] * math.ceil(size / chunks))
 
 
 def _guarded(array: Any, reader: Reader) -> Reader:

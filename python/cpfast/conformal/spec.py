@@ -166,7 +166,7 @@ class BandSpec:
     def needing_floor(self, batch: Batch) -> Tensor:
         """[n]: the centred samples with a score that depends on the floor."""
         if self.threshold is not None:  # A margin needs it even where there is no error.
-            return (batch.scale == 0).reshape(batch.shape[0], -1).any(1)  # type: ignore[no-any-return]
+            return (batch.scale == 0).reshape(batch.shape[0], -1).any(1)
         return needing_floor(batch.masked(self.guarantee.mask_on(batch.device)), self.scorer)
 
     def scaled(self, batch: Batch) -> Batch:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from cpfast.arrays.lazy import LazyArray
 from cpfast.data.choice import Choice, Names, as_names, natural_order
@@ -124,12 +124,13 @@ def data_files(path: PathLike) -> list[Path]:
     return _files(_as_path(path))
 
 
-def _as_path(path: object) -> Path:
+def _as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike | Url):
         raise TypeError(
             f"path is a {type(path).__name__}. Give a file's or folder's name, or a URL."
         )
-    return as_path(path).absolute()  # Files are reopened later, perhaps from another directory.
+    # Files are reopened later, perhaps from another directory.
+    return as_path(cast(Any, path)).absolute()
 
 
 def _files(root: Path) -> list[Path]:

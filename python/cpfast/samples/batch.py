@@ -133,7 +133,8 @@ class Batch:
         lists: dict[str, Any] = {
             name: [getattr(grid, name)[0] for grid in grids] for name in grids[0].by_cell
         }
-        return replace(self, **dict.fromkeys(BY_CELL) | lists | {"weights": self.weights})
+        lists = dict.fromkeys(BY_CELL) | lists | {"weights": self.weights}
+        return replace(self, **lists)
 
     def points(self) -> "Batch":
         """The points of all the meshes as the samples of a grid, [points, 1, *rest]."""

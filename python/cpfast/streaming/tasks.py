@@ -95,25 +95,24 @@ def added(packets: Iterable[Packet]) -> Packet:
 
 def later(function: Callable[..., Any], *arguments: Any) -> Any:
     """A task. Its arguments are other tasks, lists of them, or values."""
-    import dask
+    from dask.base import is_dask_collection
+    from dask.delayed import delayed
 
-    given = (
-        x if isinstance(x, list) or dask.is_dask_collection(x) else _sent(x) for x in arguments
-    )
-    return dask.delayed(function, pure=False)(*given)
+    given = (x if isinstance(x, list) or is_dask_collection(x) else _sent(x) for x in arguments)
+    return delayed(function, pure=False)(*given)
 
 
 def computed(*tasks: Any) -> tuple[Any, ...]:
-    import dask
+    from dask.base import compute
 
-    return dask.compute(*tasks, optimize_graph=False)
+    return compute(*tasks, optimize_graph=False)
 
 
 def _sent(value: object) -> Any:
     """As one entry of the graph, which dask neither searches nor hashes."""
-    import dask
+    from dask.delayed import delayed
 
-    return dask.delayed(_Sealed(value), name=f"cpfast-{uuid4().hex}", traverse=False).value
+    return delayed(_Sealed(value), name=f"cpfast-{uuid4().hex}", traverse=False).value
 
 
 class _Sealed:

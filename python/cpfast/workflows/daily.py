@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from filelock import FileLock
@@ -97,7 +97,7 @@ def _cycle(
     if len({turns[row].start for row in rows}) < len(rows):
         raise ValueError("PRED has several forecasts with one start. Choose one with --samples.")
     for part in record:
-        online.observe(part)
+        online.observe(cast(Any, part))
     if not rows:
         return 0
     core = first_core(online)
@@ -121,7 +121,7 @@ def _cycle(
             for name, side in zip(_BOUNDS, online.issue(**forecasts[row]), strict=True):
                 write(name, slice(place, place + 1), np.asarray(side))
             for part in record:
-                online.observe(part)
+                online.observe(cast(Any, part))
     return len(rows)
 
 

@@ -150,7 +150,7 @@ def _leads(labels: Labels) -> tuple[list[Any], str | None]:
     if values.dtype.kind == "M":
         return np.datetime_as_string(values, "auto").tolist(), None
     if values.dtype.kind == "m":
-        counted = {name: values / np.timedelta64(1, code) for name, code in _DURATIONS.items()}
+        counted = {name: values / np.array(1, f"m8[{code}]") for name, code in _DURATIONS.items()}
         units = next((name for name, own in counted.items() if not (own % 1).any()), "seconds")
         values = counted[units]
     if values.dtype.kind == "f":

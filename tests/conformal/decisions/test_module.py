@@ -157,3 +157,12 @@ def test_changing_the_module_leaves_the_band():
     for buffer in band.as_module().buffers():
         buffer.zero_()
     torch.testing.assert_close(band.interval(PRED), before)
+
+
+def test_absent_and_further_members_are_taken_as_by_the_band():
+    draws = torch.randn(40, 8, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    band, members = cpfast.calibrate(cpfast.Members(draws[:, 1:5]), draws[:, 0], 0.2), draws[:, 1:]
+    members[0, 0], members[1, 1:], members[2, :, 0] = torch.nan, torch.nan, torch.nan
+    members[3, 2, 1] = torch.inf
+    expected = band.interval(cpfast.Members(members))
+    torch.testing.assert_close(band.as_module()(members), expected, equal_nan=True)

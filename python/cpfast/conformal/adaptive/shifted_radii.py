@@ -51,7 +51,8 @@ class WeightedRadii:
             sizes = None if sizes is None else sizes.view(like.shape[1:])
             if (codes := dependence.codes) is not None:
                 weights //= codes.bincount()[codes]
-            return [WeightedScores.of(x, sizes, weights.to(like.device), rule) for x in sides]
+            found = (WeightedScores.of(x, sizes, weights.to(like.device), rule) for x in sides)
+            return [replace(x, samples=dependence.clusters(x.samples)) for x in found]
 
         found, self._tiles = given.by_tile(
             lambda state, found: state.all_scores().map(

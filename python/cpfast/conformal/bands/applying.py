@@ -219,7 +219,7 @@ class Applied:
                 samples = replace(
                     samples, source=stack.enter_context(samples.source.ready_for(rows))
                 )
-            progress = self.budget and self.budget.progress
+            progress = self.budget.progress if self.budget else None
             batches = stack.enter_context(samples.batches(rows, progress=progress))
             yield ((span, spec.scaled(batch)) for _, span, batch in batches)
 

@@ -19,8 +19,8 @@ def mean_widths(applied: Applied) -> Result:
             means.append(_mean_width(spec, piece, lower, upper, counted))
             continue
         counted = counted.expand(piece.shape)
-        for i, sides in enumerate(zip(lower, upper, strict=True)):
-            means.append(_mean_width(spec, piece.mesh(i), *(x[None] for x in sides), counted[i]))
+        for i, (low, high) in enumerate(zip(lower, upper, strict=True)):
+            means.append(_mean_width(spec, piece.mesh(i), low[None], high[None], counted[i]))
     field_axes = range(1, len(batch.shape))
     return applied.samples.form.restore(torch.cat(means), field_axes)
 

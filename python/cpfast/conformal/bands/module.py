@@ -1,6 +1,7 @@
 """A band in plain PyTorch. Nothing here calls a kernel, or depends on the size of a batch."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +27,15 @@ class BandModule(nn.Module):
         spec, like = core.spec, core.radii[0]
         spec.check_has_bounds()
         self._schema = replace(spec.schema, labels=None)
-        self._domain, self._score = spec.domain, spec.scorer and spec.scorer.option
+        self._domain = spec.domain
+        self._score: Any = spec.scorer and spec.scorer.option
         radii = torch.stack(both_sides(spec.guarantee.tails, core.radii))
         radii = radii if spec.strata else radii[:, None]
         if (mask := spec.guarantee.mask_on(like.device)) is not None:
             radii = radii.where(mask, torch.nan)
         self.register_buffer("radii", radii)
         self.register_buffer("floor", None if spec.floor is None else spec.floor.to(like).clone())
-        self.fit = spec.fitted and FitModule(spec.fitted, like)
+        self.fit = None if spec.fitted is None else FitModule(spec.fitted, like)
         self.eval()
 
     def forward(
@@ -45,6 +47,8 @@ class BandModule(nn.Module):
         season: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         schema, domain = self._schema, self._domain
+        if schema.members and isinstance(pred, Tensor) and pred.ndim > 1:
+            pred = pred[:, : schema.members]
         self._check(pred, scale, strata, history)
         pred = pred.to(torch.promote_types(pred.dtype, self.radii.dtype))
         upper = None
@@ -88,9 +92,17 @@ class BandModule(nn.Module):
         """For members [n, *field, m], as `BandSpec.scaled` finds them."""
         if self._domain is not None and self._schema.keeps_members:
             members = self._domain.in_one_turn(members)
-        apart = members - members[..., :1]  # So that equal members have exactly no spread.
-        centre = members[..., 0] + apart.mean(-1)
-        spread = _root((apart - apart.mean(-1, keepdim=True)).square().sum(-1), members.shape[-1])
+        absent = members.isnan()
+        count = (~absent).sum(-1)
+        # From one of the members, so that equal ones have exactly no spread.
+        largest = members.masked_fill(absent, -torch.inf).amax(-1, keepdim=True).detach()
+        apart = (members - largest).masked_fill(absent, 0.0)
+        mean = apart.sum(-1) / count
+        centre, deviations = (
+            largest[..., 0] + mean,
+            (apart - mean[..., None]).masked_fill(absent, 0.0),
+        )
+        spread = _root(deviations.square().sum(-1), count.clamp(min=2))
         coincide = spread <= torch.finfo(centre.dtype).eps * centre.abs()
         if self._score is not None and self.fit is None and self._schema.keeps_members:
             scores = torch.stack([self._scores(centre, x) for x in members.unbind(-1)], -1)
@@ -101,7 +113,7 @@ class BandModule(nn.Module):
 
     def _scores(self, pred: Tensor, truth: Tensor) -> Tensor:
         if self._score != "log":
-            return self._score(pred.clone(), truth.clone())  # type: ignore[no-any-return]
+            return self._score(pred.clone(), truth.clone())
         usable = (pred > 0) & (truth > 0)
         return (truth.where(usable, 1.0) / pred.where(usable, 1.0)).log().where(usable, torch.inf)
 
@@ -122,7 +134,7 @@ class BandModule(nn.Module):
         return bound.where(usable, torch.nan).where(radius != torch.inf, side * torch.inf)
 
 
-def _root(squares: Tensor, count: Tensor | int) -> Tensor:
+def _root(squares: Tensor, count: Tensor) -> Tensor:
     """A standard deviation whose gradient is 0, and not NaN, where it is 0."""
     none = squares == 0
     return (squares.masked_fill(none, 1.0) / (count - 1)).sqrt().masked_fill(none, 0.0)

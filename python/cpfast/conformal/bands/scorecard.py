@@ -89,7 +89,7 @@ def scorecard_of(
         labels.stated["units"] = Coordinate((), np.array(units.values.flat[0]), {})
     widths = widths and not mixes_units(guarantee, by)
     moments, series = tally.moments.cpu().numpy(), tally.series.cpu().numpy()
-    positions, figures = np.arange(moments.shape[2]), {}
+    positions, figures = np.arange(moments.shape[2]), dict[str, Any]()
     for i, name in enumerate(FIGURES if widths else FIGURES[:1]):
         part, whole, squares, products, sizes, count = moments[:, i]
         with np.errstate(invalid="ignore", divide="ignore"):

@@ -156,7 +156,9 @@ class CalibrationSet:
                     grid = [runs(source.chunks[0], rows), *cuts]
                     outcome = in_tasks(source, grid, spec, keeping, finish, tau)
                 else:
-                    with samples.batches(rows, tiles, budget and budget.progress) as batches:
+                    with samples.batches(
+                        rows, tiles, budget.progress if budget else None
+                    ) as batches:
                         outcome = in_turn(batches, spec, keeping, finish, tau)
                 if outcome.spreads is not None:
                     outcome.survey.spec = spec = spec.with_floor(outcome.spreads, count)

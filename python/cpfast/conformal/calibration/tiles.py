@@ -81,8 +81,10 @@ class _TileState:
     @classmethod
     def of(cls, packets: Iterable[Packet]) -> "_TileState":
         parts = [*packets]
-        given = [parts[0].facts[name] for name in ("tile", "blank", "keeping", "like")]
-        whole = cls(*given, room=sum(part.facts["samples"] for part in parts))
+        tile, blank, keeping, like = (
+            parts[0].facts[x] for x in ("tile", "blank", "keeping", "like")
+        )
+        whole = cls(tile, blank, keeping, like, sum(part.facts["samples"] for part in parts))
         for facts, tensors in parts:
             whole.state.merging(tensors, facts["samples"])()
             whole._note(tensors.get("spreads"), facts["floored"])
