@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cpfast
-from cpfast.forecast.fast.capture import family
+from cpfast.forecast.fast.capture import family, lowering
 from cpfast.kernels.fourier import Modes
 from cpfast.kernels.layout import Workspace, laid_out
 from cpfast.kernels.operations.spectral import spectral, spectral_ways
@@ -17,7 +17,7 @@ pytest.importorskip("neuralop")
 
 def cost_of_a_step(ledger, model, history, after=1, **options):
     totals = []
-    for steps in (1, after, after + 1):  # The first call fills caches.
+    for steps in (after, after, after + 1):  # The first call fills caches.
         ledger.clear()
         cpfast.rollout(model, history, steps, batch_size=len(history), **options)
         totals.append((len(ledger.launches), ledger.bytes, len(ledger.syncs)))
@@ -82,19 +82,47 @@ def test_a_model_that_differs_between_devices_gets_a_warning(stand_in, fast, lea
 @pytest.mark.parametrize(
     "kind", ["hand-written", pytest.param("wrapped", marks=pytest.mark.neuraloperator2)]
 )
-def test_a_step_of_another_model_saves_launches_and_never_waits(stand_in, kind, monkeypatch):
+def test_a_step_of_another_model_saves_launches_and_waits_only_to_check(
+    stand_in, kind, monkeypatch
+):
     monkeypatch.setattr(family, "_GPU_FACTOR", 0)
     if kind == "wrapped":
         inner = cpfast.build_operator("fno", modes=(8, 8), width=16, in_channels=4, out_channels=2)
         model = cpfast.wrap(inner, encode=lambda x: x / 2, residual=True)
+        waits = 1  # A plan compares all its weights at once.
     else:
         model = Handwritten(Style(width=16, mlp=True, padding=2), layers=4)
+        model(torch.ones(1, 4, 24, 24)).sum().backward()
+        # Capture compares each weight that is used, and looks for NaN after each convolution.
+        waits = sum(weight.grad is not None for weight in model.parameters()) + 4
+        model.zero_grad()
     model, history = model.cuda(), torch.randn(64, 2, 2, 24, 24).cuda()
     stock_launches, stock_bytes, _ = cost_of_a_step(stand_in, model, history, fast=False)
-    stand_in.emulated_rows = 1
+    stand_in.emulated_rows, failed_rows = 2, lowering.failed_rows  # Capture checks two rows.
+    # Larger batches are left unwritten, and what their memory holds must not pass for a failure.
+    monkeypatch.setattr(lowering, "failed_rows", lambda field, grid: failed_rows(field[:0], grid))
     # Capture meets the layers before the first transform in its second step, and checks them then.
     launches, moved, syncs = cost_of_a_step(stand_in, model, history, after=2)
     assert stand_in.launches.count("mix_modes") > 2 * 4
     assert launches <= 0.5 * stock_launches
     assert moved <= 2 / 3 * stock_bytes
-    assert syncs == 0
+    assert syncs == waits
+
+
+@pytest.mark.neuraloperator2
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_the_plans_one_comparison_sees_any_weight_change(stand_in, dtype):
+    model = cpfast.build_operator("fno", modes=(4,), width=4, in_channels=1, out_channels=1).cuda()
+
+    def adapt(model, x):
+        output = model(x)
+        [weight for weight in model.parameters() if weight.dtype == dtype][-1].data.mul_(-2)
+        return output
+
+    history = torch.randn(2, 1, 1, 8)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), cpfast.record_paths() as paths:
+        pred, expected = (
+            cpfast.rollout(model, history, 2, adapt=adapt, fast=fast) for fast in (True, False)
+        )
+    assert "changed its operator" in paths[0].reason
+    torch.testing.assert_close(pred, expected)

@@ -361,7 +361,8 @@ def test_a_patch_that_noise_does_not_reach_is_seen(build, monkeypatch):
     conv = next(module for module in model.modules() if hasattr(module, "_contract"))
     contract = conv._contract
     conv._contract = lambda x, *args, **kwargs: contract(x * (x.abs() < 50), *args, **kwargs)
-    assert "own contraction" in path_of(model, history, 1).reason
+    reason = "own contraction" if build is fno else "convs.0 runs <lambda>"
+    assert reason in path_of(model, history, 1).reason
 
 
 def spectral_weight(model):

@@ -36,10 +36,11 @@ _REPLACED_METHODS = ("forward", "__getstate__", REPLICATE)
 
 
 def plan_nested(stepper: Stepper, job: Job) -> Stepper | None:
-    """Any module with FNOs, TFNOs or UNOs among its layers, and any such model under `adapt`."""
+    """Any module with FNOs, TFNOs or UNOs among its layers, and one under `adapt` or `feedback`."""
     inner = [*filter(is_known, modules_of(stepper.model))]
     # With no code around it, `plan_known` has refused it already.
-    if not inner or (is_known(unwrapped(stepper.model)) and stepper.adapt is None):
+    bare = stepper.adapt is None and stepper.feedback is None
+    if not inner or (bare and is_known(unwrapped(stepper.model))):
         return None
     if any(map(is_compiled_function, reached_from(stepper.model, stepper.adapt))):
         return None
@@ -76,9 +77,10 @@ class _Operator:
     def in_place(self) -> Iterator[None]:
         """Copies, pickles and replicas have weights of their own, so they keep their class's."""
         model = self._model
+        model_class: Any = type(model)
 
         def state() -> dict[str, Any]:
-            whole = type(model).__getstate__(model)
+            whole = model_class.__getstate__(model)
             return {name: value for name, value in whole.items() if name not in _REPLACED_METHODS}
 
         methods = (self, state, lambda: getattr(with_layers(model), REPLICATE)())
@@ -158,12 +160,21 @@ class _Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         self._parts = _parts_of(model)
-        self._values = [(part.clone(), part) for part in self._parts if isinstance(part, Tensor)]
+        self._tensors = [part for part in self._parts if isinstance(part, Tensor)]
+        self._values = [values.clone() for values in _to_compare(self._tensors)]
 
     def matches(self, model: nn.Module) -> bool:
         parts = _parts_of(model)
         same = len(parts) == len(self._parts) and all(map(is_, parts, self._parts))
-        return same and all(starmap(are_equal, self._values))
+        return same and all(map(are_equal, self._values, _to_compare(self._tensors)))
+
+
+def _to_compare(tensors: list[Tensor]) -> list[Tensor]:
+    """Each comparison waits for a GPU, so there all the values are joined into one tensor."""
+    on_gpu = [tensor.resolve_conj() for tensor in tensors if tensor.is_cuda]
+    lines = [(torch.view_as_real(t) if t.is_complex() else t).flatten() for t in on_gpu]
+    joined = [torch.cat(lines)] if lines else []
+    return joined + [tensor for tensor in tensors if not tensor.is_cuda]
 
 
 def _parts_of(model: nn.Module) -> list[object]:

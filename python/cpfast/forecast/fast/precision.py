@@ -65,7 +65,8 @@ def failed_rows(field: Tensor, space: Sequence[int]) -> Tensor | None:
     the first channel, on a face of the grid.
     """
     grid = field[..., 0].unflatten(1, space)
-    faces = torch.cat([grid.narrow(1 + axis, 0, 1).flatten(1) for axis in range(len(space))], 1)
+    sides = [grid.narrow(1 + axis, 0, 1).flatten(1) for axis in range(len(space))]
+    faces = torch.cat(sides, 1) if len(sides) > 1 else sides[0]
     return None if math.isfinite(faces.sum()) else ~faces.isfinite().all(1)
 
 

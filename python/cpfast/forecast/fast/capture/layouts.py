@@ -79,7 +79,8 @@ class Layouts:
             if costly and not self._may_spend():
                 return None
             with during(preparing):
-                alike.layouts[alike.turn] = (kernel := build()), weights
+                kernel = build()
+        alike.layouts[alike.turn] = kernel, weights  # The latest copies need no comparison again.
         if kernel is not None and rows not in alike.orders:
             alike.orders[rows] = self._checked((description, rows), partial(check, kernel))
         order = alike.orders.get(rows)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from cpfast.forecast.fast.capture.chains import STEPS, Chain, factorised_summands
 from cpfast.forecast.fast.capture.graph import Kind, Node, UnknownCallError
 from cpfast.forecast.fast.capture.layouts import Layouts, Order, rows_to_check
-from cpfast.forecast.fast.capture.terms import convolution_of
+from cpfast.forecast.fast.capture.terms import along, convolution_of
 from cpfast.forecast.fast.precision import ExactProducts, difference, failed_rows, noise
 from cpfast.forecast.fast.timing import Timer
 from cpfast.kernels.layout import Workspace, laid_out, new_field, padded_width, resized
@@ -87,9 +87,12 @@ class Lowering:
                 source.field = _as_field(self.tensor(source), source)
         fields = [source.field for source in piece.inputs]
         node.field = self._run(piece, kernel, fields, self._workspace)
-        rows = failed_rows(node.field, node.space) if convolves else None
-        if rows is not None:  # torch may keep a NaN to its own channel.
-            _on_grid(node.field, node)[rows] = _by_torch(piece, rows)
+        if convolves:
+            # A transform of all axes spreads a NaN as if the grid were one line.
+            lines = node.field.shape[1:2] if along(piece.convolutions[0]) is None else node.space
+            if (rows := failed_rows(node.field, lines)) is not None:
+                # torch may keep it to its own channel.
+                _on_grid(node.field, node)[rows] = _by_torch(piece, rows)
         if self.differences is not None:
             found = _on_grid(node.field, node)
             self.differences.append(difference(partial(_by_torch, piece), found))

@@ -122,7 +122,7 @@ class Capture(TorchFunctionMode):
         self.inverses += func in INVERSE
         if not self._deferring:
             return func(*args, **kwargs)
-        first = held_by(args[0]) if args else None
+        first: Any = held_by(args[0]) if args else None
         pending = type(first) is Node
         if func in _QUESTIONS and args:
             return func(args[0] if pending else first, *args[1:], **kwargs)
