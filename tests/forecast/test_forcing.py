@@ -289,12 +289,44 @@ def test_an_fno_keeps_its_fast_path():
         ({"feedback": 1}, TypeError, "List the output channels"),
         ({"feedback": [0, 0]}, ValueError, "each once"),
         ({"feedback": [0, 2]}, ValueError, "only 2 channels"),
+        ({"feedback": [1, 0]}, ValueError, "every channel in another order"),
         ({"feedback": [2]}, ValueError, "history has 2 channels"),
     ],
 )
 def test_bad_inputs(options, error, message):
     with pytest.raises(error, match=f"rollout: .*{message}"):
         rollout(lambda x, **_: x, torch.zeros(2, 1, 2, 4), 3, **options)
+
+
+@pytest.mark.parametrize("option", ["static", "forcing", "state"])
+def test_labels_in_another_order_than_the_historys_are_refused(option):
+    xarray = pytest.importorskip("xarray")
+    dims = ("sample", "time", "channel", "lat")
+    history = xarray.DataArray(
+        np.random.default_rng(0).random((2, 1, 1, 3)), {"lat": [0, 1, 2]}, dims
+    )
+
+    def run(values):
+        def model(x, f=None, state=None):
+            return x + f.reshape(x.shape) if state is None else (x + state[:, 0], state)
+
+        return rollout(
+            model, history, 1, **{option: values if option == "state" else {"f": values}}
+        )
+
+    np.testing.assert_allclose(run(history), 2 * history)
+    with pytest.raises(ValueError, match="labels of 'lat' in another order"):
+        run(history.isel(lat=[2, 1, 0]))
+
+
+@pytest.mark.neuraloperator2
+def test_an_fno_with_diagnostics_keeps_its_plan():
+    model = cpfast.build_operator("fno", modes=(4,), width=8, in_channels=4, out_channels=3)
+    history = inputs()[0]
+    with cpfast.record_paths() as paths:
+        pred = rollout(model, history, STEPS, feedback=FEEDBACK)
+    assert "the plan matched" in paths[0].reason
+    close(pred, rollout(model, history, STEPS, feedback=FEEDBACK, fast=False))
 
 
 def test_a_forcing_that_a_transform_cannot_place_is_refused():

@@ -218,6 +218,8 @@ def test_a_forecast_stands_for_its_mean_and_std():
         cpfast.calibrate(forecast, truth, scale=forecast.std)
     with pytest.raises(TypeError, match="must be a single array"):
         cpfast.calibrate(truth, forecast)
+    with pytest.raises(ValueError, match=r"without a scale.*Pass its \.mean as pred"):
+        cpfast.calibrate(forecast.mean, truth).interval(forecast)
 
 
 def test_predictions_are_sliced_by_their_samples():

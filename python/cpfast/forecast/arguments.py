@@ -59,13 +59,22 @@ def without_names(array: object) -> object:
 
 
 def check_same_order(array: object, frames: object, name: str) -> None:
-    """Refuse a DataArray whose axes are in another order than the same axes of `frames`."""
+    """Refuse a DataArray whose axes, or their labels, are in another order than in `frames`."""
     own, other = dimensions(array), dimensions(frames)
     if [axis for axis in own if axis in other] != [axis for axis in other if axis in own]:
         raise ValueError(
             f"{name} has dimensions {own}, beside frames with {other}. Axes are read "
             "by position, so transpose it to the same order."
         )
+    for axis in set(own) & set(other):
+        labels, wanted = (getattr(side, "indexes", {}).get(axis) for side in (array, frames))
+        if labels is None or wanted is None or labels.equals(wanted):
+            continue
+        if len(labels) == len(wanted) and set(labels) == set(wanted):
+            raise ValueError(
+                f"{name} has the labels of {axis!r} in another order than the frames. Values are "
+                f"read by position, so put them in the same order with .sel({axis}=frames.{axis})."
+            )
 
 
 def _check_dimensions(array: object, name: str) -> None:

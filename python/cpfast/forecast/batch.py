@@ -66,9 +66,9 @@ def as_static(static: object, n: int, frames: object = None) -> dict[str, Tensor
     }
 
 
-def as_state(state: object, n: int | None, name: str = "state") -> Any:
+def as_state(state: object, n: int | None, name: str = "state", frames: object = None) -> Any:
     """The tree with tensors as its leaves, each with one row or `n`, if that is known."""
-    return map_leaves(lambda leaf: _checked(_as_values(leaf, name), name, n), state)
+    return map_leaves(lambda leaf: _checked(_as_values(leaf, name, frames), name, n), state)
 
 
 def as_forcing(

@@ -100,7 +100,8 @@ def _switch_on(stepper: Stepper, rate: float | None, undo: Runner) -> Masks:
     layers = dropout_rates(model)
     active = [(layer, name) for layer, name in layers if getattr(layer, name) > 0]
     may_call = keyed and has_own_code(reached_from(model, stepper.adapt))
-    attending = [module for module in modules_of(model) if may_call and _attends(type(module))]
+    modules: list[Any] = modules_of(model)
+    attending = [module for module in modules if may_call and _attends(type(module))]
     trial = DropoutCalls(Masks())
     if may_call and (attending or not active):
         trial = _calls_of_a_step(stepper, attending, undo)

@@ -133,7 +133,7 @@ class HiddenState:
     def _save_scripted(self, module: Any) -> list[object]:
         """TorchScript keeps attributes where `vars` does not show them, but its code names them."""
         held: list[object] = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        graph = getattr(module, "inlined_graph", None) if hasattr(module, "forward") else None
+        graph: Any = getattr(module, "inlined_graph", None) if hasattr(module, "forward") else None
         for kind in ("prim::GetAttr", "prim::SetAttr") if graph else ():
             for name in {node.s("name") for node in graph.findAllNodes(kind)}:
                 for layer in (layer for layer in module.modules() if hasattr(layer, name)):

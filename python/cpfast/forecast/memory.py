@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -139,7 +140,7 @@ class _Peak(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or preparing.get():
             return func(*args, **kwargs)
-        if _RANDOM.search(getattr(func, "__name__", "")) and kwargs.get("training") is not False:
+        if _is_random(getattr(func, "__name__", "")) and kwargs.get("training") is not False:
             with Stream(0).drawing(Draws.PRIVATE):
                 result = func(*args, **{k: v for k, v in kwargs.items() if k != "generator"})
         else:
@@ -151,6 +152,11 @@ class _Peak(TorchFunctionMode):
             self._alive.update(created)
             self.most = max(self.most, sum(tensor.nbytes for tensor in self._alive.values()))
         return result
+
+
+@lru_cache(maxsize=1024)
+def _is_random(name: str) -> bool:
+    return _RANDOM.search(name) is not None
 
 
 def _owners(value: object) -> Iterator[Tensor]:

@@ -53,7 +53,7 @@ def rollout(
         batch_size: Rollouts in each call of the model. Give this or `max_memory`.
         max_memory: A batch's working memory, as estimated by one trial step: bytes, or a size with
             a unit, such as `"2GB"` or `"512MiB"`. The default is 2 GiB on a GPU. On the CPU it
-            suits the cache: 12 MiB a thread for a planned FNO, 192 MiB for a captured one, and
+            suits the cache: 12 MiB a thread for a planned FNO, 256 MiB for a captured one, and
             otherwise 64 MiB.
         device: Where to run; by default the model's, or else the history's. A model that lies
             elsewhere is copied.

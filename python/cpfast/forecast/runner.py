@@ -106,7 +106,7 @@ class Runner(ExitStack):
         n = len(self.history)
         self._static = as_static(options.get("static"), n, history)
         self._forcing = for_steps(as_forcing(options.get("forcing"), n, history), self.steps)
-        self._state = as_state(options.get("state"), n)
+        self._state = as_state(options.get("state"), n, frames=history)
         self._feedback = as_feedback(options.get("feedback"))
         self._changing = [*self._forcing, *(() if self._state is None else ["state"])]
         names = [*self._static, *self._changing]

@@ -127,9 +127,9 @@ class Stepper:
         """A step's output as `[rows, frames, channel, *space]`."""
         if not isinstance(output, Tensor) or output.is_complex():
             refuse_foreign_output(output)
-            found = output.dtype if isinstance(output, Tensor) else type(output).__name__
+            kind = output.dtype if isinstance(output, Tensor) else type(output).__name__
             raise TypeError(
-                f"the model returned a {found}. It must return one real tensor; "
+                f"the model returned a {kind}. It must return one real tensor; "
                 "pick that out with wrap(model, decode=...), or pass state= if it returns one."
             )
         if self.steady and output.shape[:1] == frame[:1]:

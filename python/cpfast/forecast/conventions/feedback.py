@@ -54,9 +54,14 @@ def fed_back_from(history: Tensor, feedback: tuple[int, ...] | None) -> Tensor:
 
 
 def check_fed_back(feedback: tuple[int, ...] | None, channels: int) -> None:
-    """Refuse an output of so many channels, if it lacks one that is to be fed back."""
+    """Refuse an output of so many channels, if `feedback` does not suit it."""
     if feedback is not None and max(feedback) >= channels:
         raise ValueError(
             f"feedback is {list(feedback)}, but there are only {channels} channels to predict. "
             "They count from 0."
+        )
+    if feedback is not None and len(feedback) == channels and [*feedback] != sorted(feedback):
+        raise ValueError(
+            f"feedback is {list(feedback)}, which is every channel in another order, so a history "
+            "could be in either order. Leave it out, and reorder them with wrap(model, decode=...)."
         )
