@@ -132,6 +132,11 @@ def gather(
                 "a Forecast is scaled by its own std, so leave scale out. For another scale, pass "
                 "its mean as pred."
             )
+        if expect is not None and expect.scaled is False:
+            raise ValueError(
+                f"{expect.origin} without a scale, but a Forecast is scaled by its std. Pass its "
+                ".mean as pred, or pass a Forecast there as well."
+            )
         arrays |= {"pred": pred.mean, "scale": pred.std}
     elif ensemble is not None:
         if "scale" in arrays:

@@ -180,8 +180,8 @@ def _axis_number(array: Any, axis: int | str) -> int:
     number = as_count(axis, "axis", least=-ndim)
     if number >= ndim:
         raise ValueError(
-            f"axis is {axis}, but array has shape {tuple(array.shape)}. Give the members' axis by its "
-            "name or number, which is 0 for one forecast."
+            f"axis is {axis}, but array has shape {tuple(array.shape)}. Give the members' axis "
+            "by its name or number, which is 0 for one forecast."
         )
     usual = usual_names(labels_of("array", array)).values() if has_names(array) else names
     likely = [name for name, meant in zip(names, usual, strict=True) if meant in MEMBERS]

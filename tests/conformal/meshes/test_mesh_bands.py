@@ -192,6 +192,7 @@ def test_an_option_means_what_it_does_on_padded_grids(guarantee, name, tmp_path)
     for arrays in (meshes, padded):
         changed, options = options_for(name, arrays)
         given = arrays | changed
+        options |= {"gaps": "observed"} if arrays is padded else {}
         band_of(guarantee, given, **options).save(tmp_path / "band.h5", overwrite=True)
         band = cpfast.Band.load(tmp_path / "band.h5", score=options.get("score"))
         evaluation, bounds = (
@@ -268,7 +269,7 @@ def test_a_band_refuses_by_name():
         (lambda: unweighted.contains(**arrays), "without weights"),
         (
             lambda: on_grid.evaluate(**grids, weights=[np.ones(4)] * 9),
-            "without weights",
+            "meshes",
         ),
         (lambda: on_grid.evaluate(**plain), "of different sizes"),
         (lambda: weighted.interval([np.ones((4, 3))]), r"meshes \[points, 2\]"),

@@ -134,7 +134,8 @@ class Calibrator(Accumulator, Generic[Bands]):
     @locked
     def nbytes(self) -> int:
         """The size of the state, in bytes."""
-        return sum(x.state.nbytes + x.waiting.nbytes for x in self._streams.values() if x.state)
+        parts = ((x.state, x.lenient, x.waiting) for x in self._streams.values())
+        return sum(part.nbytes for own in parts for part in own if part is not None)
 
     def update(
         self,

@@ -139,11 +139,6 @@ class RadiusState:
 
     def as_meshes(self, spec: BandSpec) -> "RadiusState":
         """The same samples, which were of one size, for a spec that takes any."""
-        if bool(self.survey.gaps.dropped):
-            raise ValueError(
-                "the earlier meshes had one size, so they were taken as a grid, and those with "
-                "gaps were left out. Pass gaps='observed'."
-            )
         cells, result = math.prod(spec.schema.field), self.blank(spec)
         log = {k: x for k, x in self.survey.tensors().items() if k not in ("seen", "dropped")}
         result.survey.merge(log, self.survey.samples, self.like.device)

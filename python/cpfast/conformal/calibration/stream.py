@@ -1,6 +1,6 @@
 """One field of a calibrator: its options, and from the first batch on, its state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -37,6 +37,7 @@ _FLAGS = ("scaled", "quantiles", "meshes", "own_weights", "strata", "keeps_membe
 _BEFORE_FORMAT_4 = {"gaps": "whole", "keeps_members": False} | dict.fromkeys(
     ["limits", "period", "the period"]
 )
+_LENIENT = "lenient_"
 _MASK = "the mask without a sample axis"
 
 
@@ -55,6 +56,8 @@ class Stream:
     spreads: Tensor | None = None
     """Those of an ensemble, summed over the samples."""
     waiting: Waiting = field(default_factory=Waiting)
+    lenient: RadiusState | None = None
+    """If lists of one size have had gaps: a state in which all of them count, as meshes do."""
 
     def gather(self, pred: Any, truth: Any, **arguments: Any) -> Samples:
         options = self.options
@@ -102,8 +105,14 @@ class Stream:
                     if (held := waits[own]).any():
                         waiting.add(label, batch.rows(own[held]), (~held).cumsum(0)[held])
                 batch = batch.rows(every[~waits])
-        change = state.adding(spec.scaled_to_calibrate(batch)) if batch.shape[0] else None
-        return self._committing(state, schema.listed, clusters, change, spreads, waiting)
+        lenient = self._lenient_for(
+            state, schema.listed, lambda: batch.mask is not None or bool(batch.truth.isnan().any())
+        )
+        changes = []
+        if batch.shape[0]:
+            scaled = spec.scaled_to_calibrate(batch)
+            changes = [own.adding(scaled) for own in (state, lenient) if own is not None]
+        return self._committing(state, lenient, schema.listed, clusters, changes, spreads, waiting)
 
     def merging(self, packet: Packet) -> Commit:
         settings, tensors = packet.facts["settings"], packet.tensors
@@ -131,8 +140,12 @@ class Stream:
         if "spreads" in tensors:
             spreads = tensors["spreads"].to(state.like.device).view(schema.field)
         scored = packet.facts["samples"] - waiting.samples
-        change = state.merging(tensors, scored) if scored else None
-        return self._committing(state, listed, clusters, change, spreads, waiting)
+        theirs = {k.removeprefix(_LENIENT): x for k, x in tensors.items() if k.startswith(_LENIENT)}
+        tensors = {k: x for k, x in tensors.items() if not k.startswith(_LENIENT)}
+        changes = [state.merging(tensors, scored)] if scored else []
+        if (lenient := self._lenient_for(state, listed, lambda: bool(theirs))) is not None:
+            changes.append(lenient.merging(theirs or tensors, scored))
+        return self._committing(state, lenient, listed, clusters, changes, spreads, waiting)
 
     def finished(self) -> tuple[RadiusState, Findings]:
         """The state of all the samples so far, those that waited included."""
@@ -167,14 +180,32 @@ class Stream:
             }
             tensors = state.tensors() | {k: x for k, x in optional.items() if x is not None}
             tensors |= self.waiting.tensors() if self.waiting.samples else {}
+            if self.listed and self.lenient is not None:
+                tensors |= {_LENIENT + name: x for name, x in self.lenient.tensors().items()}
         return Packet({"settings": settings, "samples": samples}, tensors)
+
+    def _lenient_for(
+        self, state: RadiusState, listed: bool, has_gaps: Callable[[], bool]
+    ) -> RadiusState | None:
+        """The one that new samples go into as well, if any. Before a gap it would be `state`."""
+        guarantee = state.spec.guarantee
+        may_be_meshes = self.listed and listed and "meshes" in guarantee.takes
+        if not may_be_meshes or guarantee.gaps != "whole" or state.spec.schema.meshes:
+            return None
+        if self.lenient is not None or not has_gaps():
+            return self.lenient
+        lenient = state.blank(state.spec.changed(gaps="observed"))
+        if state.survey.samples:
+            lenient.merging(state.tensors(), state.survey.samples)()
+        return lenient
 
     def _committing(
         self,
         state: RadiusState,
+        lenient: RadiusState | None,
         listed: bool,
         clusters: bool,
-        change: Commit | None,
+        changes: Sequence[Commit],
         spreads: Tensor | None,
         waiting: Waiting,
     ) -> Commit:
@@ -185,7 +216,8 @@ class Stream:
                 self.spreads = self.spreads + spreads
             self.state, self.listed, self.clusters = state, self.listed and listed, clusters
             self.waiting.extend(waiting, {k: own.samples for k, own in state.strata.items()})
-            if change is not None:
+            self.lenient = lenient
+            for change in changes:
                 change()
 
         return commit
@@ -219,7 +251,7 @@ class Stream:
                     "are meshes of another size. Give each mesh's own mask, as a list."
                 )
             meshes = _as_meshes(state.spec.schema)
-            state = state.as_meshes(
+            state = (self.lenient or state).as_meshes(
                 self._bind(meshes, Form(), None if earlier is None else earlier[:1])
             )
         if mask is not None:
