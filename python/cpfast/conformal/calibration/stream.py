@@ -125,7 +125,7 @@ class Stream:
         like = _DTYPES[settings["precision"]], device, clusters
         if self.state is not None and listed and _may_be_meshes(self.state.spec.schema, schema):
             # Their lists had one size, and ours another.
-            other = replace(self, state=None, listed=True)
+            other = replace(self, state=None, lenient=None, listed=True)
             other.merging(packet)()
             other.state = other._state_for(_as_meshes(schema), Form(), None, *like)
             other.listed = False
