@@ -89,7 +89,7 @@ OPTIONS = {
     ),
     "missing truths": option("", truth=np.where(STD > 1.6, TRUTH, np.nan), gaps="observed"),
     "partial samples": option("", truth=np.where(STD > 1.01, TRUTH, np.nan)),
-    "clusters": option("clusters", clusters=np.repeat(np.arange(21), [1, 2, 4] * 7)[:SAMPLES]),
+    "clusters": option("clusters", clusters=np.repeat(np.arange(12), [1, 2, 9] * 4)),
     "limits": option("limits", inert="l2", limits=(1, 4)),
     "period": option("period", period=2.0),
     "scale": option("scale", scale=STD),
@@ -367,9 +367,10 @@ def test_with_each_guarantee_an_option_has_an_effect_and_covers(key, guarantee):
     found, without = plain(case), plain(Case(OPTIONS["none"], guarantee))
     same = np.allclose(found["mean_width"], without["mean_width"], 1e-6)
     assert same == (guarantee in case.option.inert)
-    # A radius covers its own samples, and a fit takes a third of them.
+    # A radius covers its own samples. A fit takes a third of them, and so do gaps.
+    fewer = isinstance(case.keywords.get("fit_scale"), str) or key == "partial samples"
     own = case.band().evaluate(**case.samples(CALIBRATION)).coverage
-    assert own >= (1 - ALPHA) * (2 / 3 if isinstance(case.keywords.get("fit_scale"), str) else 1)
+    assert own >= (1 - ALPHA) * (2 / 3 if fewer else 1)
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -161,7 +161,7 @@ class Members(DataArrays):
 class Padded(Arrays):
     """Meshes as a grid with missing truths."""
 
-    options = {"guarantee": "joint"}  # noqa: RUF012
+    options = {"guarantee": "joint", "gaps": "observed"}  # noqa: RUF012
 
     def truth(self, values, shuffled=True):
         return np.where(IN_MESH, values, np.nan)
@@ -584,7 +584,9 @@ def table():
         cells = [f"no ({keys.index(reason) + 1})" if reason else "yes" for reason in reasons]
         for name in names:
             taken = inspect.signature(resolved(name)).parameters
-            options = [f"`{x}`" for x in ("strata", "confidence", "max_memory") if x in taken]
+            options = [
+                f"`{x}`" for x in ("strata", "clusters", "confidence", "max_memory") if x in taken
+            ]
             options = [] if name in FORECASTS else options  # Their max_memory is the model's.
             shown = f"`{name.removesuffix('.__call__')}`"
             rows.setdefault(" | ".join([*cells, ", ".join(options)]), []).append(shown)

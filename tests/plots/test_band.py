@@ -100,7 +100,7 @@ def test_with_every_option_the_misses_are_those_of_the_bounds(key, monkeypatch):
     case = Case(OPTIONS[key], "average" if "cell" in OPTIONS[key].refused else "cell")
     if case.guarantee in case.option.refused:
         case = Case(OPTIONS[key], "fraction")
-    band, given = case.band(), case.samples(without=("mask", "weights"))
+    band, given = case.band(), case.samples(without=("mask", "weights", "clusters"))
     plot_band(band, **given, sample=40, channel=1, space=(3, 4))
     truth = given.pop("truth")[40][:, 1]
     lower, upper = (each[40][:, 1] for each in band.interval(**given))

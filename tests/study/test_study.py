@@ -17,6 +17,7 @@ from click.testing import CliRunner
 from matplotlib.figure import Figure
 from scipy.stats import norm
 
+import cpfast
 from cpfast import forecast
 from cpfast.cli import main
 from cpfast.conformal.bands.band import Band
@@ -95,11 +96,14 @@ def test_table_2_follows_from_the_stored_rollouts(finished, protocol, calibratio
 
     radius = np.sort(errors("calibration", calibration), axis=0)[7]  # ⌈10 · 0.8⌉ = 8
     covered = (errors("test", test) <= radius).mean((1, 2, 3, 4))
+    past, new = errors("calibration", calibration), errors("test", test)
+    error = cpfast.calibrate(0 * past, past, 0.2).evaluate(0 * new, new).standard_error
+    assert error > covered.std(ddof=1) / 2  # It also counts the luck of the calibration split.
     expected = {
         "mae": errors("test", test).mean(),
         "sharpness": np.sqrt(np.mean(radius**2)) / norm.ppf(0.9),
         "coverage": covered.mean(),
-        "coverage_error": covered.std(ddof=1) / 2,
+        "coverage_error": error,
         "mean_width": 2 * radius.mean(),
     }
     figures = results(out)["operators"]["fno"]["rotation"][protocol]

@@ -100,8 +100,8 @@ def _switch_on(stepper: Stepper, rate: float | None, undo: Runner) -> Masks:
     layers = dropout_rates(model)
     active = [(layer, name) for layer, name in layers if getattr(layer, name) > 0]
     may_call = keyed and has_own_code(reached_from(model, stepper.adapt))
-    modules: list[Any] = modules_of(model)
-    attending = [module for module in modules if may_call and _attends(type(module))]
+    kinds: list[tuple[Any, Any]] = [(module, type(module)) for module in modules_of(model)]
+    attending = [module for module, kind in kinds if may_call and _attends(kind)]
     trial = DropoutCalls(Masks())
     if may_call and (attending or not active):
         trial = _calls_of_a_step(stepper, attending, undo)

@@ -43,8 +43,7 @@ class BandCore:
     @property
     def independent(self) -> Tensor:
         """How many independent samples `samples` are worth."""
-        time = self.guarantee.correlation_time
-        return self.samples if time is None else self.samples / time
+        return self.samples.double() / (self.guarantee.correlation_time or 1)
 
     @property
     def dates(self) -> Tensor | None:
