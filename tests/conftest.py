@@ -1,9 +1,15 @@
 import os
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
 # Idle OpenMP threads that spin starve the other test workers. Must be set before torch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Containers often turn the bytecode cache off, and then every process compiles torch anew.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    sys.dont_write_bytecode = False
+    sys.pycache_prefix = str(Path(__file__).parents[1] / "build" / "pycache")
+    os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
 
 import pytest
 from hypothesis import HealthCheck, settings
