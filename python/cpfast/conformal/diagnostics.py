@@ -70,6 +70,7 @@ def coverage_by_difficulty(
     strata: StrataOption = None,
     clusters: StrataOption = None,
     history: Data | None = None,
+    features: Data | None = None,
 ) -> DifficultyCoverage:
     """Measure the covered share of cells, from the easiest to the hardest.
 
@@ -90,6 +91,7 @@ def coverage_by_difficulty(
         strata: As for `Band.evaluate`.
         clusters: As for `Band.evaluate`. Each weighs the same in the coverage and the width.
         history: As for `Band.evaluate`.
+        features: As for `Band.evaluate`.
 
     Returns:
         The coverage and width in each bin.
@@ -105,7 +107,7 @@ def coverage_by_difficulty(
     core_of(band).spec.check_has_bounds()
     applied = Applied.of(
         core_of(band), pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
-        clusters=clusters, history=history, difficulty=difficulty,
+        clusters=clusters, history=history, features=features, difficulty=difficulty,
     )  # fmt: skip
     if applied.is_weighted:
         raise ValueError("weights are for meshes here, since a grid's entries all count the same.")

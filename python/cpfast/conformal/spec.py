@@ -19,7 +19,6 @@ from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
 from cpfast.conformal.passing import Threshold, for_region
 from cpfast.conformal.tails import Tails, check_tails, scores_for
-from cpfast.fits.calls import refuse_meshes_for_fit
 from cpfast.fits.fitted import (
     MOVING_METHODS,
     FittedScale,
@@ -36,6 +35,7 @@ from cpfast.samples.domain import Domain, Limits
 from cpfast.samples.forms import Axes, Form
 from cpfast.samples.gather import Samples, gather
 from cpfast.samples.grids import broadcast
+from cpfast.samples.meshes import check_meshes_flag
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Stored, Tile
 from cpfast.samples.strata import Label
@@ -61,6 +61,7 @@ class BandKeywords(TypedDict, total=False):
     weights: Data | None
     score: ScoreOption
     fit_scale: Any
+    meshes: bool
     sample_dim: str | None
 
 
@@ -111,6 +112,11 @@ class BandSpec:
     def changed(self, **changes: Any) -> "BandSpec":
         """With these changes to its guarantee."""
         return replace(self, guarantee=replace(self.guarantee, **changes))
+
+    def with_fit(self, fitted: FittedScale) -> "BandSpec":
+        """The fit says whether later samples need features."""
+        schema = replace(self.schema, features=schema_of(fitted).features)
+        return replace(self.changed(schema=schema), fitted=fitted)
 
     def for_region(self, threshold: Threshold) -> "BandSpec":
         return replace(self, guarantee=for_region(self.guarantee), threshold=threshold)
@@ -229,6 +235,7 @@ class BandOptions(NamedTuple):
     confidence: Fraction | None
     gaps: GapRule
     domain: Domain | None
+    meshes: bool
 
     @classmethod
     def check(
@@ -246,11 +253,13 @@ class BandOptions(NamedTuple):
         weights: object = None,
         score: ScoreOption = None,
         fit_scale: ScaleMethod | FittedScale | None = None,
+        meshes: bool = False,
         sample_dim: str | None = None,
     ) -> "BandOptions":
         """Validate the options of `calibrate`, as far as that can be done without a field."""
         kind, scorer = guarantee_named(guarantee), as_scorer(score)
         check_tails(tails)
+        check_meshes_flag(meshes)
         if fraction is None and "fraction" in kind.takes:
             raise ValueError(f"guarantee {kind.name!r} needs a share, such as fraction=0.9.")
         for option, value in (("over", over), ("fraction", fraction), ("weights", weights)):
@@ -276,7 +285,7 @@ class BandOptions(NamedTuple):
             )
         return cls(
             kind, over, share, tails, mask, weights, scorer, fit_scale, sample_dim, level, gaps,
-            domain,
+            domain, meshes,
         )  # fmt: skip
 
     @property
@@ -296,6 +305,7 @@ class BandOptions(NamedTuple):
     def gather(self, *arrays: Any, **arguments: Any) -> Samples:
         """The first samples. Members are kept if their plain mean and spread will not do."""
         own_terms = self.scorer is not None and self.fit_scale is None
+        arguments["meshes"] = self.meshes or arguments.get("meshes", False)
         samples = gather(*arrays, keep_members=own_terms, **arguments)
         if samples.schema.members and (domain := self.domain_for(samples.schema)) and domain.period:
             return gather(*arrays, keep_members=True, **arguments)
@@ -338,6 +348,11 @@ class BandOptions(NamedTuple):
             raise ValueError(
                 "history is an input of the 'corrected' fit, and there is no fit_scale."
             )
+        if schema.features and self.fit_scale is None:
+            raise ValueError(
+                "features are inputs of a fitted scale, and there is none. Pass "
+                "fit_scale='learned' or 'corrected' as well, or leave features out."
+            )
         if schema.own_weights and not schema.meshes:
             raise ValueError(
                 f"weights has a sample axis, but the samples share the field {field}. Give weights "
@@ -357,9 +372,8 @@ class BandOptions(NamedTuple):
         guarantee = kind(
             schema, axes, None, weights, self.fraction, self.tails, self.confidence, self.gaps
         )
-        return BandSpec(
-            guarantee.with_mask(mask), self.scorer, self.fitted, self.domain_for(schema)
-        )
+        spec = BandSpec(guarantee.with_mask(mask), self.scorer, None, self.domain_for(schema))
+        return spec if self.fitted is None else spec.with_fit(self.fitted)
 
     def _check_meshes(self, schema: Schema, axes: tuple[int, ...]) -> None:
         if "meshes" not in self.guarantee.takes:
@@ -368,8 +382,6 @@ class BandOptions(NamedTuple):
                 f"have no cells in common for guarantee {self.guarantee.name!r}. Choose the "
                 f"guarantee {_taking('meshes')}."
             )
-        if self.fit_scale is not None:
-            refuse_meshes_for_fit()
         if 1 not in axes:
             raise ValueError(
                 f"over is {self.over!r}, but meshes have no points in common. It must include axis "

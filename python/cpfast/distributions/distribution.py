@@ -41,6 +41,7 @@ def calibrate_distribution(
     score: str | None = None,
     fit_scale: ScaleMethod | FittedScale | None = None,
     history: Data | None = None,
+    features: Data | None = None,
     sample_dim: str | None = None,
     max_memory: int | str | None = None,
 ) -> "Distribution":
@@ -68,6 +69,7 @@ def calibrate_distribution(
         score: "log" takes log(truth / pred) as the error.
         fit_scale: As for `calibrate`. Use "linear" for an ensemble that is biased.
         history: As for `calibrate`.
+        features: As for `calibrate`.
         sample_dim: As for `calibrate`.
         max_memory: As for `calibrate`. It must also hold the result twice.
 
@@ -86,7 +88,7 @@ def calibrate_distribution(
     fields = by_field(
         pred=pred, truth=truth, scale=scale, mask=mask, strata=strata, clusters=clusters,
         confidence=confidence, limits=limits, period=period, score=score, fit_scale=fit_scale,
-        history=history, sample_dim=sample_dim, max_memory=max_memory,
+        history=history, features=features, sample_dim=sample_dim, max_memory=max_memory,
     )  # fmt: skip
     sets = fields.map(lambda own: samples_for(**own))
     if fields.is_split and sample_dim is None:
@@ -127,6 +129,7 @@ class Distribution:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give quantiles, which are rounded away from the median so that each keeps its guarantee.
 
@@ -139,6 +142,7 @@ class Distribution:
             scale: As for `Band.interval`.
             strata: As for `Band.interval`.
             history: As for `Band.interval`.
+            features: As for `Band.interval`.
 
         Returns:
             Values in the shape of `pred`. A sequence of levels adds a first axis, which for
@@ -152,7 +156,7 @@ class Distribution:
             found = applied.by_cell(lambda _, batch: core.quantiles(batch, shares), len(shares))
             return by_level(found, shares) if several else found[0]
 
-        options = {"scale": scale, "strata": strata, "history": history}
+        options = {"scale": scale, "strata": strata, "history": history, "features": features}
         return self._each(work, pred=pred, single=True, **options).restore(pred)
 
     def exceedance(
@@ -163,6 +167,7 @@ class Distribution:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give the chance that the truth is above a threshold. One minus that is "at most".
 
@@ -176,6 +181,7 @@ class Distribution:
             scale: As for `Band.interval`.
             strata: As for `Band.interval`.
             history: As for `Band.interval`.
+            features: As for `Band.interval`.
 
         Returns:
             Probabilities in the shape of `pred`.
@@ -187,7 +193,7 @@ class Distribution:
                 lambda span, batch: [core.exceedance(batch, limit[span].to(batch.device))], 1
             )[0]
 
-        options = {"scale": scale, "strata": strata, "history": history}
+        options = {"scale": scale, "strata": strata, "history": history, "features": features}
         if threshold is None:
             raise TypeError("threshold is None. It must be a number, or an array of them.")
         return self._each(work, pred=pred, threshold=threshold, single=True, **options).restore(
@@ -195,7 +201,12 @@ class Distribution:
         )
 
     def members(
-        self, pred: Members, *, strata: StrataOption = None, history: Data | None = None
+        self,
+        pred: Members,
+        *,
+        strata: StrataOption = None,
+        history: Data | None = None,
+        features: Data | None = None,
     ) -> Members:
         """Give a calibrated ensemble, whose members are in the rank order of the raw ones.
 
@@ -207,6 +218,7 @@ class Distribution:
             pred: New raw members, for a distribution that was calibrated on `Members`.
             strata: As for `Band.interval`.
             history: As for `Band.interval`.
+            features: As for `Band.interval`.
 
         Returns:
             Members of the same shape, with the same labels.
@@ -223,7 +235,13 @@ class Distribution:
             found = core.members(core.spec.scaled(raw), raw.members)
             return like_members([*map(applied.samples.form.restore, found.unbind(-1))], own["pred"])
 
-        options = {"strata": strata, "history": history, "single": True, "keep_members": True}
+        options = {
+            "strata": strata,
+            "history": history,
+            "features": features,
+            "single": True,
+            "keep_members": True,
+        }
         found = self._each(work, pred=pred, **options).restore(pred)
         return Members(found, pred.axis)
 
@@ -237,6 +255,7 @@ class Distribution:
         mask: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
         max_memory: int | str | None = None,
     ) -> Any:
         """Measure the CRPS and the calibration on test samples. Every truth has the same weight.
@@ -251,6 +270,7 @@ class Distribution:
             mask: As for `Band.evaluate`.
             strata: As for `Band.evaluate`.
             history: As for `Band.evaluate`.
+            features: As for `Band.evaluate`.
             max_memory: As for `Band.evaluate`.
 
         Returns:
@@ -263,7 +283,7 @@ class Distribution:
 
         return self._each(
             work, pred=pred, truth=truth, threshold=threshold, scale=scale, mask=mask,
-            strata=strata, history=history, max_memory=max_memory,
+            strata=strata, history=history, features=features, max_memory=max_memory,
         ).restore(pred)  # fmt: skip
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:

@@ -103,9 +103,9 @@ class Monitor:
         given = gather(
             reference,
             mask=mask,
-            features=features,
+            covariates=features,
             clusters=clusters,
-            names={"pred": "reference"},
+            names={"pred": "reference", "covariates": "features"},
             sample_dim=sample_dim,
         )
         batch, counted = given.on_grid("which have no cells to compare"), given.shared_mask()
@@ -117,7 +117,7 @@ class Monitor:
         layout = Space.check(batch.field, space, periodic, mesh, given.form)
         split = Reference.split(batch, counted)
         placed = None if counted is None else to_device(counted, batch.device)
-        samples = Inputs(layout, placed, batch.pred, batch.features, split.fitted)
+        samples = Inputs(layout, placed, batch.pred, batch.covariates, split.fitted)
         novelty, held_out = Novelty.fit(samples, split.folds)
         if bool(novelty.cells.mean.isnan().all()):
             raise ValueError(
@@ -265,10 +265,11 @@ class Monitor:
         space = self._novelty.space
         expect = Schema(space.field, space.labels, origin="the reference came")
         given = gather(
-            x, expect=expect, features=features, clusters=clusters, names={"pred": "x"}, single=True
-        )
+            x, expect=expect, covariates=features, clusters=clusters, single=True,
+            names={"pred": "x", "covariates": "features"},
+        )  # fmt: skip
         batch, count, mask = given.whole(), given.count, self._mask
-        device, own = batch.device, batch.features
+        device, own = batch.device, batch.covariates
         cloud = self._novelty.clouds.get("features")
         wanted, found = (
             0 if rows is None else rows.shape[-1] for rows in (cloud and cloud.mean, own)

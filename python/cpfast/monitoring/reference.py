@@ -132,8 +132,8 @@ def _probes(batch: Batch, mask: Tensor | None) -> NDArray[np.float64]:
     chosen = np.random.default_rng(0).choice(len(cells), min(len(cells), _PROBES), replace=False)
     places = to_device(cells[chosen].T, batch.device)
     values = batch.pred[:, None][(slice(None), *places)].double().cpu()
-    if batch.features is not None:
-        values = torch.cat([values, batch.features], 1)
+    if batch.covariates is not None:
+        values = torch.cat([values, batch.covariates], 1)
     return values.where(values.isfinite(), torch.nan).numpy()
 
 
@@ -177,7 +177,7 @@ def _by_contents(
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The units to fit and to rank, whatever their order."""
     contents, total = Contents.of(batch, mask), int(units.max()) + 1
-    if (features := batch.features) is not None:
+    if (features := batch.covariates) is not None:
         of_features = Contents.of(Batch(features.shape, features.device, pred=features), None)
         contents = Contents(*map(np.concatenate, zip(contents, of_features, strict=True)))
     sums = np.zeros((len(contents), len(contents.values), total), np.int64)

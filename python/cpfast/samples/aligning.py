@@ -34,11 +34,11 @@ from cpfast.labels.quantities import (
     check_truth_scalars,
 )
 from cpfast.labels.tables import is_table, labels_of_table, values_of_table
-from cpfast.samples.grids import as_mask, broadcasts, check_shapes
+from cpfast.samples.grids import as_mask, broadcasts, check_features, check_shapes
 from cpfast.samples.schema import Schema
 
 STACK = "the stack"
-"""The last dimension of a history or an ensemble, which holds its frames or its members."""
+"""The last dimension that holds a history's frames, an ensemble's members or the features."""
 _SAMPLES, _MEMBERS = "the samples", "the members"
 
 
@@ -142,6 +142,28 @@ def align_history(history: LazyArray, given: Labels, lead: str | None) -> LazyAr
     others = given.only([dim for dim in given.dims if dim != names.get(frames[0])])
     found = match("history", rest, "pred", others, broadcast=True, by_position=by_position)
     return stack_last(history, frames[0], given, found)
+
+
+def align_features(features: LazyArray, given: Labels, plain: bool) -> LazyArray:
+    """With the features last. Labelled ones may lack a dimension for them, if there is only one."""
+    own = features.labels
+    if features.is_plain:
+        check_features(features.shape, [*given.sizes.values()])
+        extra = [own.dims[-1]]
+    else:
+        names = same_dims(own, given, by_position=own.of_file and given.of_file)
+        extra = [dim for dim in own.dims if dim not in names and dim not in own.added]
+    if len(extra) > 1:
+        raise ValueError(
+            f"features has the dimensions {extra}, which pred lacks. It may have one such, along "
+            "which the features lie."
+        )
+    one = features.select(dict.fromkeys(extra, slice(1)))
+    one = one.transposed([dim for dim in own.dims if dim not in extra])
+    found = _match("features", one, "pred", given, plain, True)
+    if extra:
+        return stack_last(features, extra[0], given, found)
+    return features.placed(found, given.with_dim(STACK, 1))
 
 
 class Placement(NamedTuple):

@@ -41,6 +41,8 @@ class Batch:
     members: Tensor | None = None
     """[n, *field, m], for those who need more than their mean and their spread."""
     history: Tensor | None = None
+    features: Values = None
+    """[n, *field, k], with a stride of 0 where they are shared. For meshes, each [points, k]."""
     strata: Strata | None = None
     clusters: Tensor | None = None
     """int64 [n] on the CPU: a key for each label of `clusters=`, the same in every batch."""
@@ -51,7 +53,8 @@ class Batch:
     season: Tensor | None = None
     """The time of year, from 0 to 1, if the dates have a calendar."""
     ratio: Tensor | None = None
-    features: Tensor | None = None
+    covariates: Tensor | None = None
+    """float64 [n, k] on the CPU: a monitor's own numbers for each sample."""
     meshes: bool = False
 
     @property
@@ -124,9 +127,13 @@ class Batch:
         return replace(self, weights=self._times(self.weights, to_device(weights, self.device)))
 
     def mesh(self, index: int) -> "Batch":
-        """One mesh as a grid, [1, points, *rest]."""
+        """One mesh as a grid, [1, points, *rest]. Its features are [1, points, *rest, k]."""
         values = {name: meshes[index][None] for name, meshes in self.by_cell.items()}
-        return Batch(values["pred"].shape, self.device, **values)
+        shape = values["pred"].shape
+        if self.features is not None:
+            by_point = self.features[index][(None, slice(None), *[None] * (len(shape) - 2))]
+            values["features"] = by_point.expand(*shape, -1)
+        return Batch(shape, self.device, **values)
 
     def with_meshes(self, grids: Sequence["Batch"]) -> "Batch":
         """The same samples and weights with other values, each in the form that `mesh` gives."""

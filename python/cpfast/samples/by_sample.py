@@ -44,7 +44,7 @@ def as_ratios(given: Any, count: int, form: Form) -> Tensor:
     return ratios
 
 
-def _features(given: Any, count: int, form: Form) -> Tensor:
+def _covariates(given: Any, count: int, form: Form) -> Tensor:
     table = as_tensor(given, "features").cpu().double()
     table = table[None] if form.single and table.ndim < 2 else table
     if table.ndim not in (1, 2) or len(table) != count or not table.numel():
@@ -61,6 +61,6 @@ BY_SAMPLE: dict[str, Callable[[Any, int, Form], Any]] = {
     "strata": _labels,
     "clusters": _clusters,
     "ratio": as_ratios,
-    "features": _features,
+    "covariates": _covariates,
 }
 """By its name in `Batch`, what checks an argument that is in the order of so many samples."""

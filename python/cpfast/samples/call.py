@@ -16,6 +16,7 @@ from cpfast.labels.matching import Match
 from cpfast.labels.tables import is_table
 from cpfast.samples.aligning import (
     STACK,
+    align_features,
     align_history,
     align_whole,
     as_lazy,
@@ -198,7 +199,10 @@ class Call:
         elif spread is not None:
             arrays["scale"] = form.on_target(spread)
         for key, array in lazy.items():
-            arrays[key] = _history(form, array) if key == "history" else form.lazily(key, array)
+            if key == "features":
+                arrays[key] = form.on_target(align_features(array, given, plain), STACK)
+            else:
+                arrays[key] = _history(form, array) if key == "history" else form.lazily(key, array)
         count = target.sizes[target.dims[0]]
         for key in [key for key in lazy if key != "history"]:
             if arrays[key].axes[0] is None or arrays[key].shape[0] < count:

@@ -17,6 +17,7 @@ from cpfast.samples.call import Call
 from cpfast.samples.forms import Form, LabelledForm
 from cpfast.samples.grids import broadcast
 from cpfast.samples.identities import identities
+from cpfast.samples.meshes import check_meshes_flag
 from cpfast.samples.predictions import Forecast, Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Piece, Stored, Tile
@@ -111,6 +112,7 @@ def gather(
         known: A batch's `names` and `dates`, for plain arrays whose samples have labels elsewhere.
         checks: With these, values on a GPU are not waited for. The caller must read them.
     """
+    check_meshes_flag(meshes)
     whole = (("pred", pred), ("upper", others.pop("upper", ABSENT)), ("truth", truth))
     arrays = {key: array for key, array in whole if array is not ABSENT}
     arrays |= {key: array for key, array in others.items() if array is not None}
@@ -148,7 +150,9 @@ def gather(
     keep_members = ensemble is not None and (keep_members or bool(expect and expect.keeps_members))
     kinds = _kinds(arrays, ensemble, expect) | {"keeps_members": keep_members}
     first = next(iter(arrays.values()))
-    bare = len(arrays) == 1 + (truth is not ABSENT) and not (stored or sample_dim or known)
+    bare = len(arrays) == 1 + (truth is not ABSENT) and not (
+        stored or meshes or sample_dim or known
+    )
     fits = bare and are_plain(pred, pred if truth is ABSENT else truth)
     if fits and (expect is None or (expect.field == first.shape[1:] and not expect.meshes)):
         # The commonest calls, which would otherwise spend longer here than in their kernels.
@@ -179,7 +183,10 @@ def gather(
     if expect is not None and not part:
         expect.check_field(names.get("pred", "pred"), schema)
     _check_climatology(arrays, expect, form)
-    rows = {k: BY_SAMPLE[k](form.in_sample_order(k, x), count, form) for k, x in by_sample.items()}
+    rows = {
+        key: BY_SAMPLE[key](form.in_sample_order(names.get(key, key), given), count, form)
+        for key, given in by_sample.items()
+    }
     if rows := rows | identities(form.samples) | dict(known):
         source = replace(source, **({"by_sample": rows} if isinstance(source, Stored) else rows))
     if checks is None:
@@ -193,6 +200,7 @@ def _kinds(arrays: Mapping[str, Any], ensemble: Members | None, expect: Schema |
     given = {
         "scaled": "scale" in arrays or members > 0,
         "history": "history" in arrays,
+        "features": "features" in arrays,
         "strata": "strata" in arrays,
     }
     if expect is not None:

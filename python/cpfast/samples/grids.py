@@ -15,6 +15,7 @@ from cpfast.samples.batch import Batch
 WHOLE = ("pred", "upper", "truth")
 """These have the samples' whole shape. The other arguments by cell broadcast to it."""
 
+_MANY_FEATURES = 16
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -38,7 +39,13 @@ def grid_batch(arrays: Mapping[str, Any], names: Mapping[str, str], checks: Valu
     for key in [key for key in arrays if key not in WHOLE]:
         name = names.get(key, key)
         tensor = to_device(further_tensor(key, name, arrays[key], first.dtype, checks), device)
-        tensors[key] = tensor if key in ("history", "members") else broadcast(name, tensor, shape)
+        if key == "features":
+            check_features(tensor.shape, shape)
+            tensors[key] = tensor.expand(*shape, -1)
+        elif key in ("history", "members"):
+            tensors[key] = tensor
+        else:
+            tensors[key] = broadcast(name, tensor, shape)
     batch = Batch(shape, device, **tensors)
     return batch if hidden is None else batch.masked(as_mask(~hidden))
 
@@ -77,6 +84,18 @@ def as_mask(mask: object, checks: ValueChecks | None = None) -> Tensor:
     if checks is None:
         waiting.read()
     return tensor.bool()
+
+
+def check_features(given: Sequence[int], shape: Sequence[int]) -> None:
+    """Of plain features for samples [n, *field]."""
+    # A square grid with no axis for the features would pass for a row of very many.
+    lacks_axis = not given or (given[-1] >= _MANY_FEATURES and broadcasts(given, shape))
+    if lacks_axis or not given[-1] or not broadcasts(given[:-1], shape):
+        raise ValueError(
+            f"features has shape {tuple(given)}. It must broadcast to "
+            f"({', '.join(map(str, shape))}, k), with k features on its last axis. For a single "
+            "one, pass features[..., None]. For meshes of one size, pass meshes=True."
+        )
 
 
 def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:

@@ -26,6 +26,14 @@ _ROUNDING = 2**-20  # Of the largest weight.
 _TRAITS = attrgetter("dtype", "layout", "ndim", "requires_grad")
 
 
+def check_meshes_flag(meshes: object) -> None:
+    if not isinstance(meshes, bool):
+        raise TypeError(
+            f"meshes is a {type(meshes).__name__}. It must be True or False; the coordinates of "
+            "the points go in features=."
+        )
+
+
 def are_meshes(arrays: Mapping[str, Any]) -> bool:
     """Whether the first is a list that cannot be taken as one array [n, *field].
 
@@ -41,6 +49,8 @@ def are_meshes(arrays: Mapping[str, Any]) -> bool:
     lists = {k: x for k, x in arrays.items() if k not in WHOLE and is_list_of_arrays(x)}
     stacked = {k: (len(x), *x[0].shape) for k, x in lists.items() if len(x) == len(first)}
     stacked.pop("history", None)
+    if len(stacked.get("features", ())) > 2:
+        stacked["features"] = stacked["features"][:-1]
     return any(
         not broadcasts(own, shape)
         if key == "weights"
@@ -66,7 +76,10 @@ def mesh_batch(arrays: Mapping[str, Any], names: Mapping[str, str], checks: Valu
     device = _to_one_device(arrays, lists)
     dtype = next(iter(lists.values()))[0].dtype
     for key in [key for key in arrays if key not in WHOLE]:
-        lists[key] = _spread(key, arrays[key], shapes, dtype, device, checks)
+        if key == "features":
+            lists[key] = _features(arrays[key], shapes, device)
+        else:
+            lists[key] = _spread(key, arrays[key], shapes, dtype, device, checks)
     return Batch(torch.Size((len(shapes), 1, *shapes[0][1:])), device, meshes=True, **lists)
 
 
@@ -181,6 +194,28 @@ def _spread(
         sound = (extremes >= 0) & (extremes < _MOST_WEIGHT)
         checks.add(~sound.all(), partial(_refuse_values, name, tensors, shared))
     return spread
+
+
+def _features(value: Any, shapes: Sequence[torch.Size], device: torch.device) -> list[Tensor]:
+    """Each mesh's [points, k]. One row serves all of a mesh's points, and one table all meshes."""
+    if not is_list_of_arrays(value) and (value := as_tensor(value, "features")).ndim == 2:
+        value = [value] * len(shapes)
+    tables = [x[:, None] if x.ndim == 1 else x for x in _samples("features", value)]
+    _check_count("features", len(tables), len(shapes))
+    for i, (table, shape) in enumerate(zip(tables, shapes, strict=True)):
+        if (
+            table.shape[1:] != tables[0].shape[1:2]
+            or len(table) not in (1, shape[0])
+            or (not table.numel())
+        ):
+            raise ValueError(
+                f"features[{i}] has shape {tuple(table.shape)}, and pred[{i}] has {shape[0]} "
+                "points. Give a list with an array [points, k] for each mesh, with the same k."
+            )
+    return [
+        to_device(for_kernels(table), device).expand(shape[0], -1)
+        for table, shape in zip(tables, shapes, strict=True)
+    ]
 
 
 def _by_point(name: str, i: int, tensor: Tensor, shape: torch.Size) -> Tensor:

@@ -7,6 +7,7 @@ from cpfast.labels.labels import Labels
 _EXTRAS = {
     "scaled": ("a scale", "scale"),
     "history": ("a history", "history"),
+    "features": ("features", "features"),
     "strata": ("strata", "strata"),
     "own_weights": ("weights for each mesh", "weights"),
 }
@@ -25,6 +26,7 @@ class Schema:
     """The size of the ensemble behind each prediction, or 0."""
     scaled: bool | None = None
     history: bool | None = None
+    features: bool | None = None
     strata: bool | None = None
     own_weights: bool | None = None
     """Whether each sample comes with weights for its cells."""

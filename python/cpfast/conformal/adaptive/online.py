@@ -166,6 +166,7 @@ class OnlineBand(Guarded):
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> tuple[Result, Result]:
         """Give bounds for one forecast, and keep them until its truths come.
 
@@ -178,12 +179,13 @@ class OnlineBand(Guarded):
             scale: Its scale, if the band was calibrated with one.
             strata: Its label, if the band has strata.
             history: The frames that it started from, if the band's fit had those.
+            features: The values at each point, if the band's fit had those and does not keep them.
 
         Returns:
             The lower and the upper bounds, as from `Band.interval`.
         """
         applied = Applied.of(
-            self._first, pred, single=True, parts=False, scale=scale, strata=strata, history=history
+            self._first, pred, single=True, parts=False, scale=scale, strata=strata, history=history, features=features
         )  # fmt: skip
         samples = applied.samples
         dates = self._dates("pred", samples.form, self._axis)

@@ -62,6 +62,7 @@ class ShiftedBand:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> tuple[Result, Result]:
         """Give bounds for new predictions.
 
@@ -71,13 +72,20 @@ class ShiftedBand:
             scale: Their scale, if the band was calibrated with one.
             strata: As for `Band.interval`.
             history: As for `Band.interval`.
+            features: As for `Band.interval`.
 
         Returns:
             The lower and the upper bounds. They are infinite for a sample whose ratio is more than
             α of the total, which counts the calibration samples' ratios and its own.
         """
         return self._applied(
-            pred, ratio=ratio, single=True, scale=scale, strata=strata, history=history
+            pred,
+            ratio=ratio,
+            single=True,
+            scale=scale,
+            strata=strata,
+            history=history,
+            features=features,
         ).interval()
 
     def contains(
@@ -91,6 +99,7 @@ class ShiftedBand:
         weights: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Tell for each new sample whether the guaranteed event held.
 
@@ -103,13 +112,14 @@ class ShiftedBand:
             weights: As for `Band.evaluate`.
             strata: As for `Band.evaluate`.
             history: As for `Band.evaluate`.
+            features: As for `Band.evaluate`.
 
         Returns:
             Booleans, in the shape that `Band.contains` gives.
         """
         return self._applied(
             pred, truth, ratio=ratio, scale=scale, mask=mask, weights=weights, strata=strata,
-            history=history,
+            history=history, features=features,
         ).contains()  # fmt: skip
 
     def evaluate(
@@ -124,6 +134,7 @@ class ShiftedBand:
         strata: StrataOption = None,
         clusters: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
         max_memory: int | str | None = None,
     ) -> Evaluation:
         """Measure coverage and width on test samples from the shifted distribution.
@@ -138,6 +149,7 @@ class ShiftedBand:
             strata: As for `Band.evaluate`.
             clusters: As for `Band.evaluate`.
             history: As for `Band.evaluate`.
+            features: As for `Band.evaluate`.
             max_memory: As for `Band.evaluate`.
 
         Returns:
@@ -145,7 +157,7 @@ class ShiftedBand:
         """
         return self._applied(
             pred, truth, ratio=ratio, scale=scale, mask=mask, weights=weights, strata=strata,
-            clusters=clusters, history=history, max_memory=max_memory,
+            clusters=clusters, history=history, features=features, max_memory=max_memory,
         ).evaluate(self._radii.worth)  # fmt: skip
 
     def __repr__(self) -> str:
@@ -186,6 +198,8 @@ def calibrate_shifted(
     score: ScoreOption = None,
     fit_scale: FittedScale | None = None,
     history: Data | None = None,
+    features: Data | None = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
     max_memory: int | str | None = None,
 ) -> ShiftedBand:
@@ -217,6 +231,8 @@ def calibrate_shifted(
         score: As for `calibrate`.
         fit_scale: A scale that `fit_scale` has already fitted on other samples.
         history: As for `calibrate`.
+        features: As for `calibrate`.
+        meshes: As for `calibrate`.
         sample_dim: As for `calibrate`.
         max_memory: As for `calibrate`.
 
@@ -237,8 +253,9 @@ def calibrate_shifted(
     given = CalibrationSet.of(
         pred, truth, max_memory, ratio=ratio, scale=scale, mask=mask, strata=strata,
         guarantee=guarantee, over=over, fraction=fraction, weights=weights, tails=tails,
-        confidence=confidence, score=score, fit_scale=fit_scale, history=history,
-        sample_dim=sample_dim, clusters=clusters, gaps=gaps, limits=limits, period=period,
+        confidence=confidence, score=score, fit_scale=fit_scale, history=history, features=features,
+        meshes=meshes, sample_dim=sample_dim, clusters=clusters, gaps=gaps, limits=limits,
+        period=period,
     )  # fmt: skip
     given.options.refuse_unfitted("samples that are weighted cannot be split for fitting")
     if not bool(given.samples.by_sample("ratio").any()):

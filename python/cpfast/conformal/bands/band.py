@@ -147,6 +147,7 @@ class Band:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> tuple[Result, Result]:
         """Give the bounds for new predictions.
 
@@ -155,6 +156,7 @@ class Band:
             scale: Their scale, if the band was calibrated with one.
             strata: Each one's label, or one for them all, if the band was calibrated with strata.
             history: The frames that they started from, if the band's fit had those.
+            features: The values at each point, if the band's fit had those and does not keep them.
 
         Returns:
             The lower and the upper bounds, in the shape of `pred`. They are closed and rounded
@@ -163,7 +165,13 @@ class Band:
             radius. Where a negative radius leaves lower above upper, the interval is empty.
         """
         return Applied.of(
-            self._core, pred, single=True, scale=scale, strata=strata, history=history
+            self._core,
+            pred,
+            single=True,
+            scale=scale,
+            strata=strata,
+            history=history,
+            features=features,
         ).interval()
 
     def corrected(
@@ -173,6 +181,7 @@ class Band:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give the band's centre for new predictions. The arguments are those of `interval`.
 
@@ -189,7 +198,13 @@ class Band:
             1
         """
         applied = Applied.of(
-            self._core, pred, single=True, scale=scale, strata=strata, history=history
+            self._core,
+            pred,
+            single=True,
+            scale=scale,
+            strata=strata,
+            history=history,
+            features=features,
         )
         return applied.samples.form.restore(copy_of_centre(applied.whole()))
 
@@ -200,6 +215,7 @@ class Band:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give each sample's mean width, for `screen`. The arguments are those of `interval`.
 
@@ -216,7 +232,15 @@ class Band:
             array([ 3., 10.])
         """
         return mean_widths(
-            Applied.of(self._core, pred, single=True, scale=scale, strata=strata, history=history)
+            Applied.of(
+                self._core,
+                pred,
+                single=True,
+                scale=scale,
+                strata=strata,
+                history=history,
+                features=features,
+            )
         )
 
     def as_module(self) -> torch.nn.Module:
@@ -248,6 +272,7 @@ class Band:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Any:
         """Give the bounds of `interval` as an xarray Dataset.
 
@@ -256,13 +281,22 @@ class Band:
             scale: As for `interval`.
             strata: As for `interval`.
             history: As for `interval`.
+            features: As for `interval`.
 
         Returns:
             A Dataset of `lower` and `upper`, with the dimensions, coordinates and units of `pred`.
             Its attribute `guarantee` states the guarantee in words.
         """
         return dataset_of(
-            Applied.of(self._core, pred, single=True, scale=scale, strata=strata, history=history)
+            Applied.of(
+                self._core,
+                pred,
+                single=True,
+                scale=scale,
+                strata=strata,
+                history=history,
+                features=features,
+            )
         )
 
     def evaluate(
@@ -276,6 +310,7 @@ class Band:
         strata: StrataOption = None,
         clusters: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
         max_memory: int | str | None = None,
     ) -> Evaluation:
         """Measure coverage and width on test samples, in one pass and without forming bounds.
@@ -290,6 +325,7 @@ class Band:
             strata: As for `interval`. The result's `by_stratum` then reports each.
             clusters: As for `calibrate`. Each cluster then weighs the same in the coverage.
             history: As for `interval`.
+            features: As for `interval`.
             max_memory: A budget within which arrays on disk are read, as for `calibrate`.
 
         Returns:
@@ -298,7 +334,8 @@ class Band:
         checks = ValueChecks() if self._core.spec.scorer is None else None
         return Applied.of(
             self._core, pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
-            clusters=clusters, history=history, max_memory=max_memory, checks=checks,
+            clusters=clusters, history=history, features=features, max_memory=max_memory,
+            checks=checks,
         ).evaluate()  # fmt: skip
 
     def contains(
@@ -311,6 +348,7 @@ class Band:
         weights: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Tell where the guaranteed event held. The arguments are those of `evaluate`.
 
@@ -321,7 +359,7 @@ class Band:
         """
         return Applied.of(
             self._core, pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
-            history=history,
+            history=history, features=features,
         ).contains()  # fmt: skip
 
     def std(
@@ -331,6 +369,7 @@ class Band:
         pred: Prediction | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give the std of the Gaussian that has the same central interval.
 
@@ -341,12 +380,13 @@ class Band:
             pred: The predictions, if the band has a fitted scale or is for `Members`.
             strata: One label, if the band has strata.
             history: As for `interval`.
+            features: As for `interval`.
 
         Returns:
             radius / Φ⁻¹(1 − α/2), times any scale. It has the field's shape, or the scale's if that
             is larger.
         """
-        return gaussian_std(self._core, pred, scale, strata, history)
+        return gaussian_std(self._core, pred, scale, strata, history, features)
 
     def __getitem__(self, index: Any) -> "Band":
         """Take the band for part of the field. Printing it states the guarantee that it keeps.

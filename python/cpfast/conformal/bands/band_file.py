@@ -189,6 +189,7 @@ def _read_spec(file: h5py.Group, attrs: dict[str, Any], score: ScoreOption) -> B
         meshes,
         members=read_members(attrs.get("members"), scaled=flags["scaled"]),
         history=bool(fitted and schema_of(fitted).history),
+        features=False,
         strata=strata is not None,
         own_weights=meshes and as_flag("own_weights", attrs["own_weights"]),
         keeps_members=as_flag("keeps_members", attrs.get("keeps_members", False)),

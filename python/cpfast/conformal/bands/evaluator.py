@@ -97,6 +97,7 @@ class Evaluator(Accumulator):
         strata: StrataOption = None,
         clusters: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Self:
         """Add a batch [n, *field], with the arguments of `Band.evaluate`, and return self.
 
@@ -105,7 +106,7 @@ class Evaluator(Accumulator):
         """
         applied = apply_by_field(
             self._cores, pred=pred, truth=truth, scale=scale, mask=mask, weights=weights,
-            strata=strata, clusters=clusters, history=history,
+            strata=strata, clusters=clusters, history=history, features=features,
         )  # fmt: skip
         applied = applied.map(lambda own: replace(own, by=self._axes_of(own.core)))
         tallies = tallies_together(applied) if self._together else applied.map(Applied.tally)

@@ -13,7 +13,9 @@ from cpfast.samples.lone_scale import gather_scale
 from cpfast.samples.strata import Strata, count_of
 
 
-def gaussian_std(core: BandCore, pred: Any, scale: Any, strata: Any, history: Any) -> Result:
+def gaussian_std(
+    core: BandCore, pred: Any, scale: Any, strata: Any, history: Any, features: Any
+) -> Result:
     """The arguments are those of `Band.std`."""
     core.spec.schema.check_given(strata=strata is not None)
     if strata is not None:
@@ -38,10 +40,14 @@ def gaussian_std(core: BandCore, pred: Any, scale: Any, strata: Any, history: An
             raise (ValueError if spec.fitted else TypeError)(
                 f"this band has a {own}, so it needs pred=."
             )
-        applied = Applied.of(core, pred, single=True, scale=scale, history=history)
+        applied = Applied.of(
+            core, pred, single=True, scale=scale, history=history, features=features
+        )
         factor, form, core = applied.whole().scale, applied.samples.form, applied.core
     else:
-        spec.schema.check_given(scaled=scale is not None, history=history is not None)
+        spec.schema.check_given(
+            scaled=scale is not None, history=history is not None, features=features is not None
+        )
         if scale is None:
             return core.shown(_unscaled(core), whole=True)
         factor, form = gather_scale(scale, spec.schema, core.radii[0].dtype)

@@ -65,6 +65,7 @@ def calibrate(
     strata: StrataOption = ...,
     clusters: StrataOption = ...,
     history: Data | None = ...,
+    features: Data | None = ...,
     max_memory: int | str | None = ...,
     **options: Unpack[BandKeywords],
 ) -> Band: ...
@@ -78,6 +79,7 @@ def calibrate(
     strata: StrataOption = ...,
     clusters: StrataOption = ...,
     history: Data | None = ...,
+    features: Data | None = ...,
     max_memory: int | str | None = ...,
     **options: Unpack[BandKeywords],
 ) -> list[Band]: ...
@@ -103,6 +105,8 @@ def calibrate(
     score: ScoreOption = None,
     fit_scale: ScaleMethod | FittedScale | None = None,
     history: Data | None = None,
+    features: Data | None = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
     max_memory: int | str | None = None,
     together: bool = False,
@@ -157,6 +161,11 @@ def calibrate(
             order, and calibrate on the rest; or what `fit_scale` returned for other samples. The
             band keeps the fitted scale and applies it. `scale` is then the std that goes into it.
         history: The frames that the model started from, as a further input of a "corrected" fit.
+        features: Values at each point that a "learned" or "corrected" fit may use, such as
+            coordinates, normals or the height of the land. For meshes, a list of [points, k]. For
+            a grid, an array that broadcasts to [n, *field, k], or a DataArray. The band needs them
+            wherever it is used, unless all samples of a grid share them.
+        meshes: Whether samples of one size are meshes, so that the band serves any size.
         sample_dim: The dimension of DataArrays that holds the samples. By default it is one with a
             name such as "sample" or "init", or "time" beside a lead, or else the first of `pred`.
         max_memory: A budget in bytes, or as text such as "2GB". `Trajectories`, HDF5 and zarr
@@ -181,17 +190,23 @@ def calibrate(
         "scale": scale, "mask": mask, "strata": strata, "over": over, "fraction": fraction,
         "weights": weights, "confidence": confidence, "score": score, "fit_scale": fit_scale,
         "sample_dim": sample_dim, "max_memory": max_memory, "history": history,
-        "clusters": clusters, "limits": limits, "period": period,
+        "features": features, "clusters": clusters, "limits": limits, "period": period,
     }  # fmt: skip
     usual = (
         type(alpha) is float and type(guarantee) is str and (tails, gaps) == ("symmetric", "whole")
     )
-    bare = usual and together is False and all(x is None for x in arguments.values())
+    bare = usual and together is meshes is False and all(x is None for x in arguments.values())
     if bare and are_plain(pred, truth):
         return _plain_band(cast(Tensor, pred), cast(Tensor, truth), alpha, guarantee)
     alphas, several = as_alphas(alpha)
     fields = by_field(
-        pred=pred, truth=truth, guarantee=guarantee, tails=tails, gaps=gaps, **arguments
+        pred=pred,
+        truth=truth,
+        guarantee=guarantee,
+        tails=tails,
+        gaps=gaps,
+        meshes=meshes,
+        **arguments,
     )
     check_together(together, fields.is_split)
     sets = fields.map(lambda own: CalibrationSet.of(**own))

@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 _TASK_ROWS = 16  # Chunks of fewer samples are joined, since each task also costs time by the cell.
 
-PER_SAMPLE = ("scale", "strata", "clusters", "history", "ratio")
+PER_SAMPLE = ("scale", "strata", "clusters", "history", "features", "ratio")
 """The arguments of a calibration that come with the samples, beside `pred` and `truth`."""
 
 
@@ -103,7 +103,7 @@ class CalibrationSet:
             spec.guarantee.name,
             domain.limits if domain else None,
         )
-        spec = replace(spec, fitted=fitted)
+        spec = spec.with_fit(fitted)
         return spec, spec.scaled(rest)
 
     def contents(self) -> Contents:

@@ -100,6 +100,7 @@ class Calibrator(Accumulator, Generic[Bands]):
         period: float | None = None,
         score: ScoreOption = None,
         fit_scale: FittedScale | None = None,
+        meshes: bool = False,
         sample_dim: str | None = None,
         together: bool = False,
     ) -> None:
@@ -114,7 +115,7 @@ class Calibrator(Accumulator, Generic[Bands]):
             "guarantee": guarantee, "over": over, "fraction": fraction, "tails": tails,
             "mask": mask, "weights": weights, "score": score, "fit_scale": fit_scale,
             "sample_dim": sample_dim, "confidence": confidence, "gaps": gaps,
-            "limits": limits, "period": period,
+            "limits": limits, "period": period, "meshes": meshes,
         }  # fmt: skip
         self._known = [
             *{key: 0 for x in self._options.values() if isinstance(x, Mapping) for key in x}
@@ -148,6 +149,7 @@ class Calibrator(Accumulator, Generic[Bands]):
         strata: StrataOption = None,
         clusters: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Self:
         """Add a batch [n, *field], with the arguments of `calibrate`, and return self.
 
@@ -158,7 +160,7 @@ class Calibrator(Accumulator, Generic[Bands]):
         """
         return self._add(
             pred=pred, truth=truth, scale=scale, mask=mask, weights=weights, strata=strata,
-            clusters=clusters, history=history,
+            clusters=clusters, history=history, features=features,
         )  # fmt: skip
 
     @locked

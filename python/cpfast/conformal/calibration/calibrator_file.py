@@ -51,6 +51,7 @@ def write_calibrator(
             "several": several,
             "over": options.over,
             "sample_dim": options.sample_dim,
+            "meshes": options.meshes,
             "fitted_field": options.fitted and schema_of(options.fitted).field,
         }
         write_fitted_scale(file, options.fitted)
@@ -124,6 +125,7 @@ def _arguments(
         "score": scorer and scorer.option,
         "fit_scale": read_fitted_scale(file, tuple(options["fitted_field"] or ())),
         "sample_dim": options.get("sample_dim"),
+        "meshes": as_flag("meshes", options.get("meshes", False)),
     }
 
 

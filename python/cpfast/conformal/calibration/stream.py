@@ -302,6 +302,7 @@ class Stream:
             None if packed is None else Labels.unpack(packed, field),
             members=read_members(settings.get("members"), scaled=flags["scaled"]),
             history=bool(fitted and schema_of(fitted).history),
+            features=False,
             tensors=bool(tensors["gives_tensors"]),
             **flags,
         )

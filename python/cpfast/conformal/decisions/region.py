@@ -28,7 +28,7 @@ from cpfast.storage.files import PathLike
 
 _OPTIONS = (
     *("scale", "mask", "strata", "clusters", "over", "weights", "confidence", "gaps", "limits"),
-    *("score", "fit_scale", "history", "sample_dim", "max_memory"),
+    *("score", "fit_scale", "history", "features", "meshes", "sample_dim", "max_memory"),
 )
 _CURES = {
     "tails": "A region has one side, which side='above' or 'below' chooses.",
@@ -94,6 +94,7 @@ class Region:
         scale: Data | None = None,
         strata: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give the region for new predictions. The arguments are those of `Band.interval`.
 
@@ -103,7 +104,13 @@ class Region:
             masked or never observed, of which the guarantee says nothing.
         """
         applied = Applied.of(
-            self._core, pred, single=True, scale=scale, strata=strata, history=history
+            self._core,
+            pred,
+            single=True,
+            scale=scale,
+            strata=strata,
+            history=history,
+            features=features,
         )
         return applied.samples.form.restore(inside(applied.thresholds, applied.whole()))
 
@@ -118,12 +125,13 @@ class Region:
         strata: StrataOption = None,
         clusters: StrataOption = None,
         history: Data | None = None,
+        features: Data | None = None,
         max_memory: int | str | None = None,
     ) -> RegionEvaluation:
         """Measure coverage and area on test samples. The arguments are those of `Band.evaluate`."""
         applied = Applied.of(
             self._core, pred, truth, scale=scale, mask=mask, weights=weights, strata=strata,
-            clusters=clusters, history=history, max_memory=max_memory,
+            clusters=clusters, history=history, features=features, max_memory=max_memory,
         )  # fmt: skip
         return evaluated(applied)
 
