@@ -1,36 +1,31 @@
 """A band around one forecast, with its misses."""
 
-import re
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Colormap, ListedColormap, Normalize
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MultipleLocator
 
-from cpfast.arrays.convert import Data, is_list_of_arrays
+from cpfast.arrays.convert import Data
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.band import Band, FieldBands, core_of
 from cpfast.errors import public
 from cpfast.labels.labels import has_names
-from cpfast.metrics.curve import Floats
-from cpfast.plots.band_view import View, title_of, view_of, within
+from cpfast.plots.band_view import View, check_options, of_sample, title_of, view_of, within
 from cpfast.plots.canvas import BLUE, ORANGE, finite_range, show_literally, tidy, value_scale
+from cpfast.plots.maps import draw_maps, folded, paint
 from cpfast.samples.forms import Axes as FieldAxes
 from cpfast.samples.forms import Form
 from cpfast.samples.partitioned import Key, by_field
 from cpfast.samples.predictions import Prediction
 from cpfast.samples.strata import listed
 from cpfast.workflows.examples import Drawn, drawn_sample
-
-_TITLE_WIDTH = 22  # The characters that fit above one panel.
 
 
 @public
@@ -46,6 +41,8 @@ def plot_band(
     cut: int | None = None,
     space: FieldAxes | None = None,
     points: Data | Sequence[Data] | None = None,
+    triangles: Data | Sequence[Data] | None = None,
+    angles: tuple[float, float] | None = None,
     **options: Any,
 ) -> Figure:
     """Draw one sample's prediction and bounds, and its truth and misses if there is a truth.
@@ -68,8 +65,12 @@ def plot_band(
         cut: Where a volume is cut along its last axis. By default in the middle.
         space: The axes that are space, as for `fit_scale`.
         points: The places of a mesh's points, [points, 2] or [points, 3], or a list with each
-            sample's. Points in three dimensions are seen along their thinnest axis; pass two of
-            their columns for another view. Without them, a mesh is a line over its points' numbers.
+            sample's. Without `triangles` they are dots, seen along their thinnest axis. Without
+            `points`, a mesh is a line over its points' numbers.
+        triangles: The corners of a surface's faces, [faces, 3], or a list with each sample's. The
+            surface is drawn from two opposite sides. The field may have a value for each point or
+            for each triangle.
+        angles: Where a surface is seen from, in degrees: round from the x axis, and up toward z.
         **options: What `Band.interval` needs besides `pred`, such as `scale` or `strata`.
 
     Returns:
@@ -106,7 +107,9 @@ def plot_band(
         *_one_sample(band, sample, **given),
         title_of(name, getattr(named, "attrs", {})),
         space=1 if space is None and core_of(band).spec.schema.meshes else space,
-        points=_points_of(sample, points),
+        points=of_sample(sample, points),
+        triangles=of_sample(sample, triangles),
+        angles=angles,
         leads=leads,
         channel=channel,
         cut=cut,
@@ -129,31 +132,14 @@ def _title(band: Band, view: View) -> str:
     )
     if view.truth is None:
         return title
-    seen = np.count_nonzero(~np.isnan(view.truth))
-    return f"{title}: it misses {np.count_nonzero(view.missed):,} of the {seen:,} truths shown"
-
-
-def _folded(title: str) -> str:
-    """A number stays on one line with its unit."""
-    if len(title) <= _TITLE_WIDTH:
-        return title
-    joined = re.sub(r"(?<=\d) ", "\xa0", title)
-    return textwrap.fill(joined, _TITLE_WIDTH, break_on_hyphens=False)
-
-
-def _points_of(sample: int, points: Any) -> Any:
-    """`points` may be those that all samples share, or each one's own."""
-    own = np.ndim(points[0]) == 2 if is_list_of_arrays(points) else getattr(points, "ndim", 0) == 3
-    return points[within("sample", sample, len(points))] if own else points
+    missed, seen = np.count_nonzero(view.missed), np.count_nonzero(~np.isnan(view.truth))
+    return f"{title}: it misses {missed:,} of the {seen:,} truths{view.where}"
 
 
 def _one_sample(band: Band, sample: int, **arguments: Any) -> tuple[Drawn, Form]:
     core = core_of(band)
     core.spec.check_has_bounds()
-    if unknown := sorted(arguments.keys() - {"pred", "truth", "scale", "strata", "history"}):
-        raise TypeError(
-            f"there is no option {unknown[0]!r}. A band takes scale, strata and history."
-        )
+    check_options(arguments.keys() - {"pred", "truth"})
     if core.spec.schema.own_weights:  # A picture needs none.
         core = replace(
             core, spec=core.spec.changed(schema=replace(core.spec.schema, own_weights=None))
@@ -184,7 +170,7 @@ def _draw_lines(view: View, quantity: str) -> Figure:
             ax.plot(x, view.truth[i], color="black", linewidth=1, label="truth")
             ax.plot(x[missed], view.truth[i][missed], "o", color=ORANGE, markersize=4, label="miss")
         ax.set_ylim(low - margin, high + margin)
-        show_literally(ax.title, _folded(view.titles[i]))
+        show_literally(ax.title, folded(view.titles[i]))
         show_literally(ax.xaxis.label, scale.title)
         tidy(ax)
     if period:
@@ -207,63 +193,23 @@ def _draw_maps(view: View, quantity: str) -> Figure:
         "upper bound": view.upper,
     }
     # Points would vanish in the white middle of a diverging scale.
-    norm, colours = value_scale(np.stack([*rows.values()]), may_diverge=view.lower.ndim == 3)
+    norm, colours = value_scale(np.stack([*rows.values()]), may_diverge=not view.is_dotted)
     if view.period:
         norm, colours = Normalize(0, view.period), matplotlib.colormaps["twilight"]
     # Light greys, which leave the misses to stand out.
     greys = ListedColormap(matplotlib.colormaps["Greys"](np.linspace(0.08, 0.7, 256)))
-    scales = [(norm, colours)] * len(rows) + [(Normalize(0, finite_range(width)[1] or 1), greys)]
-    rows["width"] = width
-    figure, axes = _grid_of_maps(view, len(rows))
-    for row, (name, frames), scale in zip(axes, rows.items(), scales, strict=True):
-        for ax, frame, title in zip(row, frames, view.titles, strict=True):
-            _paint(ax, view, frame, *scale)
-            show_literally(ax.title, _folded(f"{name}, {title}" if title else name))
-            ax.title.set_fontsize("medium")
+    of_width = Normalize(0, finite_range(width)[1] or 1), greys
+    maps = {name: (frames, (norm, colours)) for name, frames in rows.items()}
+    figure, axes = draw_maps(view, maps | {"width": (width, of_width)})
     for beside, scale, label in (
-        (axes[:-1], scales[0], quantity),
-        (axes[-1:], scales[-1], "width"),
+        (axes[:-1], (norm, colours), quantity),
+        (axes[-1:], of_width, "width"),
     ):
         bar = figure.colorbar(ScalarMappable(*scale), ax=beside, aspect=12 * len(beside))
         show_literally(bar.ax.yaxis.label, label)
     if view.truth is not None:
         for ax, missed in zip(axes[-1], view.missed, strict=True):
-            _paint(
-                ax, view, np.where(missed, 1.0, np.nan), Normalize(0, 1), ListedColormap([ORANGE])
-            )
+            orange = Normalize(0, 1), ListedColormap([ORANGE])
+            paint(ax, view, np.where(missed, 1.0, np.nan), orange)
         figure.legend(handles=[Patch(color=ORANGE, label="miss")], loc="outside lower center")
     return figure
-
-
-def _grid_of_maps(view: View, rows: int) -> tuple[Figure, Any]:
-    """Axes [rows, panels]. The maps of a single panel are laid side by side."""
-    panels, (across, up) = len(view.titles), view.scales
-    spans = (
-        view.lower.shape[1:]
-        if view.lower.ndim == 3
-        else [np.ptp(scale.positions) for scale in view.scales]
-    )
-    aspect = float(np.clip(spans[1] / (spans[0] or 1), 0.35, 1.5))
-    tall, wide = (rows, panels) if panels > 1 else (1, rows)
-    lines = max(_folded(f"upper bound, {title}").count("\n") for title in view.titles) + 1
-    side = 2.0 if panels > 1 else 2.4
-    size = (side * wide + 1.6 + (panels == 1), (side * aspect + 0.25 * lines) * tall + 1.2)
-    figure = Figure(figsize=size, layout="constrained")
-    axes = figure.subplots(tall, wide, sharex=True, sharey=True, squeeze=False)
-    for ax in axes[-1]:
-        show_literally(ax.xaxis.label, across.title)
-    for ax in axes[:, 0]:
-        show_literally(ax.yaxis.label, up.title)
-    return figure, axes.reshape(rows, panels)
-
-
-def _paint(ax: Axes, view: View, frame: Floats, norm: Normalize, colours: Colormap) -> None:
-    """NaN is hatched on a grid, and an infinite value takes the colour at the scale's end."""
-    x, y = (scale.positions for scale in view.scales)
-    frame = np.clip(frame, norm.vmin, norm.vmax)
-    if frame.ndim == 2:
-        ax.patch.set(hatch="////", edgecolor="0.75")
-        ax.pcolormesh(x, y, frame.T, norm=norm, cmap=colours, shading="nearest", rasterized=True)
-    else:
-        size = float(np.clip(24000 / len(x), 1, 40))
-        ax.scatter(x, y, size, frame, norm=norm, cmap=colours, linewidths=0, rasterized=True)

@@ -1,6 +1,6 @@
 """One sample's bounds and truth, cut down to the panels that a figure shows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,12 @@ from cpfast.labels.dimensions import SPACE, TIME, meanings, usual_name, usual_na
 from cpfast.labels.labels import Labels
 from cpfast.metrics.curve import Floats
 from cpfast.plots.canvas import choose_leads, to_floats
+from cpfast.plots.surface import Surface, checked_triangles, surface_of
 from cpfast.samples.batch import Batch
 from cpfast.samples.forms import Axes, Form
 
+UNNAMED = ("x (cells)", "y (cells)")
+"""The titles of space axes that have no names."""
 _MAP_ORDER = {"lon": 0, "nlon": 0, "rlon": 0, "x": 0, "lat": 1, "nlat": 1, "rlat": 1, "y": 1}
 
 
@@ -24,6 +27,12 @@ class Scale(NamedTuple):
 
     title: str
     positions: Any
+
+
+class _Mesh(NamedTuple):
+    axis: int
+    scales: list[Scale]
+    surface: Surface | None
 
 
 class View(NamedTuple):
@@ -39,6 +48,16 @@ class View(NamedTuple):
     chosen: list[str]
     """Where the axes that are not shown were cut."""
     period: float | None
+    surface: Surface | None
+
+    @property
+    def is_dotted(self) -> bool:
+        return self.lower.ndim == 2 and self.surface is None
+
+    @property
+    def where(self) -> str:
+        """Which cells a title counts. Some of a surface's are hidden."""
+        return " shown" if self.surface is None else " on the mesh"
 
     @property
     def end(self) -> Floats:
@@ -78,13 +97,20 @@ def view_of(
     *,
     space: Axes | None = None,
     points: Any = None,
+    triangles: Any = None,
+    angles: tuple[float, float] | None = None,
     leads: Sequence[int] | None = None,
     channel: int = 0,
     cut: int | None = None,
 ) -> View:
     """`batch` has one sample, with the bounds as `pred` and `upper`."""
     field, labels = tuple(batch.field), form.labels
-    lead, drawn, cloud = _roles(batch, form, space, points)
+    if triangles is not None and points is None:
+        raise ValueError("triangles needs points= too, for the places of their corners.")
+    if angles is not None and triangles is None:
+        raise ValueError("angles is for a surface, so it needs triangles= too.")
+    mesh = None if points is None else _given_mesh(batch, form, space, points, triangles, angles)
+    lead, drawn, cloud = _roles(batch, form, space, mesh)
     if lead is None and leads is not None:
         lead = next((axis for axis in range(len(field)) if axis not in drawn), None)
         if lead is None:
@@ -111,20 +137,36 @@ def view_of(
     def in_turn(values: torch.Tensor) -> Floats:
         return panels(values if period is None else values.remainder(period))
 
+    names = UNNAMED if len(field) > 1 and space != 1 else ["cell"]
     return View(
         panels(batch.pred),
         panels(batch.upper),
         None if batch.truth is None else in_turn(batch.truth),
         in_turn(centre),
         [""] if lead is None else [place_of(labels, lead, i, f"lead {i + 1}") for i in shown],
-        cloud or [scale_of(labels, i, field[i], f"index along axis {i + 1}") for i in drawn],
+        cloud or [scale_of(labels, axis, field[axis], names[i]) for i, axis in enumerate(drawn)],
         [
             place_of(labels, axis, i, f"index {i} of axis {axis + 1}")
             for axis, i in fixed.items()
             if field[axis] > 1
         ],
         period,
+        None if mesh is None else mesh.surface,
     )
+
+
+def check_options(names: Iterable[str]) -> None:
+    if unknown := sorted({*names} - {"scale", "strata", "history", "features"}):
+        raise TypeError(
+            f"there is no option {unknown[0]!r}. It takes scale, strata, history and features."
+        )
+
+
+def of_sample(sample: int, rows: Any) -> Any:
+    """Points or triangles may be those that all samples share, or each one's own."""
+    listed = isinstance(rows, Sequence) and len(rows) > 0
+    own = np.ndim(rows[0]) == 2 if listed else getattr(rows, "ndim", 0) == 3
+    return rows[within("sample", sample, len(rows))] if own else rows
 
 
 def title_of(name: object, attrs: dict[str, Any]) -> str:
@@ -133,7 +175,7 @@ def title_of(name: object, attrs: dict[str, Any]) -> str:
 
 
 def _roles(
-    batch: Batch, form: Form, space: Axes | None, points: Any
+    batch: Batch, form: Form, space: Axes | None, mesh: _Mesh | None
 ) -> tuple[int | None, list[int], list[Scale]]:
     """The field's axis of leads and those that a panel spans, from 0, and any points' places."""
     field, labels = batch.field, form.labels
@@ -144,9 +186,8 @@ def _roles(
         if labels is None
         else [i for i, role in enumerate(meanings(labels).values()) if role == TIME]
     )
-    if points is not None:
-        axis, cloud = _given_points(batch, form, points, space)
-        drawn = [axis]
+    if mesh is not None:
+        drawn, cloud = [mesh.axis], mesh.scales
     else:
         drawn = [a - 1 for a in Space.check(field, space, False, False, form).axes]
         if space is None and labels is not None:
@@ -164,21 +205,25 @@ def _roles(
     return lead if lead is not None and field[lead] > 1 else None, drawn, cloud
 
 
-def _given_points(
-    batch: Batch, form: Form, points: Any, space: Axes | None
-) -> tuple[int, list[Scale]]:
+def _given_mesh(
+    batch: Batch, form: Form, space: Axes | None, points: Any, triangles: Any, angles: Any
+) -> _Mesh:
     places = as_tensor(points, "points").cpu().double().numpy()
     axes = [*range(len(batch.field))]
     if space is not None:
         axes = [a - 1 for a in Space.check(batch.field, space, False, True, form).axes]
     fitting = [axis for axis in axes if (batch.field[axis],) == places.shape[:1]]
+    faces = None if triangles is None else checked_triangles(triangles, len(places))
+    if by_face := not fitting and faces is not None:
+        fitting = [axis for axis in axes if batch.field[axis] == len(faces)]
     if not fitting or places.shape[1:] not in ((2,), (3,)) or not np.isfinite(places).all():
         raise ValueError(
             f"points has shape {places.shape}. It must be finite, and [points, 2] or "
             f"[points, 3] for one axis of the field {tuple(batch.field)}."
         )
     widest = sorted(np.ptp(places, axis=0).argsort()[-2:])
-    return fitting[-1], [Scale("xyz"[i], places[:, i]) for i in widest]
+    surface = None if faces is None else surface_of(places, faces, by_face, angles)
+    return _Mesh(fitting[-1], [Scale("xyz"[i], places[:, i]) for i in widest], surface)
 
 
 def _named_points(labels: Labels, axis: int) -> list[Scale]:
@@ -204,7 +249,7 @@ def scale_of(labels: Labels | None, axis: int, size: int, unnamed: str) -> Scale
             values, attrs = values / np.timedelta64(1, "D"), attrs | {"units": "days"}
         if (values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all():
             return Scale(title_of(dim, attrs), values)
-    return Scale(f"index along {dim}", np.arange(size))
+    return Scale(f"{dim} (index)", np.arange(size))
 
 
 def place_of(labels: Labels | None, axis: int, position: int, unnamed: str) -> str:

@@ -20,7 +20,7 @@ from cpfast.distributions.distribution import Distribution, cores_of
 from cpfast.distributions.evaluation import BINS, DistributionEvaluation
 from cpfast.errors import public
 from cpfast.labels.labels import Labels, units_stated
-from cpfast.plots.band_view import place_of, scale_of, title_of, within
+from cpfast.plots.band_view import check_options, place_of, scale_of, title_of, within
 from cpfast.plots.canvas import (
     BLUE,
     GREY,
@@ -73,8 +73,7 @@ def plot_fan(
     """
     if (cores := cores_of(distribution)).is_split:
         raise TypeError("distribution has several fields. Pass one, as in distribution['u'].")
-    if unknown := sorted(options.keys() - {"scale", "strata", "history"}):
-        raise TypeError(f"there is no option {unknown[0]!r}. It takes scale, strata and history.")
+    check_options(options)
     if not (shares := sorted({as_share(share, "a coverage") for share in coverages})):
         raise ValueError("coverages is empty. Give some, such as (0.5, 0.9).")
     given = options if truth is None else options | {"truth": truth}
@@ -104,7 +103,7 @@ def plot_fan(
     low, high = finite_range(np.vstack([lines, actual]))
     margin = 0.06 * (high - low) or 0.5
     median, *bounds = lines.clip(low - margin, high + margin)  # Infinite ones reach the frame.
-    title, x = scale_of(labels, axis, shape[axis], f"index along axis {axis}")
+    title, x = scale_of(labels, axis, shape[axis], f"place on axis {axis}" if axis else "sample")
     for i, share in reversed([*enumerate(shares)]):
         tint = 0.2 + 0.45 * (1 - i / max(1, len(shares) - 1))
         colour = 1 - tint * (1 - np.array(to_rgb(BLUE)))

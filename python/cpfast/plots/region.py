@@ -14,9 +14,9 @@ from cpfast.arrays.convert import Data
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.decisions.region import Region, core_of_region
 from cpfast.errors import public
-from cpfast.plots.band import _grid_of_maps, _paint, _points_of
-from cpfast.plots.band_view import View, title_of, view_of, within
-from cpfast.plots.canvas import BLUE, ORANGE, show_literally, tidy, value_scale
+from cpfast.plots.band_view import View, check_options, of_sample, title_of, view_of, within
+from cpfast.plots.canvas import BLUE, GREY, ORANGE, show_literally, tidy, value_scale
+from cpfast.plots.maps import draw_maps
 from cpfast.samples.forms import Axes as FieldAxes
 from cpfast.samples.gather import ABSENT
 from cpfast.samples.predictions import Prediction
@@ -36,6 +36,8 @@ def plot_region(
     cut: int | None = None,
     space: FieldAxes | None = None,
     points: Data | Sequence[Data] | None = None,
+    triangles: Data | Sequence[Data] | None = None,
+    angles: tuple[float, float] | None = None,
     **options: Any,
 ) -> Figure:
     """Draw one sample's prediction and region, and with a truth, the cells that pass.
@@ -50,6 +52,8 @@ def plot_region(
         cut: As for `plot_band`.
         space: As for `plot_band`.
         points: As for `plot_band`.
+        triangles: As for `plot_band`.
+        angles: As for `plot_band`.
         **options: What `Region.mask` needs besides `pred`, such as `scale` or `strata`.
 
     Returns:
@@ -63,10 +67,7 @@ def plot_region(
         '90% joint region for values above 10: it misses 1 of the 2 passing cells shown'
     """
     core = core_of_region(region)
-    if unknown := sorted(options.keys() - {"scale", "strata", "history"}):
-        raise TypeError(
-            f"there is no option {unknown[0]!r}. A region takes scale, strata and history."
-        )
+    check_options(options)
     schema = replace(core.spec.schema, own_weights=None)  # A picture needs none.
     core = replace(core, spec=core.spec.changed(schema=schema))
     applied = Applied.of(core, pred, ABSENT if truth is None else truth, single=True, **options)
@@ -82,7 +83,8 @@ def plot_region(
         return view_of(
             replace(grid, pred=centre, upper=centre), applied.samples.form, centre, None,
             space=1 if space is None and schema.meshes else space,
-            points=_points_of(sample, points), leads=leads, channel=channel, cut=cut,
+            points=of_sample(sample, points), triangles=of_sample(sample, triangles),
+            angles=angles, leads=leads, channel=channel, cut=cut,
         )  # fmt: skip
 
     field, decided = view(values), view(margins)
@@ -92,15 +94,19 @@ def plot_region(
     named = getattr(pred, "array", pred)
     quantity = title_of(getattr(named, "name", None) or "value", getattr(named, "attrs", {}))
     figure = (_draw_lines if len(field.scales) == 1 else _draw_maps)(field, kinds, quantity)
+    assert spec.threshold is not None
+    if len(field.scales) == 1 and (limit := spec.threshold.number) is not None:
+        for ax in figure.axes:
+            ax.axhline(limit, color=GREY, linestyle="--", linewidth=1, label="threshold")
     shown = [*_COLOURS.items()][: 1 if truth is None else None]
     lines = figure.axes[0].get_legend_handles_labels()[0]
     handles = [*lines, *(Patch(color=colour, label=name) for name, colour in shown)]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
-    assert spec.threshold is not None
     title = f"{100 * (1 - region.alpha):g}% {region.guarantee} region"
     title = ", ".join([f"{title} for {spec.threshold.in_words()}", *field.chosen])
     if truth is not None:
-        title += f": it misses {(kinds == 2).sum():,} of the {passing.sum():,} passing cells shown"
+        title += f": it misses {(kinds == 2).sum():,} of the {passing.sum():,} passing cells"
+        title += field.where
     show_literally(figure.suptitle("", fontsize="medium", wrap=True), title)
     return figure
 
@@ -131,15 +137,10 @@ def _draw_lines(view: View, kinds: Any, quantity: str) -> Figure:
 
 def _draw_maps(view: View, kinds: Any, quantity: str) -> Figure:
     rows = {"prediction": view.lower} | ({} if view.truth is None else {"truth": view.truth})
-    of_values = value_scale(np.stack([*rows.values()]), may_diverge=view.lower.ndim == 3)
+    of_values = value_scale(np.stack([*rows.values()]), may_diverge=not view.is_dotted)
     of_kinds = Normalize(-1.5, 2.5), ListedColormap(["0.93", *_COLOURS.values()])
-    rows["region"] = kinds
-    figure, axes = _grid_of_maps(view, len(rows))
-    for row, (name, frames) in zip(axes, rows.items(), strict=True):
-        for ax, frame, title in zip(row, frames, view.titles, strict=True):
-            _paint(ax, view, frame, *(of_kinds if name == "region" else of_values))
-            show_literally(ax.title, f"{name}, {title}" if title else name)
-            ax.title.set_fontsize("medium")
+    maps = {name: (frames, of_values) for name, frames in rows.items()}
+    figure, axes = draw_maps(view, maps | {"region": (kinds, of_kinds)})
     bar = figure.colorbar(ScalarMappable(*of_values), ax=axes[:-1], aspect=12 * len(axes[:-1]))
     show_literally(bar.ax.yaxis.label, quantity)
     return figure

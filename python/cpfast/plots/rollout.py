@@ -13,7 +13,7 @@ from cpfast.labels.dimensions import SPACE, usual_names
 from cpfast.labels.labels import Labels, is_data_array
 from cpfast.metrics.curve import Floats
 from cpfast.metrics.sums import gather_gaussian
-from cpfast.plots.band_view import within
+from cpfast.plots.band_view import UNNAMED, within
 from cpfast.plots.canvas import (
     BLUE,
     GREEN,
@@ -105,7 +105,7 @@ def _draw_lines(rows: Floats, leads: list[int], limit: float) -> Figure:
             ax.plot(rows[row, column], style, color=colour, label=None if column else name)
             tidy(ax)
         axes[0, column].set_title(f"lead {lead}")
-        axes[1, column].set_xlabel("cell")
+        axes[1, column].set_xlabel(UNNAMED[0])
     axes[0, 0].set_ylabel("value")
     axes[1, 0].set(ylabel="|error| and std", ylim=(0, 1.05 * limit))
     figure.legend(loc="outside lower center", ncols=4)
@@ -136,6 +136,8 @@ def _draw_maps(rows: Floats, leads: list[int], limit: float) -> Figure:
         figure.colorbar(image, ax=beside, label=label, extend=extend, shrink=0.9)
     for ax, lead in zip(axes[0], leads, strict=True):
         ax.set_title(f"lead {lead}")
+    for ax in axes[-1]:
+        ax.set_xlabel("x →, y ↑")
     for ax, name in zip(axes[:, 0], ("truth", "prediction", "|error|", "std"), strict=True):
         ax.set_ylabel(name, fontsize="large")
     return figure

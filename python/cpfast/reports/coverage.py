@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from cpfast.conformal.bands.evaluation import counts_by_cell, tally_of
 from cpfast.labels.dimensions import usual_names
-from cpfast.plots.band_view import scale_of
+from cpfast.plots.band_view import UNNAMED, scale_of
 from cpfast.plots.canvas import BLUE, GREEN, GREY, PINK, figure_and_axes, show_literally, tidy
 from cpfast.workflows.scorecards import Channel, Evaluated
 
@@ -58,7 +58,10 @@ def draw_places(evaluated: Evaluated, channel: int, alpha: float) -> Figure | No
         return None
     held, seen = counts.sum(tuple({*range(1, counts.ndim)} - {*axes}))
     shares, labels = held / np.where(seen > 0, seen, np.nan), evaluated.labels
-    scales = [scale_of(labels, a - 1, counts.shape[a], f"index along axis {a}") for a in axes]
+    scales = [
+        scale_of(labels, a - 1, counts.shape[a], name)
+        for a, name in zip(axes, UNNAMED, strict=False)
+    ]
     figure, ax = figure_and_axes(None, width=8)
     if len(axes) == 1:
         ax.plot(scales[0].positions, shares, ".-", color=BLUE, linewidth=1)
