@@ -47,7 +47,9 @@ plugins:
 nav:
   - Start here: index.md
   - tutorial.md
-  - Guides:
+  - A model on a grid:
+      - guides/forecasts.md
+      - guides/models.md
       - guides/bands.md
       - guides/real-samples.md
       - guides/narrower-bands.md
@@ -55,28 +57,34 @@ nav:
       - guides/decisions.md
       - guides/regions.md
       - guides/trust.md
-      - guides/drift.md
-      - guides/meshes.md
-      - guides/ensembles.md
-      - guides/strata-and-fields.md
-      - guides/forecasts.md
-      - guides/models.md
-      - guides/data.md
-      - guides/named-arrays.md
-      - guides/streaming.md
-      - guides/command-line.md
-      - guides/archives.md
       - guides/metrics.md
       - guides/study.md
-  - Explanations:
-      - explanations/guarantees.md
-      - explanations/comparison.md
-      - explanations/fast-rollouts.md
-      - benchmarks.md
-      - results.md
-      - explanations/architecture.md
-      - cuda.md
+  - An archive of forecasts:
+      - guides/archives.md
+      - guides/command-line.md
+      - guides/data.md
+      - guides/named-arrays.md
+      - guides/ensembles.md
+      - guides/strata-and-fields.md
+      - guides/streaming.md
+      - guides/drift.md
+  - Meshes:
+      - guides/meshes.md
+      - guides/mesh-models.md
+      - guides/mesh-files.md
   - Reference:
+      - explanations/guarantees.md
       - reference/api.md
       - reference/combinations.md
       - reference/formats.md
+      - gpu.md
+      - explanations/comparison.md
+  - Figures:
+      - benchmarks.md
+      - figures/widths.md
+      - figures/records.md
+      - results.md
+  - For contributors:
+      - contributing/architecture.md
+      - contributing/fast-rollouts.md
+      - contributing/cuda.md
