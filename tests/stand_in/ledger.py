@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 
 @dataclass
@@ -45,7 +44,16 @@ class Ledger:
 
 
 def tensors_in(*values):
-    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+    """Called several times for each operator, for which torch's `tree_leaves` is too slow."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(*value)
+        elif isinstance(value, dict):
+            found += tensors_in(*value.values())
+    return found
 
 
 def on_gpu(value):
