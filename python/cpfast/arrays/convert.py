@@ -65,6 +65,15 @@ def is_list_of_arrays(value: object) -> TypeGuard[list[Any]]:
     return len(value) > 0 and all(map(getattr, value, repeat("ndim"), repeat(0)))
 
 
+def reads_meshes(value: object) -> bool:
+    """Whether it is a sequence of the user's own, which may read a mesh when it is indexed."""
+    if isinstance(value, Tensor | np.ndarray | list | tuple | str | Mapping):
+        return False
+    is_array = any(hasattr(value, name) for name in ("shape", "__array__", "__dlpack__"))
+    is_own = type(value).__module__ not in sys.stdlib_module_names
+    return is_own and not is_array and hasattr(value, "__len__") and hasattr(value, "__getitem__")
+
+
 def with_own_mask(array: object) -> object:
     """As one masked array if it holds or yields any, since `np.asarray` would drop their masks."""
     array = _listed(array)
@@ -102,8 +111,8 @@ def as_raw_tensor(array: object, name: str) -> Tensor:
     if _differ_in_size(array):
         raise TypeError(
             f"{name} has samples of different sizes, and here they must form one array. "
-            "Such meshes go to calibrate, Calibrator and calibrate_model as lists, and to the "
-            "bands that those make of them."
+            "If they are meshes, give every array as a list, and calibrate on such lists. For "
+            "meshes that happen to have one size, pass meshes=True there."
         )
     if isinstance(array, list | tuple) and _has_only_tensors(array):
         return _stacked(array, name)

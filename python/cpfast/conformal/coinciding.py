@@ -5,6 +5,8 @@ cell's spreads summed over the n samples, divided by n + 1. Where a new sample n
 own spread is 0, so that is the mean over all n + 1 samples, which treats them alike. Elsewhere
 that mean is larger, so the floor can only have raised a positive radius. A negative one, as a
 one-sided band may have, can be too far from 0 by about one part in n.
+
+A mesh has no cell in common with the others, so its floor is its own mean spread.
 """
 
 from collections.abc import Sequence
@@ -24,6 +26,8 @@ def with_spread(batch: Batch, scorer: Scorer | None) -> Batch:
     """Any members as their mean, and their root-mean-square score against it."""
     if batch.members is None:
         return batch
+    if batch.meshes:
+        return batch.with_meshes([with_spread(mesh, scorer) for mesh in batch.each_mesh()])
     centre, std = centre_and_scale(batch.members.movedim(-1, 0))
     if scorer is None:
         return replace(batch, pred=centre, scale=std, members=None)
@@ -42,6 +46,15 @@ def floored(spread: Tensor, floor: Tensor | None) -> Tensor:
         return spread + (spread == 0)
     floor = floor.to(spread)
     return torch.where(floor == 0, spread * 0 + 1, spread.where(spread != 0, floor))
+
+
+def floored_by_mesh(spreads: Tensor) -> Tensor:
+    """For meshes [n, points, *rest]. Failed forecasts add nothing."""
+    return floored(spreads, spreads.nan_to_num(0.0, 0.0).mean(1, keepdim=True))
+
+
+def with_mesh_floors(batch: Batch) -> Batch:
+    return replace(batch, scale=[floored_by_mesh(spread[None])[0] for spread in batch.scale])
 
 
 def summed_spreads(batch: Batch) -> Tensor:

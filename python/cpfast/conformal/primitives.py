@@ -9,7 +9,13 @@ from torch import Tensor
 from cpfast import kernels
 from cpfast.arguments import Share, as_alphas, as_count
 from cpfast.arrays.convert import Data, Result
-from cpfast.conformal.coinciding import floor_of, floored, summed_spreads, with_spread
+from cpfast.conformal.coinciding import (
+    floor_of,
+    floored,
+    summed_spreads,
+    with_mesh_floors,
+    with_spread,
+)
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.conformal.tails import scores_for
 from cpfast.conformal.tally import count_within
@@ -54,7 +60,9 @@ def scores(
     scorer = as_scorer(score)
     samples = gather(pred, truth, scale=scale, keep_members=scorer is not None)
     batch, quantiles = with_spread(samples.whole(), scorer), bool(samples.schema.quantiles)
-    if samples.schema.members:
+    if samples.schema.members and batch.meshes:
+        batch = with_mesh_floors(batch)
+    elif samples.schema.members:
         floor = floor_of(summed_spreads(batch), samples.count, None, ())
         batch = replace(batch, scale=floored(batch.scale, floor))
     (kind,) = scores_for("upper" if signed else "symmetric", quantiles)

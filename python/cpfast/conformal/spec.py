@@ -13,7 +13,13 @@ from torch import Tensor
 
 from cpfast.arguments import Share, as_confidence, as_share
 from cpfast.arrays.convert import Data
-from cpfast.conformal.coinciding import floor_of, floored, needing_floor, with_spread
+from cpfast.conformal.coinciding import (
+    floor_of,
+    floored,
+    needing_floor,
+    with_mesh_floors,
+    with_spread,
+)
 from cpfast.conformal.guarantees import GUARANTEES, Guarantee, guarantee_named
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.guarantees.groups import check_axes, check_weights
@@ -38,6 +44,7 @@ from cpfast.samples.grids import broadcast
 from cpfast.samples.meshes import check_meshes_flag
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Stored, Tile
+from cpfast.samples.stored_meshes import StoredMeshes
 from cpfast.samples.strata import Label
 from cpfast.scoring import ScoreOption, Scorer, as_scorer
 
@@ -84,7 +91,7 @@ class BandSpec:
 
     @property
     def needs_floor(self) -> bool:
-        return bool(self.schema.members) and self.fitted is None
+        return bool(self.schema.members) and self.fitted is None and not self.schema.meshes
 
     @property
     def schema(self) -> Schema:
@@ -160,7 +167,8 @@ class BandSpec:
     def centred(self, batch: Batch) -> Batch:
         """With the centre and the spread of any members that the batch still holds."""
         if batch.members is not None and self.domain is not None:
-            batch = replace(batch, members=self.domain.in_one_turn(batch.members))
+            turn, members = self.domain.in_one_turn, batch.members
+            batch = replace(batch, members=[*map(turn, members)] if batch.meshes else turn(members))
         return with_spread(batch, self.scorer if self.fitted is None else None)
 
     def with_floor(self, spreads: Tensor, count: int) -> "BandSpec":
@@ -182,6 +190,8 @@ class BandSpec:
             batch = apply_fit(self.fitted, batch)
         elif self.needs_floor:
             batch = replace(batch, scale=floored(batch.scale, self.floor))
+        elif self.schema.members:
+            batch = with_mesh_floors(batch)
         if self.domain is not None:
             self.domain.check_truth(batch.masked(self.guarantee.mask_on(batch.device)))
         if self.threshold is not None:
@@ -198,7 +208,7 @@ class BandSpec:
         """Each side's arranged scores. A scorer forms them, in an array of the batch's size."""
         return [self.of_scaled._source(batch, kind) for kind in self.kinds]
 
-    def copy_bytes(self, source: Stored) -> float:
+    def copy_bytes(self, source: Stored | StoredMeshes) -> float:
         """What realigning, scoring and a fit add for each entry of a batch that is read."""
         copies = (self.fitted is not None or self.needs_floor) + _SCORE_COPIES * (
             self.scorer is not None
@@ -206,7 +216,8 @@ class BandSpec:
         if self.fitted is not None and self.fitted.method in MOVING_METHODS:
             copies += 1 + bool(self.schema.quantiles)  # The predictions are moved.
         copies += _DOMAIN_COPIES * (self.domain is not None or self.threshold is not None)
-        copies += len(source.arrays) * bool(self.schema.strata)  # A stratum's samples are gathered.
+        if self.schema.strata and isinstance(source, Stored):
+            copies += len(source.arrays)  # A stratum's samples are gathered.
         return source.copy_bytes + copies * source.dtype.itemsize
 
     def _source(self, batch: Batch, kind: ScoreKind) -> Source | Meshes:

@@ -38,7 +38,7 @@ class Batch:
     mask: Values = None
     weights: Values = None
     difficulty: Values = None
-    members: Tensor | None = None
+    members: Values = None
     """[n, *field, m], for those who need more than their mean and their spread."""
     history: Tensor | None = None
     features: Values = None
@@ -130,6 +130,8 @@ class Batch:
         """One mesh as a grid, [1, points, *rest]. Its features are [1, points, *rest, k]."""
         values = {name: meshes[index][None] for name, meshes in self.by_cell.items()}
         shape = values["pred"].shape
+        if self.members is not None:
+            values["members"] = self.members[index][None]
         if self.features is not None:
             by_point = self.features[index][(None, slice(None), *[None] * (len(shape) - 2))]
             values["features"] = by_point.expand(*shape, -1)
@@ -140,8 +142,12 @@ class Batch:
         lists: dict[str, Any] = {
             name: [getattr(grid, name)[0] for grid in grids] for name in grids[0].by_cell
         }
-        lists = dict.fromkeys(BY_CELL) | lists | {"weights": self.weights}
+        lists = dict.fromkeys((*BY_CELL, "members")) | lists | {"weights": self.weights}
         return replace(self, **lists)
+
+    def each_mesh(self) -> Iterator["Batch"]:
+        """In the form that `mesh` gives."""
+        return map(self.mesh, range(self.shape[0]))
 
     def points(self) -> "Batch":
         """The points of all the meshes as the samples of a grid, [points, 1, *rest]."""

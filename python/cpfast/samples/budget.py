@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cpfast.arguments import as_bytes
 from cpfast.arrays.devices import is_from
 from cpfast.samples.stored import Stored
+from cpfast.samples.stored_meshes import StoredMeshes
 
 # Larger batches gain nothing, unless they spare passes over a calibrator's state.
 BATCH_BYTES = 32 * 2**20
@@ -33,7 +34,7 @@ class Budget:
     def for_source(cls, given: "Budget | None", source: object) -> "Budget | None":
         """None if the samples are to be taken whole. Only one loop can keep a limit on this
         process's memory, so with a limit, dask does the work only on a cluster."""
-        if not isinstance(source, Stored):
+        if not isinstance(source, Stored | StoredMeshes):
             return None
         if not source.suits_dask or (given is not None and not _has_cluster()):
             return given
@@ -53,6 +54,6 @@ def _has_cluster() -> bool:
     return is_from("distributed", "Client", getattr(get_scheduler(), "__self__", None))
 
 
-def batch_bytes(source: Stored) -> int:
+def batch_bytes(source: Stored | StoredMeshes) -> int:
     """For each entry. Two batches are held, and a layout that the kernels cannot read is copied."""
     return 3 * source.entry_bytes

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import as_tensor, is_list_of_arrays
+from cpfast.arrays.convert import as_tensor, for_kernels, is_list_of_arrays, on_host, reads_meshes
 from cpfast.arrays.devices import ValueChecks
-from cpfast.arrays.lazy import LazyArray, is_dask, is_file, is_lazy, is_on_disk
+from cpfast.arrays.lazy import LazyArray, is_dask, is_file, is_on_disk
 from cpfast.labels.labels import Part, has_names
 from cpfast.labels.matching import Match
 from cpfast.labels.tables import is_table
@@ -27,18 +27,19 @@ from cpfast.samples.aligning import (
 from cpfast.samples.batch import Batch
 from cpfast.samples.forms import Form, LabelledForm
 from cpfast.samples.grids import WHOLE, broadcast, further_tensor, grid_batch
-from cpfast.samples.meshes import are_meshes, is_shared, mesh_batch
+from cpfast.samples.meshes import are_meshes, check_count, is_shared, mesh_batch
 from cpfast.samples.moments import centre_and_scale, lazy_centre_and_scale
-from cpfast.samples.predictions import Members
+from cpfast.samples.predictions import Members, came_in_a_list
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Stored
+from cpfast.samples.stored_meshes import StoredMeshes
 
 
 def is_labelled(array: object) -> bool:
     return has_names(array) or is_table(array) or is_file(array) or isinstance(array, LazyArray)
 
 
-_Gathered = tuple[Form, Batch | Stored, dict[str, Tensor], Part]
+_Gathered = tuple[Form, Batch | Stored | StoredMeshes, dict[str, Tensor], Part]
 
 
 @dataclass
@@ -59,13 +60,20 @@ class Call:
     def first(self) -> Any:
         return next(iter(self.arrays.values()))
 
+    @property
+    def listed(self) -> bool:
+        """Whether the samples came in a list."""
+        return came_in_a_list(self.ensemble) if self.ensemble else is_list_of_arrays(self.first)
+
     def are_meshes(self) -> bool:
-        expect, first = self.expect, self.first
+        expect, arrays = self.expect, self.arrays
+        if self.ensemble is not None and self.listed and not reads_meshes(self.first):
+            arrays = arrays | {"pred": [np.broadcast_to(0, self._shape_of(x)) for x in self.first]}
         if expect is None or not (expect.meshes or expect.listed):
-            return are_meshes(self.arrays)
-        if expect.meshes or are_meshes(self.arrays) or "weights" in self.arrays:
+            return are_meshes(arrays)
+        if expect.meshes or are_meshes(arrays) or "weights" in arrays:
             return True
-        return is_list_of_arrays(first) and first[0].shape[0] != expect.field[0]
+        return self.listed and next(iter(arrays.values()))[0].shape[:1] != expect.field[:1]
 
     def goes_by_labels(self) -> bool:
         first, truth = self.first, self.arrays.get("truth")
@@ -87,27 +95,71 @@ class Call:
                 "meshes have no labels to match, so they must be lists of plain arrays in Python, "
                 "and not files, tables or DataArrays."
             )
-        if self.ensemble is not None or "history" in arrays:
+        if "history" in arrays:
             raise ValueError(
-                "meshes of different sizes must be lists of plain arrays, with no Members and no "
-                "history. For an ensemble, pass each mesh's mean as pred and its std as scale."
+                "a history's frames lie along axis 1, where meshes have their points. Give each "
+                "point's earlier values in features= instead."
             )
-        listed = is_list_of_arrays(first)
-        example = first[0] if listed else first
-        if stored and is_lazy(example):
-            raise ValueError(
-                "max_memory does not read meshes from disk. Give them to a Calibrator or an "
-                "Evaluator, a few at a time."
-            )
-        field = (1, *example.shape[1:]) if listed or expect is None else expect.field
-        single = self.single and not listed and getattr(first, "ndim", None) == len(field)
+        lists, axis = self.listed or reads_meshes(first), self.ensemble and self.ensemble.axis
+        if lists and not len(first):
+            raise ValueError(f"{self.names.get('pred', 'pred')} holds no meshes.")
+        example = first[0] if lists else first
+        field = (1, *self._shape_of(example)[1:]) if lists else expect.field if expect else ()
+        if not lists and expect is None:
+            field = (1, *np.shape(first)[2 + (axis is not None) :])
+        ndim = len(field) + (axis is not None)
+        single = self.single and not lists and getattr(first, "ndim", None) == ndim
+
+        def is_by_mesh(key: str, value: Any) -> bool:
+            if key == "features":
+                return single or getattr(value, "ndim", None) != 2
+            return key in WHOLE or not is_shared(value, field)
+
+        by_mesh = [key for key, value in arrays.items() if is_by_mesh(key, value)]
         if single:
-            arrays = {
-                k: x if k not in WHOLE and is_shared(x, field) else [x] for k, x in arrays.items()
-            }
+            arrays |= {key: [arrays[key]] for key in by_mesh}
+        elif axis == 0:
+            arrays["pred"], axis = as_tensor(first, "the members").movedim(0, 1), 1
+        within = None if axis is None else axis - (not single)
         shared = self._take_shared(arrays, lambda value: is_shared(value, field))
-        batch = mesh_batch(arrays, self.names, self.checks)
-        return Form(example, single, listed), batch, shared, {}
+        form = Form(example, single, lists)
+        if not any(_is_read(arrays[key], stored) for key in by_mesh if key in arrays):
+            return form, self._mesh_batch(arrays, within, self.checks), shared, {}
+        count, by_mesh = len(next(iter(arrays.values()))), [k for k in by_mesh if k in arrays]
+        for key in by_mesh:
+            check_count(self.names.get(key, key), len(arrays[key]), count)
+
+        def read(index: int) -> Batch:
+            own = arrays | {key: [arrays[key][index]] for key in by_mesh}
+            batch = self._mesh_batch(own, within, checks := ValueChecks())
+            checks.read()
+            return batch
+
+        return form, StoredMeshes.of(read, count), shared, {}
+
+    def _mesh_batch(self, arrays: dict[str, Any], axis: int | None, checks: ValueChecks) -> Batch:
+        """`axis` is that of any members, in one mesh's array."""
+        if axis is None or (ensemble := self.ensemble) is None:
+            return mesh_batch(arrays, self.names, checks)
+        stacks = [for_kernels(as_tensor(x, "the members")).movedim(axis, 0) for x in arrays["pred"]]
+        if any(len(stack) != ensemble.count or stack.ndim < 2 for stack in stacks):
+            raise ValueError(
+                f"each mesh needs {ensemble.count} members, as in [members, points, *rest]."
+            )
+        stacks = [stack[self._used(ensemble)] for stack in stacks]
+        if self.keep_members:
+            centres, more = [x[0] for x in stacks], {"members": [x.movedim(0, -1) for x in stacks]}
+        else:
+            centres, scales = map(list, zip(*map(centre_and_scale, stacks), strict=True))
+            more = {"scale": scales}
+        if not isinstance(arrays["pred"][0], Tensor) and centres[0].is_cpu:
+            centres = [*map(on_host, centres)]  # So that they follow the truth's device.
+        return mesh_batch(arrays | {"pred": centres} | more, self.names, checks)
+
+    def _shape_of(self, sample: Any) -> tuple[int, ...]:
+        """That of one of the listed samples, less the axis of any members."""
+        members = None if self.ensemble is None else self.ensemble.axis
+        return tuple(size for axis, size in enumerate(np.shape(sample), 1) if axis != members)
 
     def as_grids(self) -> _Gathered:
         first, arrays, ensemble = self.first, dict(self.arrays), self.ensemble
@@ -235,6 +287,16 @@ class Call:
                 f"sample_dim is {self.sample_dim!r}, but the arrays have no dimension names. Leave "
                 "it out, with the samples on axis 0, or pass DataArrays."
             )
+
+
+def _is_read(meshes: Any, stored: bool) -> bool:
+    """Whether they are to be read one at a time."""
+    first = meshes[0] if is_list_of_arrays(meshes) else meshes
+    return (
+        reads_meshes(meshes)
+        or (stored and is_on_disk(first))
+        or (stored and isinstance(first, np.memmap))
+    )
 
 
 def _history(form: LabelledForm, history: LazyArray) -> LazyArray:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cpfast.arrays.convert import is_list_of_arrays, refuse_fields
+from cpfast.arrays.convert import refuse_fields
 from cpfast.arrays.devices import ValueChecks
 from cpfast.kernels.operations.select import are_plain
 from cpfast.labels.labels import Part, check_climatology
@@ -21,6 +21,7 @@ from cpfast.samples.meshes import check_meshes_flag
 from cpfast.samples.predictions import Forecast, Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.stored import Piece, Stored, Tile
+from cpfast.samples.stored_meshes import StoredMeshes
 
 ABSENT: Any = object()
 _OF_QUANTILES = {"pred": "pred.lower", "upper": "pred.upper"}
@@ -32,7 +33,7 @@ class Samples:
 
     schema: Schema
     form: Form
-    source: Batch | Stored
+    source: Batch | Stored | StoredMeshes
     shared: dict[str, Tensor] = field(default_factory=dict)
     """A mask and weights that have no sample axis. The batches have that mask too."""
     part: Part = field(default_factory=dict)
@@ -45,7 +46,7 @@ class Samples:
     def by_sample(self, name: str) -> Any:
         """One of the arguments that have a row for each sample, or None."""
         source = self.source
-        return source.by_sample.get(name) if isinstance(source, Stored) else getattr(source, name)
+        return getattr(source, name) if isinstance(source, Batch) else source.by_sample.get(name)
 
     def shared_mask(self) -> Tensor | None:
         """A copy, in the field's shape, of a mask that has no sample axis."""
@@ -59,7 +60,13 @@ class Samples:
 
     def whole(self) -> Batch:
         """Views, for arrays that are in memory and in order."""
-        return self.source.whole() if isinstance(self.source, Stored) else self.source
+        return self.source if isinstance(self.source, Batch) else self.source.whole()
+
+    def each_mesh(self) -> Iterator[Batch]:
+        """As `Batch.each_mesh`. Stored meshes are read one at a time."""
+        with self.batches(1) as batches:
+            for _, _, batch in batches:
+                yield from batch.each_mesh()
 
     def on_grid(self, why: str) -> Batch:
         """`whole`, for those that cannot take meshes. `why` ends the sentence that says so."""
@@ -75,7 +82,8 @@ class Samples:
     ) -> AbstractContextManager[Iterator[Piece]]:
         """All samples of each tile in turn, with no read left running once the block is left.
 
-        Arrays that were checked in memory come as one batch. `progress` is told each one's entries.
+        For meshes, `rows` counts points. Arrays that were checked in memory come as one batch.
+        `progress` is told each one's entries.
         """
         whole = tuple(slice(0, size) for size in self.schema.field)
         if isinstance(self.source, Batch):
@@ -176,9 +184,9 @@ def gather(
     count, *sizes = source.shape
     own_weights = "weights" in arrays and "weights" not in shared
     schema = Schema(
-        tuple(sizes), form.labels, isinstance(source, Batch) and source.meshes,
+        tuple(sizes), form.labels, source.meshes,
         own_weights=own_weights, tensors=isinstance(form.example, Tensor),
-        listed=is_list_of_arrays(first), **kinds,
+        listed=call.listed, **kinds,
     )  # fmt: skip
     if expect is not None and not part:
         expect.check_field(names.get("pred", "pred"), schema)
@@ -188,7 +196,7 @@ def gather(
         for key, given in by_sample.items()
     }
     if rows := rows | identities(form.samples) | dict(known):
-        source = replace(source, **({"by_sample": rows} if isinstance(source, Stored) else rows))
+        source = replace(source, **(rows if isinstance(source, Batch) else {"by_sample": rows}))
     if checks is None:
         waiting.read()
     return Samples(schema, form, source, shared, part)

@@ -15,6 +15,7 @@ from cpfast.arrays.convert import (
     as_tensor,
     for_kernels,
     is_list_of_arrays,
+    reads_meshes,
 )
 from cpfast.arrays.devices import ValueChecks, to_device
 from cpfast.labels.labels import has_names
@@ -39,8 +40,11 @@ def are_meshes(arrays: Mapping[str, Any]) -> bool:
 
     That is so if its shapes differ, or if another argument is a list with an array for each
     sample's points that would not broadcast to the stack, or if each sample has its own weights.
+    A sequence that reads its samples when indexed holds meshes, since their sizes are unknown.
     """
     first = next(iter(arrays.values()))
+    if any(map(reads_meshes, arrays.values())):
+        return True
     if not is_list_of_arrays(first):
         return False
     shape = first[0].shape
@@ -61,7 +65,7 @@ def are_meshes(arrays: Mapping[str, Any]) -> bool:
 
 def is_shared(value: Any, field: Sequence[int]) -> bool:
     """Whether a scale, a mask or weights are the same for every point of a field [1, *rest]."""
-    if is_list_of_arrays(value):
+    if is_list_of_arrays(value) or reads_meshes(value):
         return False
     try:
         return broadcasts(value.shape if hasattr(value, "shape") else np.shape(value), field)
@@ -78,6 +82,8 @@ def mesh_batch(arrays: Mapping[str, Any], names: Mapping[str, str], checks: Valu
     for key in [key for key in arrays if key not in WHOLE]:
         if key == "features":
             lists[key] = _features(arrays[key], shapes, device)
+        elif key == "members":
+            lists[key] = [for_kernels(members).to(device) for members in arrays[key]]
         else:
             lists[key] = _spread(key, arrays[key], shapes, dtype, device, checks)
     return Batch(torch.Size((len(shapes), 1, *shapes[0][1:])), device, meshes=True, **lists)
@@ -126,7 +132,7 @@ def _check_shapes(lists: Mapping[str, list[Tensor]]) -> list[torch.Size]:
             )
     for name, meshes in others:
         if (own := [mesh.shape for mesh in meshes]) != shapes:
-            _check_count(name, len(own), len(shapes))
+            check_count(name, len(own), len(shapes))
             i = next(i for i, shape in enumerate(shapes) if own[i] != shape)
             raise ValueError(
                 f"{first}[{i}] has shape {tuple(shapes[i])} but {name}[{i}] has {tuple(own[i])}. "
@@ -135,7 +141,7 @@ def _check_shapes(lists: Mapping[str, list[Tensor]]) -> list[torch.Size]:
     return shapes
 
 
-def _check_count(name: str, count: int, samples: int) -> None:
+def check_count(name: str, count: int, samples: int) -> None:
     if count != samples:
         raise ValueError(
             f"pred has {samples} samples but {name} has {count}. Give one array for each."
@@ -178,7 +184,7 @@ def _spread(
             )
     arrays = [value] if shared else [*value]
     if not shared:
-        _check_count(name, len(arrays), len(shapes))
+        check_count(name, len(arrays), len(shapes))
     if shared or name == "mask":
         arrays = [further_tensor(name, name, array, dtype, checks) for array in arrays]
     elif not _are_ready(arrays):
@@ -201,7 +207,7 @@ def _features(value: Any, shapes: Sequence[torch.Size], device: torch.device) ->
     if not is_list_of_arrays(value) and (value := as_tensor(value, "features")).ndim == 2:
         value = [value] * len(shapes)
     tables = [x[:, None] if x.ndim == 1 else x for x in _samples("features", value)]
-    _check_count("features", len(tables), len(shapes))
+    check_count("features", len(tables), len(shapes))
     for i, (table, shape) in enumerate(zip(tables, shapes, strict=True)):
         if (
             table.shape[1:] != tables[0].shape[1:2]

@@ -1,11 +1,22 @@
 """What a model may predict, beside a single array."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
+import numpy as np
+import torch
+
 from cpfast.arguments import as_count
-from cpfast.arrays.convert import Array, Data, as_tensor, like
+from cpfast.arrays.convert import (
+    Data,
+    Result,
+    as_tensor,
+    is_list_of_arrays,
+    like,
+    on_host,
+    reads_meshes,
+)
 from cpfast.arrays.lazy import is_file
 from cpfast.errors import public
 from cpfast.labels.dimensions import MEMBERS, usual_names
@@ -48,7 +59,8 @@ class Forecast:
     applied to both.
 
     Attributes:
-        mean: `[n, steps, channel, *space]`, or a steady operator's `[n, *output]`.
+        mean: `[n, steps, channel, *space]`, or a steady operator's `[n, *output]`. For meshes it
+            is a list, with an array for each.
         std: The sample standard deviation, with members − 1 as its divisor, in the same shape.
         members: How many forecasts of each sample there were.
 
@@ -58,17 +70,17 @@ class Forecast:
         (tensor([[1.]]), tensor([[2.8284]]))
     """
 
-    mean: Array
-    std: Array
+    mean: Result
+    std: Result
     members: int
 
     __iter__ = None
 
     def __getitem__(self, index: Any) -> Self:
-        return type(self)(self.mean[index], self.std[index], self.members)
+        return type(self)(_indexed(self.mean, index), _indexed(self.std, index), self.members)
 
     def __repr__(self) -> str:
-        return f"Forecast(mean and std of {self.members} members, shape {tuple(self.mean.shape)})"
+        return f"Forecast(mean and std of {self.members} members, {_size_of(self.mean)})"
 
 
 @public
@@ -76,7 +88,8 @@ class Members:
     """A raw ensemble, to pass in place of `pred` or to `ensemble_metrics`.
 
     A band is centred on the members' mean and scaled by their standard deviation, so it is narrow
-    where they agree. Where they coincide, the scale is that cell's mean spread in calibration.
+    where they agree. Where they coincide, the scale is that cell's mean spread in calibration,
+    or on a mesh, that mesh's own mean spread.
     With a `score`, the spread is the members' root-mean-square score against their mean. A member
     that is NaN is absent. A forecast with an infinite member, or with none, has failed.
 
@@ -87,11 +100,12 @@ class Members:
     Args:
         array: The predictions [n, *field] with one more axis, of at least two members. It may be a
             tensor, a NumPy array, a DataArray, `Trajectories`, or an HDF5 or zarr array. For
-            several fields, give a dict or a Dataset.
+            several fields, give a dict or a Dataset. For meshes, give a list with an array
+            [members, points, *rest] for each; the list counts as axis 0.
         axis: The axis of the members, or its name.
 
     Attributes:
-        array: The array, which is not copied. A list of arrays is stacked.
+        array: The array, which is not copied. A list of arrays of one shape is stacked.
         axis: The number of the members' axis, from 0. For several fields it is as it was given.
         count: The number of members.
 
@@ -104,14 +118,25 @@ class Members:
         (5, 3)
     """
 
-    def __init__(self, array: Data | Mapping[Any, Any], axis: int | str = 1) -> None:
-        self.array: Any = array if isinstance(array, Mapping) else _as_array(array)
+    def __init__(
+        self, array: Data | Sequence[Any] | Mapping[Any, Any], axis: int | str = 1
+    ) -> None:
+        self.array: Any = array
         self.axis: Any = axis
+        self._listed = _is_by_sample(array)
         if isinstance(array, Mapping):
             self.count: int = max((Members(x, axis).count for x in array.values()), default=0)
             return
-        shape, self.axis = tuple(cast(Any, self.array).shape), _axis_number(self.array, axis)
-        self.count = int(shape[self.axis])
+        if axis == 0 and isinstance(array, list | tuple) and array and all(map(_is_ragged, array)):
+            self.array, axis, self._listed = _by_mesh(array), 1, True
+        if reads_meshes(self.array) or _is_ragged(self.array):
+            shape = (len(self.array), *self.array[0].shape)
+            self.axis = _axis_number(np.broadcast_to(0, shape), axis)
+            _check_meshes(self.array, self.axis)
+        else:
+            self.array = _as_array(array)
+            shape, self.axis = tuple(self.array.shape), _axis_number(self.array, axis)
+        self.count, self._listed = int(shape[self.axis]), self._listed and self.axis != 0
         if self.count < 2 or 0 in shape:
             raise ValueError(
                 f"array has shape {shape}, and axis is {axis!r}. An ensemble needs at least two "
@@ -128,15 +153,22 @@ class Members:
         if isinstance(self.array, Mapping):
             parts = {key: Members(array, self.axis)[index] for key, array in self.array.items()}
             axis = self.axis if isinstance(self.axis, str) else next(iter(parts.values())).axis
-            return Members(_fields_like(self.array, {k: v.array for k, v in parts.items()}), axis)
+            arrays = {key: part.array for key, part in parts.items()}
+            arrays |= {key: [*part.array] for key, part in parts.items() if part._listed}
+            return Members(_fields_like(self.array, arrays), axis)
         if self.axis == 0:
             return Members(self.array[:, index], 0)
+        if not hasattr(self.array, "shape"):
+            chosen = _indexed(self.array, index)
+            return Members(chosen, self.axis - hasattr(chosen, "shape"))
         chosen = self.array[index]
-        return Members(chosen, self.axis + len(chosen.shape) - len(self.array.shape))
+        members = Members(chosen, self.axis + len(chosen.shape) - len(self.array.shape))
+        members._listed = self._listed and members.axis == self.axis
+        return members
 
     def __repr__(self) -> str:
         array = self.array
-        held = f"fields {[*array]}" if isinstance(array, Mapping) else f"shape {tuple(array.shape)}"
+        held = f"fields {[*array]}" if isinstance(array, Mapping) else _size_of(array)
         return f"Members({self.count} on axis {self.axis} of {held})"
 
 
@@ -147,7 +179,46 @@ def _indexed(array: Any, index: Any) -> Any:
     """Several fields are indexed one by one, and a table by its rows."""
     if isinstance(array, Mapping) and not isinstance(index, str):
         return _fields_like(array, {key: _indexed(field, index) for key, field in array.items()})
+    if _is_by_sample(array) and np.ndim(index := on_host(index)):
+        return [array[int(row)] for row in np.arange(len(array))[index]]
     return getattr(array, "iloc", array)[index]
+
+
+def came_in_a_list(members: Members) -> bool:
+    """Whether its samples did, so that they may be meshes although they were stacked."""
+    return members._listed
+
+
+def _is_by_sample(array: Any) -> bool:
+    return is_list_of_arrays(array) or reads_meshes(array)
+
+
+def _is_ragged(array: Any) -> bool:
+    return is_list_of_arrays(array) and len({tuple(mesh.shape) for mesh in array}) > 1
+
+
+def _size_of(array: Any) -> str:
+    return f"{len(array)} meshes" if _is_by_sample(array) else f"shape {tuple(array.shape)}"
+
+
+def _by_mesh(members: Sequence[Sequence[Any]]) -> list[Any]:
+    """From a list of meshes for each member."""
+    if len({tuple(tuple(mesh.shape) for mesh in member) for member in members}) > 1:
+        raise ValueError("the members' meshes differ in number or in shape. They must be the same.")
+    return [
+        like(torch.stack([as_tensor(mesh, "array") for mesh in own]), own[0])
+        for own in zip(*members, strict=True)
+    ]
+
+
+def _check_meshes(meshes: Any, axis: int) -> None:
+    known = meshes if is_list_of_arrays(meshes) else ()
+    counts = {tuple(mesh.shape[axis - 1 : axis]) for mesh in known}
+    if axis == 0 or len(counts) > 1:
+        raise ValueError(
+            f"array is a list of different shapes, which differ in their number of members if axis "
+            f"is {axis}. For meshes, give each as [members, points, *rest] with axis=1."
+        )
 
 
 def _fields_like(given: Mapping[Any, Any], fields: dict[Any, Any]) -> Any:
@@ -163,8 +234,7 @@ def _as_array(array: Any) -> Any:
         return as_tensor(array, "array").numpy()
     if len(shapes := {tuple(getattr(part, "shape", ())) for part in array}) > 1:
         raise ValueError(
-            f"array is a list of {len(shapes)} different shapes. It must form one array. "
-            "For meshes of different sizes, pass each one's mean as pred and its std as scale."
+            f"array is a list of {len(shapes)} different shapes. It must form one array."
         )
     return like(as_tensor(array, "array"), array[0])
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class Stored:
     """Those that all samples share, already read: numbers, and arrays with the field's axes."""
     by_sample: dict[str, Any]
     names: Mapping[str, str]
+    meshes: ClassVar[bool] = False
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -185,7 +185,8 @@ class OnlineBand(Guarded):
             The lower and the upper bounds, as from `Band.interval`.
         """
         applied = Applied.of(
-            self._first, pred, single=True, parts=False, scale=scale, strata=strata, history=history, features=features
+            self._first, pred, single=True, parts=False, scale=scale, strata=strata,
+            history=history, features=features,
         )  # fmt: skip
         samples = applied.samples
         dates = self._dates("pred", samples.form, self._axis)

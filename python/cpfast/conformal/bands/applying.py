@@ -196,13 +196,19 @@ class Applied:
         return Budget.for_source(self.budget, self.samples.source)
 
     def _rows(self, fixed: int, entry: int, more: float) -> int:
-        """The samples in a batch. The work takes `fixed` bytes, and `entry` and `more` for each
-        entry. Only `fixed` and `entry` must fit, since one sample is always let through."""
+        """The samples in a batch, or its points. The work takes `fixed` bytes, and `entry` and
+        `more` for each entry. Only `fixed` and `entry` must fit: one sample is always let through.
+        """
         source, budget, count = self.samples.source, self._budget, self.samples.count
-        if budget is None or not isinstance(source, Stored):
+        if budget is None or isinstance(source, Batch):
             return count
         cells = math.prod(self.samples.schema.field)
         row = cells * (batch_bytes(source) + entry)
+        if not isinstance(source, Stored):
+            one = source.points * cells * (source.entry_bytes + entry)
+            budget.check(fixed + one, "the band with one mesh")
+            point = row + cells * (more + self.core.spec.copy_bytes(source))
+            return int(min((budget.size - fixed) / point, 3 * BATCH_BYTES / row))
         budget.check(fixed + row, "the band with one sample")
         room = budget.size if budget.in_tasks else budget.size - fixed
         fitting = int(room / (row + cells * (more + self.core.spec.copy_bytes(source))))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.thresholds import both_sides
-from cpfast.conformal.coinciding import floored
+from cpfast.conformal.coinciding import floored, floored_by_mesh
 from cpfast.errors import public
 from cpfast.fits.module import FitModule
 from cpfast.samples.batch import Batch
@@ -109,7 +109,10 @@ class BandModule(nn.Module):
             usable = scores.isfinite()
             spread = _root(scores.where(usable, 0.0).square().sum(-1), usable.sum(-1).clamp(min=2))
         spread = spread.masked_fill(coincide, 0.0)
-        return centre, spread if self.fit is not None else floored(spread, self.floor)
+        if self.fit is not None:
+            return centre, spread
+        meshes = self._schema.meshes
+        return centre, floored_by_mesh(spread) if meshes else floored(spread, self.floor)
 
     def _scores(self, pred: Tensor, truth: Tensor) -> Tensor:
         if self._score != "log":

@@ -171,7 +171,8 @@ def calibrate(
         max_memory: A budget in bytes, or as text such as "2GB". `Trajectories`, HDF5 and zarr
             arrays and lazy DataArrays are then read in batches, and in tiles of the field if need
             be, and the band is the same. Without it, they are read whole. Arrays that dask backs
-            need none, since dask's workers reduce their own chunks.
+            need none, since dask's workers reduce their own chunks. Meshes are read a few at a
+            time from lists of such arrays, or from a sequence that reads one when it is indexed.
         together: Whether several fields keep the guarantee all at once, and not each by itself.
             This needs the guarantee "joint", "fraction" or "l2".
 

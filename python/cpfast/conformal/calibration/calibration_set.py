@@ -30,6 +30,7 @@ from cpfast.samples.chunks import Cuts, cuts_of, runs
 from cpfast.samples.gather import Samples
 from cpfast.samples.identities import clusters_among
 from cpfast.samples.stored import Stored, Tile
+from cpfast.samples.stored_meshes import StoredMeshes
 from cpfast.samples.strata import refuse_one_label
 
 T = TypeVar("T")
@@ -118,12 +119,8 @@ class CalibrationSet:
         with samples.batches(min(rows, samples.count)) as batches:
             grids = (
                 grid
-                for _, _, batch in batches
-                for grid in (
-                    map(batch.mesh, range(batch.shape[0]))
-                    if batch.meshes
-                    else [self.spec.centred(batch)]
-                )
+                for batch in (self.spec.centred(piece) for _, _, piece in batches)
+                for grid in (batch.each_mesh() if batch.meshes else [batch])
             )
             parts = [Contents.of(grid, None) for grid in grids]
         return Contents(*(np.concatenate(part, 1) for part in zip(*parts, strict=True)))
@@ -173,11 +170,16 @@ class CalibrationSet:
         """The tiles, the most samples in a batch, and whether to keep all scores."""
         spec, source, budget = self.spec, self.samples.source, self.budget
         count, guarantee = self.samples.count, spec.guarantee
-        if budget is None or not isinstance(source, Stored):
-            return [[slice(0, size)] for size in guarantee.field], count, keep_all
+        untiled = [[slice(0, size)] for size in guarantee.field]
+        if budget is None or isinstance(source, Batch):
+            return untiled, count, keep_all
         sides, itemsize = len(spec.kinds), source.dtype.itemsize
         alpha = max(alphas) / sides
         state = sides * guarantee.state_bytes(alpha, count, itemsize) * len(spec.strata or [None])
+        if isinstance(source, StoredMeshes):
+            if keep_all:
+                state = sides * guarantee.state_bytes(Fraction(1), count, itemsize)
+            return untiled, _points_at_once(spec, source, budget, state), keep_all
         every = 2 * sides * count * itemsize * guarantee.parts / guarantee.group  # And once joined.
         # A pool's top comes with places and is sorted, so it may well take more than the pool.
         keep_all |= guarantee.parts > 1 and every < state
@@ -211,6 +213,18 @@ class CalibrationSet:
         fitting = int((room / size - state) / entry)
         useful = max(2 * wanted, depth, BATCH_BYTES // (size * source.entry_bytes))
         return cuts, max(1, min(count, fitting, useful)), keep_all
+
+
+def _points_at_once(spec: BandSpec, source: StoredMeshes, budget: Budget, state: float) -> int:
+    """`state` is what that takes for each cell of a point. Only a pool grows with the points."""
+    guarantee, cells = spec.guarantee, math.prod(source.field)
+    pools = guarantee.covers_cells
+    fixed = cells * state * (source.points if pools else 1)
+    least = math.ceil(fixed + source.points * cells * source.entry_bytes)
+    budget.check(least, f"one mesh with the state of guarantee {guarantee.name!r}")
+    adding = guarantee.entry_bytes(source.dtype.itemsize) if pools else 0
+    entry = batch_bytes(source) + spec.copy_bytes(source) + adding
+    return int(min((budget.size - fixed) / entry, BATCH_BYTES / source.entry_bytes) / cells)
 
 
 def radii_of_tile(alphas: Sequence[Fraction], state: RadiusState, found: Findings) -> Radii:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpfast.arrays.convert import is_list_of_arrays
+from cpfast.arrays.convert import is_list_of_arrays, reads_meshes
 from cpfast.arrays.devices import ValueChecks
 from cpfast.conformal.calibration.state import Commit, RadiusState
 from cpfast.conformal.calibration.survey import Findings, Survey
@@ -66,7 +66,8 @@ class Stream:
             expect = replace(self.state.spec.schema, listed=self.listed, origin=Schema.origin)
             sample_dim = None
         weights = arguments.get("weights")
-        if weights is not None and not (is_list_of_arrays(weights) and is_list_of_arrays(pred)):
+        meshes = options.meshes or is_list_of_arrays(weights) or reads_meshes(weights)
+        if weights is not None and not meshes:
             raise ValueError(
                 "here weights is for meshes, as a list with an array for each one in the list "
                 "pred. Give weights that all samples share to Calibrator itself."
@@ -128,7 +129,7 @@ class Stream:
             other = replace(self, state=None, lenient=None, listed=True)
             other.merging(packet)()
             other.state = other._state_for(_as_meshes(schema), Form(), None, *like)
-            other.listed = False
+            other.listed, other.spreads = False, None
             return self.merging(other.packet(packet.facts["samples"]))
         mask = None if self.state is not None else tensors.get("mask")
         state = self._state_for(schema, form_of(schema.labels), mask, *like)
@@ -245,6 +246,11 @@ class Stream:
             )
         elif schema.meshes and self.listed and not state.spec.schema.meshes:
             earlier = state.spec.guarantee.mask
+            if self.waiting.samples:
+                raise ValueError(
+                    "the earlier samples had one size, and members that coincide, so they were "
+                    "scaled as a grid is. Start again with Calibrator(meshes=True)."
+                )
             if earlier is not None and not bool((earlier == earlier[:1]).all()):
                 raise ValueError(
                     f"the earlier samples had one mask for their {len(earlier)} points, but these "
