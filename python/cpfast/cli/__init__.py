@@ -1,10 +1,13 @@
-"""The `cpfast` command. Each subcommand has a module; failures and warnings are worded here."""
+"""The `cpfast` command. Each subcommand has a module; failures and warnings are worded here.
 
+Help and wrong usage answer at once, so a command imports what needs torch or NumPy only as it runs.
+"""
+
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import click
-import torch
 
 from cpfast.cli import calibrate, evaluate, generate, info, inspect, monitor, online, predict
 from cpfast.cli.distribution import distribution
@@ -35,7 +38,7 @@ def _one_line_failures() -> Iterator[None]:
         ImportError,
         FloatingPointError,
         MemoryError,
-        torch.OutOfMemoryError,
+        getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError),
     ) as error:
         raise click.ClickException(one_line(without_call(error)) or repr(error)) from error
 

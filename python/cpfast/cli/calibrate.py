@@ -2,26 +2,20 @@
 
 import math
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
-import torch
 
+from cpfast.cli.choices import GAPS, GUARANTEES, SCORES, TAILS
 from cpfast.cli.options import forecast_options, output_options, take_inputs, truth_options
 from cpfast.cli.parsing import Number, one_of
 from cpfast.cli.reporting import report
-from cpfast.conformal.bands.band import core_of
-from cpfast.conformal.guarantees import GUARANTEES
-from cpfast.conformal.guarantees.base import GapRule
-from cpfast.conformal.tails import Tails
-from cpfast.scoring.names import BUILT_IN
-from cpfast.workflows.from_files import calibrate_files
 
 
 def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
-    if name is not None and name.lower() not in BUILT_IN:
+    if name is not None and name.lower() not in SCORES:
         raise click.UsageError(
-            f"--score is {name!r}, and a command has only {', '.join(BUILT_IN)}. A score of your "
+            f"--score is {name!r}, and a command has only {', '.join(SCORES)}. A score of your "
             "own is code, so pass it to cpfast.calibrate in Python, as score=."
         )
     return name and name.lower()
@@ -42,10 +36,10 @@ def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> 
     "--over", multiple=True, help="The axes that form a group, as in x,y.  [default: all]"
 )
 @click.option("--fraction", type=Number(), help="The share of a group for --guarantee fraction.")
-@click.option("--tails", type=one_of(get_args(Tails)), default="symmetric", show_default=True)
+@click.option("--tails", type=one_of(TAILS), default="symmetric", show_default=True)
 @click.option(
     "--gaps",
-    type=one_of(get_args(GapRule)),
+    type=one_of(GAPS),
     default="whole",
     show_default=True,
     help="Which samples count for a group: those with all its truths, or any.",
@@ -55,7 +49,7 @@ def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> 
 @click.option("--period", type=Number(), help="For a quantity on a circle, such as 360.")
 @click.option(
     "--score",
-    metavar="|".join(BUILT_IN),
+    metavar="|".join(SCORES),
     callback=_built_in_score,
     help="Rank log(truth / pred), not the error.",
 )
@@ -69,6 +63,11 @@ def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -
     tiles of the field if need be, so they may be far larger than memory.
     """
     files, reading = take_inputs(options)
+    import torch
+
+    from cpfast.conformal.bands.band import core_of
+    from cpfast.workflows.from_files import calibrate_files
+
     limits = options.pop("low"), options.pop("high")
     options["limits"] = None if limits == (None, None) else limits
     band, given = calibrate_files(files, reading, out, over=",".join(over) or None, **options)

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from cpfast.cli.choices import ACCURACY, SCORES
 from cpfast.cli.options import (
     dataset_options,
     forecast_options,
@@ -14,9 +15,6 @@ from cpfast.cli.options import (
 )
 from cpfast.cli.parsing import Number, StrictGroup, one_of
 from cpfast.cli.reporting import report
-from cpfast.distributions.calibrating import ACCURACY
-from cpfast.scoring.names import BUILT_IN
-from cpfast.workflows.distributions import calibrate_files, evaluate_files, predict_files
 
 _FILE = click.argument("path", metavar="DISTRIBUTION", type=click.Path(path_type=Path))
 
@@ -40,7 +38,7 @@ def distribution() -> None:
 @click.option("--low", type=Number(), help="The least value that the quantity can take.")
 @click.option("--high", type=Number(), help="The largest value that the quantity can take.")
 @click.option("--period", type=Number(), help="For a quantity on a circle, such as 360.")
-@click.option("--score", type=one_of(BUILT_IN), help="Rank log(truth / pred), not the error.")
+@click.option("--score", type=one_of(SCORES), help="Rank log(truth / pred), not the error.")
 @truth_options
 @forecast_options
 def calibrate(out: Path, as_json: bool, **options: Any) -> None:
@@ -51,6 +49,8 @@ def calibrate(out: Path, as_json: bool, **options: Any) -> None:
     files, reading = take_inputs(options)
     limits = options.pop("low"), options.pop("high")
     options["limits"] = None if limits == (None, None) else limits
+    from cpfast.workflows.distributions import calibrate_files
+
     made, samples = calibrate_files(files, reading, out, **options)
     report(as_json, {"out": str(out), "samples": samples}, repr(made), f"Saved {out}")
 
@@ -76,7 +76,10 @@ def predict(path: Path, out: str, as_json: bool, **options: Any) -> None:
     if not options["levels"] and not options["thresholds"]:
         raise click.UsageError("Say what to write, with --quantile or --exceedance.")
     options["thresholds"] = [*map(float, options["thresholds"])]
-    names, shape = predict_files(path, *take_inputs(options), out, **options)
+    files, reading = take_inputs(options)
+    from cpfast.workflows.distributions import predict_files
+
+    names, shape = predict_files(path, files, reading, out, **options)
     facts = {"out": out, "arrays": names, "shape": shape}
     report(as_json, facts, f"Saved {', '.join(names)}, each {list(shape)}, in {out}")
 
@@ -93,7 +96,10 @@ def predict(path: Path, out: str, as_json: bool, **options: Any) -> None:
 def evaluate(path: Path, threshold: float | None, as_json: bool, **options: Any) -> None:
     """Measure a distribution's CRPS and calibration on test samples."""
     value = None if threshold is None else float(threshold)
-    found = evaluate_files(path, *take_inputs(options), value)
+    files, reading = take_inputs(options)
+    from cpfast.workflows.distributions import evaluate_files
+
+    found = evaluate_files(path, files, reading, value)
     names = ["crps", "miscalibration_area", "truths", "failed"]
     names += [] if threshold is None else ["brier_score", "reliability", "base_rate"]
     report(as_json, {name: getattr(found, name) for name in names}, repr(found))

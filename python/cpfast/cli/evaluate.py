@@ -8,10 +8,6 @@ import click
 from cpfast.cli.options import forecast_options, take_inputs, truth_options
 from cpfast.cli.parsing import Number
 from cpfast.cli.reporting import in_columns, report
-from cpfast.conformal.bands.band import core_of
-from cpfast.workflows.from_files import load_band
-from cpfast.workflows.paths import check_output
-from cpfast.workflows.scorecards import evaluate_files
 
 BELOW_MINIMUM = 3
 _FIGURES = (
@@ -48,11 +44,16 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Measure a band's coverage, width and interval score, for each variable, level and lead."""
+    if overwrite and page is None:
+        raise click.UsageError("--overwrite replaces a report, so it needs --report.")
     files, reading = take_inputs(options)
+    from cpfast.conformal.bands.band import core_of
+    from cpfast.workflows.from_files import load_band
+    from cpfast.workflows.paths import check_output
+    from cpfast.workflows.scorecards import evaluate_files
+
     if page is not None:
         check_output(page, [str(band_file), *files.read], overwrite=overwrite, option="--report")
-    elif overwrite:
-        raise click.UsageError("--overwrite replaces a report, so it needs --report.")
     band = load_band(band_file, files)
     evaluated = evaluate_files(band, files, reading, examples=page is not None)
     result, lines = evaluated.result, []

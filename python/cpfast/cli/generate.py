@@ -8,7 +8,6 @@ import click
 from cpfast.cli.options import json_option, output_options, quiet_option
 from cpfast.cli.parsing import Number
 from cpfast.cli.reporting import report
-from cpfast.data import generate_navier_stokes
 
 
 @click.command()
@@ -31,6 +30,8 @@ def generate(out: Path, as_json: bool, quiet: bool, **settings: Any) -> None:
 
     A file that already has the same settings is left as it is.
     """
+    from cpfast.data import generate_navier_stokes
+
     with generate_navier_stokes(out, progress=False if quiet else None, **settings) as data:
         facts = {"out": str(out), "shape": data.shape, "metadata": data.metadata}
         report(as_json, facts, f"{out} holds vorticity {list(data.shape)}")

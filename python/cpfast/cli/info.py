@@ -4,10 +4,6 @@ import json
 from typing import Any
 
 import click
-import torch
-
-from cpfast.kernels.info import info as installation
-from cpfast.kernels.selfcheck import check_kernels
 
 
 @click.command()
@@ -15,6 +11,11 @@ from cpfast.kernels.selfcheck import check_kernels
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def info(check: bool, as_json: bool) -> None:
     """Show what was built and what will run."""
+    import torch
+
+    from cpfast.kernels.info import info as installation
+    from cpfast.kernels.selfcheck import check_kernels
+
     facts = installation()
     if not as_json:
         click.echo("\n".join(_describe(facts)))

@@ -1,30 +1,10 @@
 """`cpfast inspect`."""
 
-import json
-from collections.abc import Iterator
-from fractions import Fraction
-from typing import Any
-
 import click
-import numpy as np
 
 from cpfast.cli.options import json_option, layout_options
 from cpfast.cli.reporting import report
-from cpfast.conformal.bands.band import Band
-from cpfast.conformal.calibration.calibrator import Calibrator
-from cpfast.data import open_trajectories
-from cpfast.data.errors import DataError, printable
-from cpfast.data.opening import describe
-from cpfast.monitoring.monitor import Monitor
-from cpfast.scoring import WrongScoreError
-from cpfast.storage.entries import open_file
-
-_STORED: dict[str, Any] = {
-    "cpfast.band": Band,
-    "cpfast.calibrator": Calibrator,
-    "cpfast.monitor": Monitor,
-}
-_MOST_LISTED = 24
+from cpfast.storage.text import printable
 
 
 @click.command()
@@ -33,66 +13,7 @@ _MOST_LISTED = 24
 @json_option
 def inspect(path: str, variable: tuple[str, ...], axes: str | None, as_json: bool) -> None:
     """Show what a file, a folder or a URL holds, and how cpfast reads it."""
-    facts = describe(path)
-    kind = str(facts["attributes"].get("format"))
-    if kind in _STORED and not variable:
-        summary = _summary(kind, facts)
-        report(as_json, facts | {"summary": summary}, printable(summary))
-        return
-    facts |= {"trajectories": None, "problem": None}
-    try:
-        with open_trajectories(path, variables=variable or None, axes=axes) as data:
-            names = ("shape", "axes", "channels", "metadata")
-            facts["trajectories"] = {name: getattr(data, name) for name in names}
-            sizes = ", ".join(f"{a}={n}" for a, n in zip(data.axes, data.shape, strict=True))
-            verdict = f"Reads as [{sizes}], with channels {', '.join(data.channels[:_MOST_LISTED])}"
-    except DataError as error:
-        # A doubt about variables or axes is what this command is for; anything else is a fault.
-        if variable or axes or not any(flag in str(error) for flag in ("--variable", "--axes")):
-            raise
-        verdict = facts["problem"] = str(error)
-    report(as_json, facts, *map(printable, (*_listing(facts), verdict)))
+    from cpfast.workflows.inspecting import inspect_path
 
-
-def _summary(kind: str, facts: dict[str, Any]) -> str:
-    try:
-        return repr(_STORED[kind].load(facts["files"][0]))
-    except WrongScoreError:
-        return _without_score(kind, facts["files"][0])
-    except ValueError as error:
-        raise DataError(str(error)) from error
-
-
-def _without_score(kind: str, path: str) -> str:
-    """What the settings alone say, for a file that cannot be loaded without a user's code."""
-    with open_file(path, kind.removeprefix("cpfast.")) as file:
-        settings = dict(file.attrs)
-        if "fields" in settings:
-            return f"FieldBands of {settings['fields']}. To use them, give Band.load their score=."
-        if "header" in file:
-            header = json.loads(file["header"][()].tobytes())
-            settings = header["settings"] | header["options"]
-            extent = f"{header['samples']} of at most {settings['max_samples']} samples"
-        else:
-            field = tuple(settings["field_shape"].tolist())
-            extent = f"field {field}, up to {file['samples'][()].max()} calibration samples"
-    alphas = ", ".join(f"{float(Fraction(alpha)):g}" for alpha in np.ravel(settings["alpha"]))
-    name = _STORED[kind].__name__
-    return (
-        f"{name}({settings['guarantee']} at alpha {alphas}; {extent}, "
-        f"{settings['score'].removeprefix('class ')} score). To use it, pass that score to "
-        f"{name}.load as score=."
-    )
-
-
-def _listing(facts: dict[str, Any]) -> Iterator[str]:
-    files, variables = len(facts["files"]), list(facts["variables"].items())
-    first = f", the first of {files} files" if files > 1 else ""
-    yield f"{facts['files'][0]}{first}: {facts['format']}, {facts['layout']} layout"
-    for name, variable in variables[:_MOST_LISTED]:
-        names = variable["dimensions"] or variable["axes"]
-        yield f"  {name}  {variable['dtype']} {variable['shape']}" + (
-            f" ({', '.join(map(str, names))})" if names else ""
-        )
-    if len(variables) > _MOST_LISTED:
-        yield f"  and {len(variables) - _MOST_LISTED:,} more; --json lists them all"
+    facts, lines = inspect_path(path, variable, axes)
+    report(as_json, facts, *map(printable, lines))

@@ -14,8 +14,7 @@ from cpfast.cli.options import (
 )
 from cpfast.cli.parsing import Number, StrictGroup
 from cpfast.cli.reporting import report
-from cpfast.workflows.inputs import Files
-from cpfast.workflows.monitoring import check_files, fit_monitor
+from cpfast.workflows.files import Files
 
 ALARM = 3
 _MOST_LISTED = 20
@@ -48,6 +47,8 @@ def monitor() -> None:
 @json_option
 def fit(out: Path, as_json: bool, **options: Any) -> None:
     """Make a monitor from the inputs of the calibration samples."""
+    from cpfast.workflows.monitoring import fit_monitor
+
     own = {name: options.pop(name) for name in ("overwrite", "periodic", "mesh", "false_alarm")}
     made = fit_monitor(Files(**options), out, **own)
     facts = {"out": str(out), "least_p_value": made.least_p_value}
@@ -72,6 +73,8 @@ def fit(out: Path, as_json: bool, **options: Any) -> None:
 @quiet_option
 def check(path: Path, level: float, update: bool, as_json: bool, quiet: bool, **files: Any) -> None:
     """Give each new input a p-value, and say why the unusual ones are."""
+    from cpfast.workflows.monitoring import check_files
+
     used, p_values, causes = check_files(path, Files(**files), update=update, quiet=quiet)
     if level < used.least_p_value:
         least = f"{used.least_p_value:.3g}"

@@ -14,7 +14,6 @@ from cpfast.cli.options import (
     take_files,
 )
 from cpfast.cli.reporting import report
-from cpfast.workflows.daily import step_files
 
 
 @click.command()
@@ -38,7 +37,11 @@ def online(
     It learns from the truths in RECORD, writes the bounds of the new forecasts in PRED, and then
     replaces STATE. Both files need dates. Running it again, or twice at once, counts nothing twice.
     """
-    stepped = step_files(state, band, take_files(options), out, overwrite=overwrite)
+    files = take_files(options)
+
+    from cpfast.workflows.daily import step_files
+
+    stepped = step_files(state, band, files, out, overwrite=overwrite)
     tracked, issued = stepped.online, stepped.issued
     facts = {
         "out": out,

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from cpfast.cli.parsing import Size, Span
-from cpfast.workflows.from_files import Reading
-from cpfast.workflows.inputs import Files
+from cpfast.cli.parsing import Span
+from cpfast.workflows.files import Files
+
+if TYPE_CHECKING:
+    from cpfast.workflows.from_files import Reading
 
 Command = Callable[..., None]
 
@@ -79,7 +81,7 @@ forecast_options = together(
     spread_options,
     span_options,
     click.option(
-        "--memory", type=Size(), default="1GiB", show_default=True, help="The budget for arrays."
+        "--memory", metavar="SIZE", default="1GiB", show_default=True, help="The budget for arrays."
     ),
     json_option,
     quiet_option,
@@ -120,9 +122,17 @@ truth_options = together(
 )
 
 
-def take_inputs(options: dict[str, Any]) -> tuple[Files, Reading]:
+def take_inputs(options: dict[str, Any]) -> tuple[Files, "Reading"]:
     """Remove from a command's `options` those that say what to read, and how."""
-    return take_files(options), Reading(options.pop("memory"), options.pop("quiet"))
+    files, memory = take_files(options), options.pop("memory")
+
+    from cpfast.arguments import bytes_in
+    from cpfast.workflows.from_files import Reading
+
+    if (size := bytes_in(memory)) is None:
+        message = f"{memory!r} is not a size with a unit, such as 500MB or 4GiB."
+        raise click.BadParameter(message, param_hint="'--memory'")
+    return files, Reading(size, options.pop("quiet"))
 
 
 def take_files(options: dict[str, Any]) -> Files:

@@ -10,8 +10,6 @@ from typing import Any
 
 import click
 
-from cpfast.arguments import bytes_in
-
 _DATE = r"\d{4}-(?:0[1-9]|1[0-2])(?:-[0-3]\d(?:[T ]\d\d(?::\d\d){0,2})?)?"
 
 
@@ -57,15 +55,6 @@ class Number(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         if not valid:
             self.fail(f"{value!r} is not a number such as 0.05, 5% or 1/20.", param, ctx)
         return number if self._floats is None else self._floats.convert(number, param, ctx)
-
-
-class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    name = "size"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if (size := bytes_in(value)) is None:
-            self.fail(f"{value!r} is not a size with a unit, such as 500MB or 4GiB.", param, ctx)
-        return size
 
 
 class Span(click.ParamType):  # type: ignore[type-arg, unused-ignore]

@@ -7,7 +7,6 @@ import click
 
 from cpfast.cli.options import dataset_options, forecast_options, take_inputs
 from cpfast.cli.reporting import report
-from cpfast.workflows.bounds import predict_files
 
 
 @click.command()
@@ -24,6 +23,8 @@ def predict(band_file: Path, out: str, overwrite: bool, as_json: bool, **options
     probabilities, see `cpfast distribution`.
     """
     files, reading = take_inputs(options)
+    from cpfast.workflows.bounds import predict_files
+
     shape, axes = predict_files(band_file, files, reading, out, overwrite=overwrite)
     facts = {"out": out, "shape": shape, "axes": axes}
     report(as_json, facts, f"Saved lower and upper, each {list(shape)}, in {out}")

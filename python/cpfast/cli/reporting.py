@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from cpfast.data.errors import printable
+from cpfast.storage.text import printable
 
 
 def one_line(message: object) -> str:

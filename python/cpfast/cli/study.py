@@ -8,14 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-import torch
-from rich.console import Console
 
 from cpfast.cli.parsing import Number, one_of
 from cpfast.cli.reporting import as_text
-from cpfast.data import open_trajectories
-from cpfast.forecast.arguments import as_device
-from cpfast.study.folder import presets_for
 from cpfast.study.settings import GENERATOR_SETTINGS, OPERATORS, PRESETS, flag
 
 Command = Callable[..., None]
@@ -116,13 +111,19 @@ def study(
     """
     given = {name: value for name, value in flags.items() if value is not None}
     _check_usage(data, given.keys() | {n for n, v in [("variable", variable), ("axes", axes)] if v})
+    import torch
+    from rich.console import Console
+
+    from cpfast.data import open_trajectories
+    from cpfast.forecast.arguments import as_device
+    from cpfast.study.folder import presets_for
+    from cpfast.study.run import run_study
+
     if "operators" in given:
         given["operators"] = tuple(name for name in OPERATORS if name in given["operators"])
     out = out or Path("runs", preset if data is None else f"{data.resolve().stem}-{preset}")
     settings = replace(presets_for(out)[preset], **given)
     target = as_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-
-    from cpfast.study.run import run_study  # Loads matplotlib, which --help does not need.
 
     def say(line: str) -> None:
         if not quiet:

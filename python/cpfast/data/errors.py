@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cpfast.arrays.stamps import ChangedError, Stamp
 from cpfast.storage.digests import DamageError
+from cpfast.storage.text import printable
 
 # Libraries raise the same few classes whatever went wrong, so only their words tell.
 _NO_MEMORY = re.compile(
@@ -31,11 +32,6 @@ class DataError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__("\n".join(map(printable, message.split("\n"))))
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on, as `repr` does."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def shortened(items: Iterable[str], most: int = 16) -> str:

@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 
 from cpfast.arrays.lazy import LazyArray, ascending, read_in_slices
 from cpfast.arrays.stamps import Stamp
-from cpfast.data.errors import DataError, printable, reading
+from cpfast.data.errors import DataError, reading
 from cpfast.data.indexing import Runs, parse_index
 from cpfast.data.labelling import labels_of_part
 from cpfast.data.limits import check_memory
@@ -28,6 +28,7 @@ from cpfast.data.parts import Box, Part, overlap
 from cpfast.data.sources import open_source
 from cpfast.data.sources.base import LIBRARY_LOCK, Source
 from cpfast.labels.labels import Labels, taken
+from cpfast.storage.text import printable
 
 
 class Trajectories(Dataset[Tensor]):

@@ -8,8 +8,9 @@ from cpfast.conformal.bands.band import core_of
 from cpfast.conformal.bands.datasets import band_attributes, bound_attributes
 from cpfast.samples.forms import LabelledForm
 from cpfast.storage.files import PathLike
+from cpfast.workflows.files import Files
 from cpfast.workflows.from_files import Reading, check_options, load_band
-from cpfast.workflows.inputs import Files, open_inputs
+from cpfast.workflows.inputs import open_inputs
 from cpfast.workflows.paths import check_dataset_output
 from cpfast.workflows.results import Attributes, create_results
 

@@ -25,8 +25,9 @@ from cpfast.labels.valid_times import time_of
 from cpfast.samples.aligning import aligned
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.streaming.accumulator import fingerprint
+from cpfast.workflows.files import Files
 from cpfast.workflows.from_files import check_options, load_band
-from cpfast.workflows.inputs import Files, Inputs, open_inputs
+from cpfast.workflows.inputs import Inputs, open_inputs
 from cpfast.workflows.paths import check_dataset_output, check_output, split_argument
 from cpfast.workflows.results import create_results
 

@@ -14,8 +14,9 @@ from cpfast.distributions.evaluation import DistributionEvaluation, evaluate
 from cpfast.samples.forms import LabelledForm
 from cpfast.samples.partitioned import Partitioned
 from cpfast.storage.files import PathLike
+from cpfast.workflows.files import Files
 from cpfast.workflows.from_files import Reading, check_options, field_read
-from cpfast.workflows.inputs import Files, open_inputs
+from cpfast.workflows.inputs import open_inputs
 from cpfast.workflows.paths import check_dataset_output, check_output
 from cpfast.workflows.results import Attributes, create_results
 

@@ -17,7 +17,8 @@ from cpfast.samples.predictions import Members, Quantiles
 from cpfast.samples.schema import Schema
 from cpfast.samples.strata import listed
 from cpfast.scoring import WrongScoreError
-from cpfast.workflows.inputs import Files, Inputs, open_inputs
+from cpfast.workflows.files import Files
+from cpfast.workflows.inputs import Inputs, open_inputs
 from cpfast.workflows.paths import check_output, split_argument
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cpfast.arrays.lazy import LazyArray
@@ -15,44 +15,10 @@ from cpfast.samples.aligning import aligned
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.workflows.cell_arrays import read_cell_array
 from cpfast.workflows.ensembles import as_members, axes_with_members, axes_without_members
+from cpfast.workflows.files import Files
 from cpfast.workflows.paths import split_argument
 from cpfast.workflows.spans import positions_of
 from cpfast.workflows.strata import read_strata
-
-
-@dataclass(frozen=True)
-class Files:
-    """What to read, by the names of the command line's options. A file may be FILE:VARIABLE."""
-
-    pred: str
-    truth: str | None = None
-    upper: str | None = None
-    scale: str | None = None
-    members: str | None = None
-    mask: str | None = None
-    weights: str | None = None
-    strata: str | None = None
-    clusters: str | None = None
-    variable: tuple[str, ...] = ()
-    axes: str | None = None
-    samples: slice | None = None
-    frames: slice | None = None
-    truth_axes: str | None = None
-    truth_samples: slice | None = None
-    truth_frames: slice | None = None
-    valid_time: bool = False
-    lead_offset: str | None = None
-    climatology: tuple[str, str] | None = None
-
-    @property
-    def arguments(self) -> dict[str, str]:
-        names = ("pred", "upper", "scale", "truth", "mask", "weights")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
-    @property
-    def read(self) -> list[str]:
-        """Everything that may name a file, which no output may replace."""
-        return [*self.arguments.values(), *filter(None, [self.strata, self.clusters])]
 
 
 class Inputs(NamedTuple):

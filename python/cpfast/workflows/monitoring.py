@@ -11,7 +11,8 @@ from cpfast.data.limits import check_memory
 from cpfast.monitoring.monitor import Monitor
 from cpfast.progress import progress_bar
 from cpfast.samples.budget import BATCH_BYTES
-from cpfast.workflows.inputs import Files, open_inputs
+from cpfast.workflows.files import Files
+from cpfast.workflows.inputs import open_inputs
 from cpfast.workflows.paths import check_output
 
 

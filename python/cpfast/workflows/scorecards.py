@@ -12,8 +12,9 @@ from cpfast.conformal.bands.evaluation import Evaluation, scorecard_along
 from cpfast.labels.labels import Labels
 from cpfast.samples.forms import LabelledForm
 from cpfast.workflows.examples import Example, read_examples
+from cpfast.workflows.files import Files
 from cpfast.workflows.from_files import Reading, check_options
-from cpfast.workflows.inputs import Files, open_inputs
+from cpfast.workflows.inputs import open_inputs
 
 _DURATIONS = {"days": "D", "hours": "h", "minutes": "m", "seconds": "s"}
 
