@@ -4,7 +4,6 @@ CPFAST_TEST_FLIPS sets how many bits are flipped in each, one at a time.
 """
 
 import json
-import multiprocessing
 import os
 import random
 import re
@@ -25,6 +24,7 @@ from cpfast.forecast.training.checkpoint import Checkpoint
 from cpfast.metrics.recalibration import Recalibration
 from cpfast.storage.files import create_stored, open_stored
 from cpfast.study.folder import cached_forecast, claim
+from processes import in_fork
 from stored_files import edited
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -307,11 +307,7 @@ def test_flipped_cut_and_zeroed_files_are_refused_or_load_the_same(tmp_path, sto
     stored.write(path := tmp_path / stored.name)
     # In a child, so that a hang or a crash is a failure like any other.
     arguments = (stored, path, stored.read(path))
-    child = multiprocessing.get_context("fork").Process(target=same_or_refused, args=arguments)
-    child.start()
-    child.join(60 + FLIPS / 10)
-    child.kill()
-    assert child.exitcode == 0
+    assert in_fork(same_or_refused, *arguments, seconds=60 + FLIPS / 10) == 0
 
 
 @pytest.mark.parametrize("stored", STORED)

@@ -3,8 +3,6 @@
 import ast
 import importlib
 import operator
-import subprocess
-import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,6 +15,7 @@ from torch import nn
 
 import cpfast
 from cpfast import torch_private
+from processes import run_python
 
 PACKAGE = Path(torch_private.__file__).parent
 HISTORY = torch.linspace(-1, 1, 16).view(2, 1, 1, 8)
@@ -97,7 +96,7 @@ print(cpfast.mc_dropout(torch.nn.AlphaDropout(), history, 2, samples=3, seed=0).
 
 
 def test_the_package_imports_and_runs_without_any_of_them():
-    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_ANY, *NAMES], text=True)
+    printed = run_python(WITHOUT_ANY, *NAMES).stdout
     expected = cpfast.mc_dropout(nn.AlphaDropout(), HISTORY, 2, samples=3, seed=0).std
     assert ast.literal_eval(printed) == expected.tolist()
 

@@ -1,13 +1,11 @@
 """Any array that a user has gives the same band, and comes back as its own kind."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
 
 import cpfast
+from processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -113,5 +111,5 @@ def test_other_misfits_are_named():
 
 def test_importing_cpfast_is_light():
     heavy = {"neuralop", "matplotlib", "sklearn", "scipy", "xarray", "wandb"}
-    code = f"import sys, cpfast; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+    code = f"import sys; from cpfast import *; print(sorted({heavy} & set(sys.modules)))"
+    assert run_python(code).stdout.strip() == "[]"

@@ -1,8 +1,6 @@
 """DataArrays in any order give what their values give in the one right order."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import h5py
@@ -15,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cpfast
 from cpfast import Band, Calibrator, Quantiles, calibrate
+from processes import run_python
 
 xr = pytest.importorskip("xarray")
 
@@ -291,8 +290,7 @@ import cpfast, numpy
 band = cpfast.Band.load(sys.argv[1])
 print(band.dims, band.radius.tolist(), band.interval(numpy.zeros((2, 2)))[1].round().tolist())
 """
-    command = [sys.executable, "-c", script, FIXTURES / "band-labelled-v1.h5"]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    printed = run_python(script, FIXTURES / "band-labelled-v1.h5").stdout
     assert printed == "('lead', 'site')" + " [[8.0, 16.0], [24.0, 32.0]]" * 2 + "\n"
 
 

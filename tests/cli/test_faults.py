@@ -2,10 +2,10 @@ import errno
 import os
 import resource
 import signal
-import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -13,6 +13,7 @@ import pytest
 
 from cpfast import Band, Calibrator, calibrate
 from cpfast.storage import files
+from processes import run_python
 
 DATA = "runs.npz:pred runs.npz:truth --axes sample,x"
 PREDICT = "predict band.h5 runs.npz:pred --axes sample,x"
@@ -35,7 +36,9 @@ def room_for(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        # A module imported meanwhile would leave its bytecode cut short, for every later run.
+        with mock.patch("sys.dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -112,10 +115,7 @@ cli.main(sys.argv[2:])
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_signal_during_a_save_leaves_the_old_file(earlier, number, code):
     line = f"{number:d} {PREDICT} --memory 600kB --out out.h5 --overwrite"
-    done = subprocess.run(
-        [sys.executable, "-c", SIGNALLED, *line.split()], capture_output=True, text=True
-    )
-    assert done.returncode == code, done.stderr
+    done = run_python(SIGNALLED, *line.split(), exit_code=code)
     assert Band.load("out.h5").field_shape == (5000,)
     if number == signal.SIGINT:
         assert done.stderr.strip() == "Interrupted. What was already saved is whole."

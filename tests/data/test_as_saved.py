@@ -2,7 +2,6 @@
 
 import gzip
 import struct
-import subprocess
 import sys
 import warnings
 import zipfile
@@ -20,6 +19,7 @@ import cpfast
 from cpfast import open_trajectories
 from cpfast.cli import main
 from cpfast.data.sources import open_source
+from processes import run_python
 
 xr, netcdf = pytest.importorskip("xarray"), pytest.importorskip("netCDF4")
 
@@ -249,5 +249,5 @@ def test_names_of_stations_do_not_crash_a_second_opening(tmp_path):
             with cpfast.open_trajectories("a.nc", variables=name) as data:
                 print(*data._as_lazy_array().labels.coords["station"].values, int(data[0].sum()))
     """
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    output = run_python(code, cwd=tmp_path).stdout
     assert output.splitlines() == ["a b c d e 590", "a b c d e 190", "a b c d e 590"]

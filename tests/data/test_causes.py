@@ -2,8 +2,6 @@
 
 import errno
 import json
-import subprocess
-import sys
 
 import h5py
 import numpy as np
@@ -15,6 +13,7 @@ from click.testing import CliRunner
 import cpfast
 from cpfast import open_trajectories
 from cpfast.cli import main
+from processes import run_python
 
 FIELD = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5)
 AXES = "sample,time,x,y"
@@ -62,9 +61,7 @@ def test_plugin_filters_and_memory_running_out_in_a_new_process(tmp_path):
         except MemoryError as error:
             print(error)
     """
-    lines = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split(
-        "\n"
-    )
+    lines = run_python(code, cwd=tmp_path).stdout.splitlines()
     assert float(lines[0]) == 4 * 2 * 3 * 40 * 50
     assert lines[1].startswith(f"Memory ran out while reading {tmp_path / 'a.h5'}")
 

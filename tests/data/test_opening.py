@@ -1,7 +1,6 @@
 """Files that leave a doubt, faulty files, and what a read costs."""
 
 import datetime
-import subprocess
 import sys
 import tracemalloc
 
@@ -13,6 +12,7 @@ import torch
 
 from cpfast.data import open_trajectories
 from cpfast.storage.files import create_stored
+from processes import run_python
 
 FIELD = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5)
 AXES = "sample,time,x,y"
@@ -239,4 +239,4 @@ def test_hdf5_is_read_straight_into_the_result(tmp_path, index):
 
 def test_importing_the_layer_loads_no_optional_reader():
     code = "import sys, cpfast.data; print({'scipy', 'xarray', 'zarr'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert run_python(code).stdout.strip() == "set()"

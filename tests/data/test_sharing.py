@@ -1,6 +1,5 @@
 """Threads and forked workers read what one thread would."""
 
-import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,16 +8,9 @@ import pytest
 import torch
 
 from cpfast import open_trajectories
+from processes import in_fork
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-
-
-def in_child(check):
-    child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
-    child.start()
-    child.join(60)
-    child.kill()
-    return child.exitcode
 
 
 def test_threads_share_trajectories_and_open_their_own(written):
@@ -51,7 +43,7 @@ def test_a_fork_while_another_thread_reads(written):
         reader = pool.submit(keep_reading)
         try:
             for _ in range(4):
-                assert in_child(check) == 0
+                assert in_fork(check) == 0
         finally:
             stop.set()
         reader.result()
@@ -67,6 +59,6 @@ def test_narrow_floats_in_a_child_of_a_threaded_parent(tmp_path, dtype):
         torch.save(values, tmp_path / "a.pt")
         data = open_trajectories(tmp_path / "a.pt", axes="sample,x")
         assert data[1, 0, 0, 5].item() == expected[1, 5]
-        assert in_child(lambda: np.testing.assert_array_equal(data[:, 0, 0], expected)) == 0
+        assert in_fork(lambda: np.testing.assert_array_equal(data[:, 0, 0], expected)) == 0
     finally:
         torch.set_num_threads(before)

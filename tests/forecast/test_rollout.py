@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -11,6 +9,7 @@ from torch import nn
 
 import cpfast
 from cpfast.forecast import build_operator, ensemble, rollout
+from processes import run_python
 
 
 def persistence(x):
@@ -215,7 +214,7 @@ def test_neuraloperator_loads_only_for_building():
         "mc_dropout(torch.nn.Conv1d(1, 1, 1), torch.ones(1, 1, 1, 9), 1, rate=0.5);"
         "assert 'neuralop' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python(code)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Calls from several threads, in forked workers, and at absurd sizes."""
 
 import random
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -15,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import cpfast
 from cpfast import build_operator, ensemble, mc_dropout, record_paths, rollout, train_snapshots
 from cpfast.forecast.randomness import Draws, Stream
+from processes import run_python
 
 HISTORY = torch.linspace(-1, 1, 16).view(2, 1, 1, 8)
 TRAJECTORIES = torch.linspace(0, 9, 96).sin().view(4, 3, 1, 8)
@@ -267,7 +267,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 
 
 def test_a_forked_worker_gets_a_result_after_a_threaded_call():
-    subprocess.run([sys.executable, "-c", FORKS], check=True)
+    run_python(FORKS)
 
 
 @pytest.mark.parametrize(

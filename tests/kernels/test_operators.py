@@ -1,9 +1,6 @@
 """The kernels as PyTorch operators, and as guests in a process."""
 
-import multiprocessing
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -21,6 +18,7 @@ from cpfast.kernels import (
     native,
     operations,
 )
+from processes import in_fork, run_python
 
 
 def operator_arguments(device):
@@ -149,27 +147,14 @@ def test_a_forked_child_does_not_hang(threads):
     threads(2)
     data = torch.randn(100, 2000)
     expected = median_of(data).tolist()
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: os._exit(median_of(data).tolist() != expected)
-    )
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
-
-
-def run_with_isa(isa):
-    code = "import cpfast; print(cpfast.info()['cpu_isa'])"
-    environment = os.environ | {"CPFAST_ISA": isa}
-    return subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    )
+    assert in_fork(lambda: os._exit(median_of(data).tolist() != expected)) == 0
 
 
 def test_cpfast_isa_forces_an_instruction_set():
     slowest = _cpu.instruction_sets()[0]
-    assert run_with_isa(slowest).stdout.strip() == slowest
-    error = run_with_isa("mmx").stderr
+    code = "import cpfast; print(cpfast.info()['cpu_isa'])"
+    assert run_python(code, CPFAST_ISA=slowest).stdout.strip() == slowest
+    error = run_python(code, CPFAST_ISA="mmx", exit_code=1).stderr
     assert "CPFAST_ISA is 'mmx'" in error
     assert slowest in error
 

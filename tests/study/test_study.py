@@ -4,8 +4,6 @@ import json
 import re
 import shutil
 import signal
-import subprocess
-import sys
 from itertools import combinations
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from cpfast import forecast
 from cpfast.cli import main
 from cpfast.conformal.bands.band import Band
 from cpfast.study import report
+from processes import run_python
 
 TINY = [
     *("--train=8", "--validation=2", "--calibration=9", "--test=4", "--history=2", "--steps=2"),
@@ -222,8 +221,7 @@ def test_the_table_of_widths_follows_from_the_stored_rollouts(finished):
 
 
 def test_a_killed_study_resumes_to_the_same_results(finished, tmp_path, no_figures):
-    command = [sys.executable, "-c", KILLED, "study", f"--out={tmp_path}", *GENERATED]
-    assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
+    run_python(KILLED, "study", f"--out={tmp_path}", *GENERATED, exit_code=-signal.SIGKILL)
     assert len(stored(tmp_path, "fno/training.h5", "log")) == 3
     assert "resuming" in study(tmp_path, *GENERATED).stderr
     assert results(tmp_path) == results(finished[0])

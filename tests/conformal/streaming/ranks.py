@@ -1,4 +1,4 @@
-"""What each rank runs under torchrun. It writes what it saw to a folder, for the tests to judge."""
+"""What each of three ranks runs. It writes what it saw to a folder, for the tests to judge."""
 
 import json
 import os
@@ -29,12 +29,11 @@ def attempt(action):
     return "no error"
 
 
-def main(folder, backend):
-    rank = int(os.environ["RANK"])
+def main(folder, backend, rank):
     device = f"cuda:{rank}" if backend == "nccl" else "cpu"
     if backend == "nccl":
         torch.cuda.set_device(device)
-    dist.init_process_group(backend, timeout=timedelta(seconds=120))
+    dist.init_process_group(backend, (folder / "store").as_uri(), timedelta(seconds=120), 3, rank)
     frames = torch.load(folder / "frames.pt", weights_only=True).to(device)
     pred, truth = frames[:, :1], frames[:, 1:]
 
@@ -71,11 +70,11 @@ def main(folder, backend):
     if backend == "gloo":
         dist.barrier()
         if rank == 2:
-            os._exit(0)  # With another code, torchrun would end the others before they noticed.
+            os._exit(0)
         seen["death"] = attempt(lambda: filled(mine).merge_ranks().band())
     (folder / f"{rank}.json").write_text(json.dumps(seen))
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

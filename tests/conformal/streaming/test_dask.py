@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cpfast
 from cpfast import Members, Quantiles, calibrate
+from processes import run_python
 
 da, xr = pytest.importorskip("dask.array"), pytest.importorskip("xarray")
 dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
@@ -30,7 +31,9 @@ CHUNKS, DIMS = (17, 1, 6, 3), ("init", "lead", "y", "x")
 def cluster():
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    run_python("")  # Starts the server with torch, before dask could start one without.
     with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
         distributed.LocalCluster(n_workers=2, memory_limit=0, **options) as workers,
         distributed.Client(workers, set_as_default=False) as client,
     ):

@@ -1,7 +1,4 @@
 import json
-import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,6 +6,7 @@ import pytest
 import torch
 
 import cpfast
+from processes import start_python
 
 FRAMES = torch.randn(41, 2, 1, 5, 3, generator=torch.Generator().manual_seed(0))
 PRED, TRUTH = FRAMES[:, :1], FRAMES[:, 1:]
@@ -20,21 +18,12 @@ def outcome(request, tmp_path_factory):
         pytest.skip("needs three GPUs")
     folder = tmp_path_factory.mktemp(request.param)
     torch.save(FRAMES, folder / "frames.pt")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    run = subprocess.run(
-        [
-            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"),
-            *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
-            *(Path(__file__).with_name("ranks.py"), folder, request.param),
-        ],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert run.returncode == 0, run.stderr
+    options = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    code = Path(__file__).with_name("ranks.py").read_text()
+    ranks = [start_python(code, folder, request.param, rank, **options) for rank in range(3)]
+    for done in [wait() for wait in ranks]:
+        assert done.returncode == 0, done.stderr
     return folder, [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 
 

@@ -1,8 +1,6 @@
 import math
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import h5py
@@ -13,6 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from cpfast.forecast import build_operator, mc_dropout, rollout, train_snapshots
+from processes import run_python
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -161,7 +160,7 @@ writes, fsync = itertools.count(1), os.fsync
 os.fsync = lambda fd: os.kill(os.getpid(), signal.SIGKILL) if next(writes) == 6 else fsync(fd)
 runpy.run_path({__file__!r})["train_line"](checkpoint={str(path)!r})
 """
-    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    run_python(code, exit_code=-signal.SIGKILL)
     assert (tmp_path / "run.snapshot-2.h5").exists()
     epochs = []
     assert values(train_line(checkpoint=path, callback=epochs.append)) == values(train_line())
