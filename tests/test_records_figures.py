@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.neuraloperator2]
 
 @pytest.fixture(scope="module")
 def script():
-    return runpy.run_path(Path(__file__).parents[1] / "benchmarks" / "records.py")
+    return runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "records.py"))
 
 
 def test_bands_cover_a_real_ensemble_in_each_season(script, public_data):
