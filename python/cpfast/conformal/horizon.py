@@ -1,6 +1,7 @@
 """For how many leads a rollout can be trusted."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ def trust_horizon(
     confidence: Share | None = None,
     mask: Data | None = None,
     clusters: StrataOption = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
     lead_dim: str | None = None,
 ) -> int:
@@ -47,7 +49,7 @@ def trust_horizon(
     Args:
         pred: Rollouts that the model was not trained on, [n, lead, *rest]. The RMS is over `rest`.
             A rollout is not trusted from the first lead at which it is not finite. `Members` are
-            judged by their mean.
+            judged by their mean. Meshes are a list of [points, lead, *rest], as `rollout` gives.
         truth: Their truths. Cells that are NaN are left out, and a rollout is not trusted from the
             first lead that has no truth at all.
         tolerance: The largest RMS error that is of use to you, in the data's units.
@@ -57,6 +59,7 @@ def trust_horizon(
             very set of rollouts, and not only on average over such sets.
         mask: True in the cells that count.
         clusters: As for `calibrate`. The horizon is then for a rollout of a new cluster.
+        meshes: Whether samples of one size are meshes, with their points first.
         sample_dim: The samples' dimension, for named arrays whose names do not tell.
         lead_dim: The leads' dimension, likewise.
 
@@ -74,24 +77,32 @@ def trust_horizon(
     if isinstance(pred, Quantiles):
         raise TypeError("Quantiles have no RMS error. Pass the median as pred.")
     samples = gather(
-        pred, truth, mask=mask, clusters=clusters, sample_dim=sample_dim, checks=checks
+        pred,
+        truth,
+        mask=mask,
+        clusters=clusters,
+        meshes=meshes,
+        sample_dim=sample_dim,
+        checks=checks,
     )
-    batch = samples.on_grid("whose first axis holds points, where a rollout's holds its leads")
-    batch, count = _leads_first(batch, samples.form.labels, lead_dim), samples.count
-    found = torch.cat([_judge(batch.rows(rows), limit, relative) for rows in batch.pieces()])
-    within, observed = found.unbind(1)
+    grids: Iterable[Batch]
+    if samples.schema.meshes:
+        grids = (_leads_first(_points_last(mesh), None, lead_dim) for mesh in samples.each_mesh())
+    else:
+        batch = _leads_first(samples.whole(), samples.form.labels, lead_dim)
+        grids = map(batch.rows, batch.pieces())
+    within, observed = torch.cat([_judge(grid, limit, relative) for grid in grids]).unbind(1)
+    count, length = within.shape
     # Each rollout's count, and whether it ended for lack of a truth.
     leads = within.long().cumprod(1).sum(1)
     cut = leads == observed.long().cumprod(1).sum(1)
     # The leads that a rollout loses are its score, and the radius is what a new one may lose.
-    lost = (batch.field[0] - leads).double()
-    scores = Batch(
-        lost.shape, lost.device, lost, torch.zeros_like(lost), clusters=batch.clusters,
-        names=batch.names, dates=batch.dates,
-    )  # fmt: skip
+    lost = (length - leads).double()
+    known = {name: samples.by_sample(name) for name in ("clusters", "names", "dates")}
+    scores = Batch(lost.shape, lost.device, lost, torch.zeros_like(lost), **known)
     findings, radii = select_radii(BandSpec(Cell(Schema(()), confidence=level)), scores, [miss])
-    bound = (batch.field[0] - radii.sides[0][0, 0]).clamp(min=-1).long()
-    cut_short = (cut & (leads <= bound) & (leads < batch.field[0])).sum()
+    bound = (length - radii.sides[0][0, 0]).clamp(min=-1).long()
+    cut_short = (cut & (leads <= bound) & (leads < length)).sum()
     figures = [bound, cut_short, observed.sum(), radii.samples[0].long()]
     horizon, lacking, seen, units = checks.read(torch.stack(figures))
     if not seen:
@@ -134,6 +145,14 @@ def _check_tolerance(tolerance: object) -> float:
     if not 0 <= limit < math.inf:
         raise ValueError(f"tolerance is {limit}. It must be finite and at least 0.")
     return limit
+
+
+def _points_last(mesh: Batch) -> Batch:
+    if len(mesh.field) < 2:
+        raise ValueError(
+            "pred has meshes with no axis for leads. Each must be [points, lead, *rest]."
+        )
+    return mesh.permuted([*range(1, len(mesh.field)), 0])
 
 
 def _leads_first(batch: Batch, labels: Labels | None, lead_dim: str | None) -> Batch:

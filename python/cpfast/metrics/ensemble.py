@@ -14,14 +14,12 @@ from torch import Tensor
 from cpfast import kernels
 from cpfast.arrays.convert import Data
 from cpfast.arrays.devices import to_device
-from cpfast.conformal.guarantees.groups import check_weights
 from cpfast.errors import public
 from cpfast.kernels.operations.ensemble_sums import MAX_MEMBERS
 from cpfast.metrics.curve import Floats
-from cpfast.metrics.sums import axis_along
+from cpfast.metrics.sums import NOTHING_OBSERVED, axis_along, distinct_weights
 from cpfast.samples.batch import Batch
-from cpfast.samples.gather import gather
-from cpfast.samples.grids import broadcast
+from cpfast.samples.gather import Samples, gather
 from cpfast.samples.partitioned import for_each_field
 from cpfast.samples.predictions import Members
 from cpfast.samples.stored import Stored, Tile, within
@@ -77,6 +75,7 @@ def ensemble_metrics(
     mask: Data | None = None,
     weights: Data | None = None,
     along: None = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
 ) -> EnsembleMetrics: ...
 @overload
@@ -87,6 +86,7 @@ def ensemble_metrics(
     mask: Data | None = None,
     weights: Data | None = None,
     along: int | str,
+    meshes: bool = False,
     sample_dim: str | None = None,
 ) -> list[EnsembleMetrics | None]: ...
 @public
@@ -98,16 +98,19 @@ def ensemble_metrics(
     mask: Data | None = None,
     weights: Data | None = None,
     along: int | str | None = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
 ) -> EnsembleMetrics | list[EnsembleMetrics | None]:
     """Judge a raw ensemble against the truth, in one pass over its members.
 
     Args:
         members: A `Members` of up to 4,096. An array on disk is read whole, unless dask backs it.
-        truth: [n, *field], the shape of one member. A NaN or masked truth is left out.
+        truth: [n, *field], the shape of one member. A NaN or masked truth is left out. Meshes are
+            lists, as for `calibrate`, and each counts once, whatever its size.
         mask: True where a value counts. It broadcasts to `truth`.
         weights: How much each value counts, such as cell areas. They broadcast to `truth`.
         along: An axis of `truth`, or the name of one of the field's dimensions, such as the lead.
+        meshes: As for `calibrate`.
         sample_dim: As for `calibrate`.
 
     Returns:
@@ -133,20 +136,21 @@ def ensemble_metrics(
         raise ValueError(f"there are {members.count} members. The limit is {MAX_MEMBERS}.")
     samples = gather(
         members, truth, mask=mask, weights=weights, names={"pred": "a member"}, keep_members=True,
-        sample_dim=sample_dim,
+        meshes=meshes, sample_dim=sample_dim,
     )  # fmt: skip
     source, shared, axis = samples.source, samples.shared.get("weights"), axis_along(samples, along)
     if isinstance(source, Stored) and source.suits_dask:
         work = partial(_sums_of_chunk, shared, axis)
         sums = tasks.total(source, tasks.by_chunk(source), work, tasks.added).tensors
         rows = np.stack([sums[str(i)].numpy() for i in range(len(sums))])
+    elif samples.schema.meshes:
+        rows = _totals_of_meshes(samples, shared, axis)
     else:
-        batch = samples.whole()
-        rows = _totals(batch, _shares(batch.weights if shared is None else shared, batch), axis)
+        rows = _weighed_totals(samples.whole(), shared, axis)
     results = [_measure(row, members.count) for row in rows]
     first = next((result for result in results if result is not None), None)
     if first is None:
-        raise ValueError("every truth is NaN or masked. At least one must be observed.")
+        raise ValueError(NOTHING_OBSERVED)
     return first if along is None else results
 
 
@@ -195,23 +199,30 @@ def _normalised(sums: Floats, present: int, members: int) -> Floats:
 def _sums_of_chunk(
     shared: Tensor | None, axis: int | None, tile: Tile, span: slice, batch: Batch
 ) -> Packet:
-    weights = batch.weights if shared is None else shared[within(tile, shared.shape)]
-    if weights is not None and not weights.any():
-        batch, weights = batch.masked(weights.bool()), None
-    rows = torch.from_numpy(_totals(batch, _shares(weights, batch), axis))
-    rows[:, 2:] *= 1.0 if weights is None else float(weights.amax())  # All chunks count alike.
+    rows = _weighed_totals(
+        batch, None if shared is None else shared[within(tile, shared.shape)], axis
+    )
     first = 0 if axis is None else (span, *tile)[axis].start
-    return Packet({}, {str(i): row for i, row in enumerate(rows, first)})
+    return Packet({}, {str(i): row for i, row in enumerate(torch.from_numpy(rows), first)})
 
 
-def _shares(weights: Tensor | None, batch: Batch) -> Tensor | None:
-    """Of the largest weight. What is broadcast is not written out."""
-    if weights is None:
-        return None
-    whole = broadcast("weights", weights, batch.shape)
-    given = whole[tuple(slice(None if stride else 1) for stride in whole.stride())]
-    sizes = check_weights(given, given.shape)
-    return to_device(sizes / sizes.amax(), batch.device).expand(batch.shape)
+def _weighed_totals(grid: Batch, shared: Tensor | None, axis: int | None) -> Floats:
+    """The kernel takes shares of the largest weight. What is broadcast is not written out."""
+    if (weights := distinct_weights(grid, shared)) is None:
+        return _totals(grid, None, axis)
+    largest = float(weights.amax())
+    shares = to_device(weights.double() / (largest or 1), grid.device)
+    rows = _totals(grid, shares.expand(grid.shape), axis)
+    rows[:, 2:] *= largest
+    return rows
+
+
+def _totals_of_meshes(samples: Samples, shared: Tensor | None, axis: int | None) -> Floats:
+    """Each mesh that has an observed value weighs 1."""
+    rows = np.stack([_weighed_totals(mesh, shared, axis) for mesh in samples.each_mesh()])
+    weights = rows[..., 2:3]
+    rows[..., 2:] /= np.where(weights > 0, weights, 1)
+    return np.asarray(rows.sum(1 if axis == 0 else 0))
 
 
 def _as_rows(tensor: Tensor | None) -> Tensor | None:

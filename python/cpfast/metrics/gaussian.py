@@ -17,7 +17,7 @@ from cpfast.metrics.recalibration import (
     fit_recalibration,
     recalibrated_half_widths,
 )
-from cpfast.metrics.sums import GaussianSums, edges_at, gather_gaussian, summing
+from cpfast.metrics.sums import NOTHING_OBSERVED, GaussianSums, edges_at, gather_gaussian, summing
 from cpfast.samples.partitioned import for_each_field
 
 # The interval score is the mean over the central intervals of these levels.
@@ -26,7 +26,7 @@ SCORE_LEVELS = np.linspace(0.01, 0.99, 99)
 
 @dataclass(frozen=True, eq=False)
 class GaussianMetrics:
-    """The figures from `gaussian_metrics`, as means over the observed values.
+    """The figures from `gaussian_metrics`, as weighted means over the observed values.
 
     A calibration curve has, for each level in `expected`, the share of the truths that lie in the
     Gaussian's central interval of that level. Each area lies between a curve and the diagonal.
@@ -78,8 +78,10 @@ def gaussian_metrics(
     truth: Data,
     *,
     mask: Data | None = None,
+    weights: Data | None = None,
     along: None = None,
     recalibration: Recalibration | None = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
 ) -> GaussianMetrics: ...
 @overload
@@ -89,8 +91,10 @@ def gaussian_metrics(
     truth: Data,
     *,
     mask: Data | None = None,
+    weights: Data | None = None,
     along: int | str,
     recalibration: Recalibration | None = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
 ) -> list[GaussianMetrics | None]: ...
 @public
@@ -101,19 +105,24 @@ def gaussian_metrics(
     truth: Data,
     *,
     mask: Data | None = None,
+    weights: Data | None = None,
     along: int | str | None = None,
     recalibration: Recalibration | None = None,
+    meshes: bool = False,
     sample_dim: str | None = None,
 ) -> GaussianMetrics | list[GaussianMetrics | None]:
     """Judge the forecast N(mean, std²) against the truth, by uncertainty-toolbox's definitions.
 
     Args:
-        mean: The forecasts, [n, *field].
+        mean: The forecasts, [n, *field]. Meshes are lists, as for `calibrate`, and each counts
+            once, whatever its size.
         std: Their standard deviations. They broadcast to `mean`.
         truth: Of the same shape as `mean`. A NaN or masked truth is left out.
         mask: True where a value counts. It broadcasts to `mean`.
+        weights: How much each value counts, such as its area. A mesh's count within that mesh.
         along: An axis, or the name of one of the field's dimensions, such as the lead.
         recalibration: A map that was fitted on other samples, for `held_out_area`.
+        meshes: As for `calibrate`.
         sample_dim: As for `calibrate`.
 
     Returns:
@@ -130,7 +139,9 @@ def gaussian_metrics(
         >>> round(metrics.rmse, 1), metrics.miscalibration_area < 0.01
         (1.0, True)
     """
-    samples = gather_gaussian(mean, std, truth, mask=mask, sample_dim=sample_dim)
+    samples = gather_gaussian(
+        mean, std, truth, mask=mask, weights=weights, meshes=meshes, sample_dim=sample_dim
+    )
     check_recalibration(recalibration)
     count, summed = summing(samples, along)
     plain = summed([score_bins()] * count)
@@ -142,7 +153,7 @@ def gaussian_metrics(
     ]
     first = next((result for result in results if result is not None), None)
     if first is None:
-        raise ValueError("every truth is NaN or masked. At least one must be observed.")
+        raise ValueError(NOTHING_OBSERVED)
     return first if along is None else results
 
 
@@ -157,7 +168,7 @@ def metrics_from(
     observed = sums.share_within(half_widths(LEVELS))
     fitted = fit_recalibration(observed)
     curves = curves_of([fitted] if given is None else [fitted, given])
-    mae, square_error, variance, nll, crps, interval_score = (sums.totals / sums.count).tolist()
+    mae, square_error, variance, nll, crps, interval_score = (sums.totals / sums.weight).tolist()
     return GaussianMetrics(
         count=sums.count,
         mae=mae,

@@ -20,13 +20,11 @@ from cpfast.metrics.recalibration import (
     recalibrated_half_widths,
 )
 from cpfast.metrics.sums import (
-    GaussianForecast,
     GaussianSums,
-    describe_invalid,
     edges_at,
     forecasts_along,
     gather_gaussian,
-    sum_forecast,
+    sum_part,
 )
 from cpfast.samples.schema import Schema
 from cpfast.streaming.accumulator import (
@@ -51,6 +49,7 @@ class GaussianEvaluator(Accumulator):
         along: One of the field's axes, counted from 1, or its name, to get a result for each
             position on it.
         recalibration: A map that was fitted on other samples, for `held_out_area`.
+        meshes: Whether the samples are meshes, even if the first batch's have one size.
         sample_dim: As for `calibrate`.
 
     Examples:
@@ -66,11 +65,12 @@ class GaussianEvaluator(Accumulator):
         *,
         along: int | str | None = None,
         recalibration: Recalibration | None = None,
+        meshes: bool = False,
         sample_dim: str | None = None,
     ) -> None:
         check_recalibration(recalibration)
         self._along = along if isinstance(along, str | None) else as_count(along, "along")
-        self._given, self._sample_dim = recalibration, sample_dim
+        self._given, self._meshes, self._sample_dim = recalibration, meshes, sample_dim
         self._passes: list[tuple[Floats, Floats | None]] = [score_bins()]
         if recalibration is not None:
             edges = edges_at(recalibrated_half_widths(recalibration, LEVELS))
@@ -78,7 +78,15 @@ class GaussianEvaluator(Accumulator):
         self._schema: Schema | None = None
         self._sums: dict[str, Tensor] = {}
 
-    def update(self, mean: Data, std: Data, truth: Data, *, mask: Data | None = None) -> Self:
+    def update(
+        self,
+        mean: Data,
+        std: Data,
+        truth: Data,
+        *,
+        mask: Data | None = None,
+        weights: Data | None = None,
+    ) -> Self:
         """Add a batch of samples. A batch that is refused changes nothing.
 
         Args:
@@ -86,28 +94,26 @@ class GaussianEvaluator(Accumulator):
             std: Their standard deviations. They broadcast to `mean`.
             truth: Of the same shape as `mean`. A NaN or masked truth is left out.
             mask: True where a value counts.
+            weights: As for `gaussian_metrics`.
 
         Returns:
             Self.
         """
         # The first batch settles the field that the others are matched with.
         with lock_of(self) if self._schema is None else nullcontext():
-            self._update(mean, std, truth, mask)
+            self._update(mean, std, truth, mask=mask, weights=weights)
         return self
 
-    def _update(self, mean: Data, std: Data, truth: Data, mask: Data | None) -> None:
+    def _update(self, mean: Data, std: Data, truth: Data, **options: Any) -> None:
         sample_dim = None if self._schema else self._sample_dim
         samples = gather_gaussian(
-            mean, std, truth, mask=mask, expect=self._schema, sample_dim=sample_dim
-        )
-        parts = forecasts_along(samples, self._along)
+            mean, std, truth, expect=self._schema, meshes=self._meshes, sample_dim=sample_dim,
+            **options,
+        )  # fmt: skip
         tensors = {}
-        for i, bins in enumerate(self._passes):
-            sums = [sum_forecast(part, *bins) for part in parts]
-            if any(part.invalid for part in sums):
-                raise ValueError(describe_invalid(GaussianForecast.of(samples.whole())))
-            tensors[f"totals.{i}"] = torch.from_numpy(np.stack([part.totals for part in sums]))
-            tensors[f"counts.{i}"] = torch.from_numpy(np.stack([part.counts for part in sums]))
+        for place, part in enumerate(forecasts_along(samples, self._along)):
+            for i, bins in enumerate(self._passes):
+                tensors |= sum_part(part, bins).tensors(f".{i}.{place}")
         schema = samples.schema
         self._add(Schema(schema.field, schema.labels, schema.meshes), tensors, samples.count)
 
@@ -118,18 +124,17 @@ class GaussianEvaluator(Accumulator):
             The metrics, or with `along` a list of them.
         """
         sums = self._sums  # An update replaces them all at once.
-        if not (sums and sums["counts.0"].any()):
+        parts = sum(name.startswith("count.0.") for name in sums)
+        if not any(results := [self._measure(sums, i) for i in range(parts)]):
             raise ValueError("no observed truth has gone in yet.")
-        results = [self._measure(sums, i) for i in range(len(sums["counts.0"]))]
         return results[0] if self._along is None and results[0] else results
 
     def __repr__(self) -> str:
         return f"GaussianEvaluator({self._samples} samples)"
 
     def _measure(self, state: dict[str, Tensor], part: int) -> GaussianMetrics | None:
-        row = {name: tensor[part].numpy() for name, tensor in state.items()}
         sums, *others = (
-            GaussianSums(edges, row[f"totals.{i}"], row[f"counts.{i}"], 0)
+            GaussianSums.of(edges, state, f".{i}.{part}")
             for i, (edges, _) in enumerate(self._passes)
         )
 
@@ -173,4 +178,9 @@ class GaussianEvaluator(Accumulator):
         self._samples += samples
 
     def _blank(self) -> Self:
-        return type(self)(along=self._along, recalibration=self._given, sample_dim=self._sample_dim)
+        return type(self)(
+            along=self._along,
+            recalibration=self._given,
+            meshes=self._meshes,
+            sample_dim=self._sample_dim,
+        )

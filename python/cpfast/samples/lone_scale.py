@@ -5,7 +5,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cpfast.arrays.devices import ValueChecks
 from cpfast.arrays.lazy import is_file
@@ -15,15 +14,22 @@ from cpfast.labels.matching import Match
 from cpfast.labels.quantities import check_same_quantity
 from cpfast.labels.tables import is_table
 from cpfast.samples.aligning import as_lazy
+from cpfast.samples.batch import Values
 from cpfast.samples.forms import Form, LabelledForm
 from cpfast.samples.gather import gather
 from cpfast.samples.grids import broadcast, further_tensor
+from cpfast.samples.meshes import is_shared
 from cpfast.samples.schema import Schema
 
 
-def gather_scale(scale: Any, expect: Schema, dtype: torch.dtype) -> tuple[Tensor, Form]:
-    """A scale that comes with no prediction, as [n, *field], and the form of results like it."""
+def gather_scale(scale: Any, expect: Schema, dtype: torch.dtype) -> tuple[Values, Form]:
+    """The scale as [n, *field] or as meshes, and the form of results like it."""
     form, labels, checks = Form(scale), expect.labels, ValueChecks()
+    if expect.meshes and not is_shared(scale, expect.field):
+        samples = gather(scale, expect=_of_scale(expect), names={"pred": "scale"}, single=True)
+        meshes = [further_tensor("scale", "scale", x, dtype, checks) for x in samples.whole().pred]
+        checks.read()
+        return meshes, samples.form
     if is_table(scale) or is_file(scale):
         samples = gather(scale, expect=_of_scale(expect), names={"pred": "scale"}, single=True)
         form, scale = samples.form, samples.whole().pred
@@ -57,4 +63,4 @@ def _of_scale(schema: Schema) -> Schema:
     if (labels := schema.labels) is not None:
         units = labels.stated.get("scale units")
         labels = replace(labels, stated={} if units is None else {"units": units})
-    return Schema(schema.field, labels, origin=schema.origin)
+    return Schema(schema.field, labels, schema.meshes, origin=schema.origin)

@@ -248,9 +248,10 @@ class Band:
 
         Call it as `module(pred)` with a tensor [n, *field] in the band's own order, since it
         matches no labels. `Members` are [n, members, *field], and `Quantiles` [n, 2, *field].
-        If the band needs them, it also takes the tensors `scale` and `history`; `strata`, with each
-        sample's position among the keys of `Band.strata`; and for a fit that follows the season,
-        `season`, with each sample's time of year from 0 to 1.
+        If the band needs them, it also takes the tensors `scale`, `history` and `features`;
+        `strata`, with each sample's position among the keys of `Band.strata`; and for a fit that
+        follows the season, `season`, with each sample's time of year from 0 to 1. Meshes come
+        stacked, as [n, points, *rest], with features [n, points, k].
 
         Returns:
             A module that gives the (lower, upper) of `interval`, to rounding. Gradients flow
@@ -285,7 +286,8 @@ class Band:
 
         Returns:
             A Dataset of `lower` and `upper`, with the dimensions, coordinates and units of `pred`.
-            Its attribute `guarantee` states the guarantee in words.
+            Its attribute `guarantee` states the guarantee in words. Meshes follow each other along
+            the dimension `point`, whose coordinate `sample` tells them apart.
         """
         return dataset_of(
             Applied.of(

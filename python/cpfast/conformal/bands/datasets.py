@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from cpfast.arrays.convert import on_host
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.core import BandCore
@@ -16,10 +18,10 @@ def dataset_of(applied: Applied) -> Any:
     import xarray
 
     core, form = applied.core, applied.samples.form
-    if core.spec.schema.meshes:
-        raise ValueError("meshes of different sizes form no Dataset. Use Band.interval.")
     bounds: Any = applied.interval()
-    if not has_names(bounds[0]):
+    if core.spec.schema.meshes:
+        bounds = [_along_points([side] if form.single else side) for side in bounds]
+    elif not has_names(bounds[0]):
         plain = map(on_host, bounds)
         bounds = [*map(_labels_for(applied).data_array, plain)]
     units = units_stated(form.given) if isinstance(form, LabelledForm) else None
@@ -41,6 +43,7 @@ def dataset_of_fields(fields: Partitioned[Applied]) -> Any:
             part[name].attrs["guarantee"] = part.attrs["guarantee"]
         if fields[key].core.spec.schema.labels is None:
             # Plain arrays share no axis but that of the samples.
+            names |= {name: f"{key}_{name}" for name in part.coords}
             names |= {dim: f"{key}_{dim}" for dim in part.dims if dim != "sample"}
         parts.append(part.rename(names))
     return xarray.merge(parts, join="exact", compat="equals", combine_attrs="override")
@@ -56,6 +59,16 @@ def bound_attributes(core: BandCore, name: str, units: str | None) -> dict[str, 
     caveat = "" if core.guarantee.is_kept else " (no guarantee)"
     long_name = f"{name} bound of the {percent(1 - core.alpha)} conformal band{caveat}"
     return {"long_name": long_name} | ({} if units is None else {"units": units})
+
+
+def _along_points(meshes: Any) -> Any:
+    """One mesh's points after another's, with a coordinate that tells each point's sample."""
+    import xarray
+
+    values = np.concatenate([*map(on_host, meshes)])
+    samples = np.repeat(np.arange(len(meshes)), [*map(len, meshes)])
+    dims = ["point", *(f"axis_{axis}" for axis in range(2, values.ndim + 1))]
+    return xarray.DataArray(values, {"sample": ("point", samples)}, dims)
 
 
 def _labels_for(applied: Applied) -> Labels:

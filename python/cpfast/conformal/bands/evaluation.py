@@ -228,7 +228,7 @@ class Evaluation:
             plus 2 / α times the distance by which the truth lies outside. Each has a standard
             error, such as `coverage_error`. Cells count by the test's weights, or else by the
             band's. The last two leave failed forecasts out. They are absent if the band has no
-            bounds, or if they would mix units.
+            bounds, or if they would mix units. Each mesh counts once, whatever its size.
 
         Examples:
             >>> band = cpfast.calibrate(np.zeros((19, 2)), np.ones((19, 2)), 0.1)  # a radius of 1

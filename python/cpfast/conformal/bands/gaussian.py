@@ -51,8 +51,12 @@ def gaussian_std(
         if scale is None:
             return core.shown(_unscaled(core), whole=True)
         factor, form = gather_scale(scale, spec.schema, core.radii[0].dtype)
-    std = _unscaled(core).to(factor.device)
-    return form.restore((std * factor).where(std != torch.inf, torch.inf))
+    std = _unscaled(core).to(factor[0].device)
+
+    def times(scale: torch.Tensor) -> torch.Tensor:
+        return (std * scale).where(std != torch.inf, torch.inf)
+
+    return form.restore([*map(times, factor)] if isinstance(factor, list) else times(factor))
 
 
 def _unscaled(core: BandCore) -> torch.Tensor:

@@ -32,6 +32,11 @@ class MeshThresholds(GridThresholds):
         meshes = [self._point.bounds(batch.mesh(i)) for i in range(batch.shape[0])]
         return [[sides[i][0] for sides in meshes] for i in (0, 1)]
 
+    def sides(self, batch: Batch) -> Sequence[Tensor]:
+        (mesh,) = batch.each_mesh()
+        grid = batch.points() if self._spec.scorer is None else mesh
+        return [side.reshape(mesh.shape) for side in self._point.sides(grid)]
+
     def contains(self, batch: Batch) -> Any:
         return self.within(batch) if self._guarantee.covers_cells else super().contains(batch)
 

@@ -45,11 +45,14 @@ class BandModule(nn.Module):
         strata: Tensor | None = None,
         history: Tensor | None = None,
         season: Tensor | None = None,
+        features: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         schema, domain = self._schema, self._domain
         if schema.members and isinstance(pred, Tensor) and pred.ndim > 1:
             pred = pred[:, : schema.members]
-        self._check(pred, scale, strata, history)
+        self._check(pred, scale)
+        given = {"strata": strata, "history": history, "features": features}
+        schema.check_given(**{name: x is not None for name, x in given.items()})
         pred = pred.to(torch.promote_types(pred.dtype, self.radii.dtype))
         upper = None
         if schema.quantiles:
@@ -59,7 +62,7 @@ class BandModule(nn.Module):
         scale = None if scale is None else scale.to(pred.dtype).expand_as(pred)
         batch = Batch(pred.shape, pred.device, pred=pred, upper=upper, scale=scale, history=history)
         if self.fit is not None:
-            batch = self.fit(replace(batch, season=season))
+            batch = self.fit(replace(batch, season=season, features=features))
         if domain is not None:
             batch = domain.moved(batch)
         below, above = self.radii if strata is None else self.radii.index_select(1, strata)
@@ -67,16 +70,13 @@ class BandModule(nn.Module):
         sides = self._bound(batch.pred, below, batch, -1), self._bound(top, above, batch, 1)
         return sides if domain is None else domain.shown(*domain.within(batch, *sides))
 
-    def _check(
-        self, pred: Tensor, scale: Tensor | None, strata: Tensor | None, history: Tensor | None
-    ) -> None:
+    def _check(self, pred: Tensor, scale: Tensor | None) -> None:
         schema = self._schema
         if not isinstance(pred, Tensor):
             raise TypeError(f"pred is a {type(pred).__name__}. A module takes tensors.")
         if schema.members and scale is not None:
             raise ValueError("Members are scaled by their own spread, so leave scale out.")
-        scaled = scale is not None or bool(schema.members)
-        schema.check_given(scaled=scaled, strata=strata is not None, history=history is not None)
+        schema.check_given(scaled=scale is not None or bool(schema.members))
         stacked = [2] if schema.quantiles else [schema.members] if schema.members else []
         wanted = ["n", *stacked, *["points"] * schema.meshes, *schema.field[schema.meshes :]]
         if pred.ndim != len(wanted) or any(

@@ -54,12 +54,13 @@ def field_axis(guarantee: Guarantee, name: str, axis: int | str) -> int:
 
 def axes_kept(guarantee: Guarantee, by: Axes, among: Iterable[Guarantee] = ()) -> tuple[int, ...]:
     """In the field's order. A name that only other fields `among` these have is passed over."""
-    if guarantee.schema.meshes:
-        raise ValueError("meshes of different sizes form no Dataset. Use coverage_along.")
     others = {dim for other in among for dim in labels_of_field(other).dims}
     others -= {*labels_of_field(guarantee).dims}
     axes = by if isinstance(by, Iterable) and not isinstance(by, str) else [by]
-    return (*sorted({field_axis(guarantee, "by", axis) for axis in axes if axis not in others}),)
+    kept = {field_axis(guarantee, "by", axis) for axis in axes if axis not in others}
+    if guarantee.schema.meshes and 1 in kept:
+        raise ValueError("by has axis 1, which holds the points, and meshes have none in common.")
+    return (*sorted(kept),)
 
 
 def labels_of_field(guarantee: Guarantee) -> Labels:
@@ -101,7 +102,7 @@ def scorecard_of(
             variance = count * residual / whole**2
             if name == "coverage":
                 worst = count * sizes / whole**2
-                least = len(mean) / np.prod(guarantee.field)
+                least = 0.0 if guarantee.schema.meshes else len(mean) / np.prod(guarantee.field)
                 error = measured.coverage_errors(mean, variance, worst, least, worth)
             else:
                 if name == "interval_score" and not {*by} & {*guarantee.event_axes}:

@@ -34,7 +34,7 @@ class Thresholds(Protocol):
         """It broadcasts to the batch's shape."""
 
     def sides(self, batch: Batch) -> Sequence[Tensor]:
-        """On a grid: the bounds as they are compared, and the truths, NaN where none counts."""
+        """For a grid or one mesh: the bounds as compared, and the truths, NaN where none counts."""
 
     def tally(self, batch: Batch) -> Tally: ...
 

@@ -31,10 +31,12 @@ class Weighing:
     """The axes that a scorecard keeps, in order, counted from the samples' 0."""
 
     def __call__(self, batch: Batch) -> Tally:
-        return Tally.total(map(self._tally, map(batch.rows, batch.pieces(times=_PIECES_AT_ONCE))))
+        meshes = (slice(i, i + 1) for i in range(batch.shape[0]))
+        pieces = meshes if batch.meshes else batch.pieces(times=_PIECES_AT_ONCE)
+        return Tally.total(map(self._tally, map(batch.rows, pieces)))
 
     def _tally(self, batch: Batch) -> Tally:
-        batch = replace(batch, weights=None)
+        batch = batch if batch.meshes else replace(batch, weights=None)
         tally = self._extended(self.count(batch), batch)
         for label, rows in by_stratum(batch, batch.strata).items() if tally.strata else ():
             tally.strata[label] = self._extended(tally.strata[label], batch.rows(rows))
@@ -46,6 +48,10 @@ class Weighing:
         lower, upper, truth = self.thresholds.sides(batch)
         seen = (~truth.isnan()).double()
         weight = seen if weights is None else seen * to_device(weights, batch.device)
+        if batch.meshes:  # Each group of a mesh weighs 1, whatever its size.
+            if batch.weights is not None:
+                weight = (weight * batch.weights[0]).where(batch.weights[0] > 0, 0.0)
+            weight = (weight / weight.sum(guarantee.over, keepdim=True)).nan_to_num_(0.0)
         formed = weight * ~(lower.isnan() | upper.isnan())
         # An empty interval has no width, and an infinite one that counts for nothing adds none.
         widths = ((upper - lower).clamp(min=0) * formed).where(formed > 0, 0.0)

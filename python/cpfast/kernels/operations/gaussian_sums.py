@@ -38,6 +38,22 @@ def gaussian_sums(
     return OPERATION.call(mean, std, truth, mask, group, edges, table)
 
 
+def weighted_gaussian_sums(
+    mean: Tensor,
+    std: Tensor,
+    truth: Tensor,
+    mask: Tensor | None,
+    weights: Tensor,
+    edges: Tensor,
+    table: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same in PyTorch for one group of any shape, with each bin's weight for its count."""
+    mean, std, truth, weights = (x.reshape(1, -1) for x in (mean, std, truth, weights))
+    mask = None if mask is None else mask.reshape(1, -1)
+    edges, table = edges.to(truth.device), None if table is None else table.to(truth.device)
+    return _by_torch(mean, std, truth, mask, truth.shape[1], edges, table, weights.double())
+
+
 def _by_kernel(
     run: Run,
     mean: Tensor,
@@ -66,6 +82,7 @@ def _by_torch(
     group: int,
     edges: Tensor,
     table: Tensor | None,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def by_group(values: Tensor) -> Tensor:
         return values.unflatten(1, (-1, group)).transpose(0, 1).flatten(1)
@@ -76,7 +93,8 @@ def _by_torch(
     error = (mean - truth).abs()
     z = error / std
     bins = torch.bucketize(z.contiguous(), edges.contiguous())
-    counts = bins.new_zeros((len(bins), len(edges) + 1)).scatter_add_(1, bins, valid.long())
+    counted = valid.long() if weights is None else by_group(weights) * valid
+    counts = counted.new_zeros((len(bins), len(edges) + 1)).scatter_add_(1, bins, counted)
     invalid = (observed & ~valid).sum(1)
     if table is None:
         return z.new_zeros((len(z), 6)), counts, invalid
@@ -89,7 +107,7 @@ def _by_torch(
         error * torch.erf(z / math.sqrt(2)) + std * (density - 1 / math.sqrt(math.pi)),
         table[bins, 0] * std + table[bins, 1] * error,
     )
-    sums = torch.stack([term.where(valid, 0.0).sum(1) for term in terms], dim=1)
+    sums = torch.stack([(term.where(valid, 0.0) * counted).sum(1) for term in terms], dim=1)
     return sums, counts, invalid
 
 
