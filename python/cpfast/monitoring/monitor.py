@@ -14,6 +14,7 @@ from cpfast.errors import public
 from cpfast.fits.space import Space
 from cpfast.forks import lock_of
 from cpfast.kernels.device_cache import DeviceCache
+from cpfast.monitoring.meshes import RESOLUTION, summarised
 from cpfast.monitoring.monitor_file import MonitorState, read_monitor, write_monitor
 from cpfast.monitoring.novelty import Inputs, Novelty
 from cpfast.monitoring.reference import Reference
@@ -61,7 +62,9 @@ class Monitor:
 
     Args:
         reference: The model's inputs for the calibration samples, [n, *field]. About half of them
-            fit the scores, and new inputs are ranked among the others.
+            fit the scores, and new inputs are ranked among the others. For meshes, give a list of
+            [points, k], such as coordinates and normals. Each mesh is judged by how these values
+            are distributed over its points, whatever the number and the order of those.
         clusters: A label for each sample, as for `calibrate`. Samples of one cluster may depend
             on each other, and the p-values are for an input of a new cluster.
         mask: True in the cells that count. All samples share it; mark other gaps with NaN.
@@ -70,6 +73,7 @@ class Monitor:
         space: The axes that are space, as for `fit_scale`. By default, the last one to three.
         periodic: Whether the grid wraps around, or the axes along which it does.
         mesh: Whether the cells are a mesh's points, which have no spectrum.
+        meshes: Whether samples of one size are meshes, so that new ones may have any size.
         false_alarm: A bound on the probability that `update` ever raises a false alarm.
         seed: For the random numbers with which `update` breaks ties.
         sample_dim: The samples' dimension, for named arrays whose names do not tell.
@@ -93,6 +97,7 @@ class Monitor:
         space: Axes | None = None,
         periodic: bool | Axes = False,
         mesh: bool = False,
+        meshes: bool = False,
         false_alarm: Share = 0.01,
         seed: int = 0,
         sample_dim: str | None = None,
@@ -107,17 +112,22 @@ class Monitor:
             clusters=clusters,
             names={"pred": "reference", "covariates": "features"},
             sample_dim=sample_dim,
+            meshes=meshes,
         )
-        batch, counted = given.on_grid("which have no cells to compare"), given.shared_mask()
+        counted, meshes = given.shared_mask(), given.schema.meshes
         if mask is not None and counted is None:
             raise ValueError(
                 "mask has a sample axis. It must be one mask for all samples; put NaN in the cells "
                 "that only some samples lack."
             )
-        layout = Space.check(batch.field, space, periodic, mesh, given.form)
-        split = Reference.split(batch, counted)
-        placed = None if counted is None else to_device(counted, batch.device)
-        samples = Inputs(layout, placed, batch.pred, batch.covariates, split.fitted)
+        if meshes and (space is not None or periodic):
+            raise ValueError("space and periodic describe a grid, and these samples are meshes.")
+        batch = summarised(given, counted) if meshes else given.whole()
+        layout = Space.check(batch.field, () if meshes else space, periodic, mesh, given.form)
+        cells, resolution = (None, RESOLUTION) if meshes else (counted, 0.0)
+        split = Reference.split(batch, cells)
+        placed = None if cells is None else to_device(cells, batch.device)
+        samples = Inputs(layout, placed, batch.pred, batch.covariates, split.fitted, resolution)
         novelty, held_out = Novelty.fit(samples, split.folds)
         if bool(novelty.cells.mean.isnan().all()):
             raise ValueError(
@@ -127,7 +137,8 @@ class Monitor:
         scores = novelty(samples._replace(rows=split.ranked)).amax(1)
         stream = split.stream(scores, held_out.amax(1), risk, seed)
         scores, order = scores.sort()
-        self.__setstate__(MonitorState(novelty, counted, scores, split.shares[order], stream))
+        shares, mesh_field = split.shares[order], given.schema.field if meshes else None
+        self.__setstate__(MonitorState(novelty, counted, scores, shares, stream, mesh_field))
 
     def p_value(self, x: Data, *, features: Data | None = None) -> Result:
         """Measure how ordinary each new input is. The stream of `update` is not used or changed.
@@ -234,7 +245,8 @@ class Monitor:
 
     def __repr__(self) -> str:
         space = self._novelty.space
-        field = space.field if space.labels is None else space.labels.sizes
+        field = f"field {space.field if space.labels is None else space.labels.sizes}"
+        field = field if self._mesh_field is None else self._expected.field_in_words()
         alarm = f"alarm at input {self.alarm_time} of" if self.alarm_time else "no alarm in"
         stream, units, samples = self._stream, int(self._places[0]) - 1, len(self._scores)
         among = f"{samples} reference samples{f' in {units} clusters' if units < samples else ''}"
@@ -242,33 +254,43 @@ class Monitor:
             among += f", where it takes about {stream.span:.1f} in a row to count as one"
         bound = "about" if stream.span > 1 or stream.size > 1 else "at most"
         return (
-            f"Monitor(field {field}, ranked among {among}; {alarm} {self.time} so far, with a "
+            f"Monitor({field}, ranked among {among}; {alarm} {self.time} so far, with a "
             f"chance of {bound} {float(stream.alarm.false_alarm):g} of ever a false one)"
         )
 
     def __getstate__(self) -> MonitorState:
         with lock_of(self):
             stream = copy.deepcopy(self._stream)
-        return MonitorState(self._novelty, self._mask, self._scores, self._shares, stream)
+        return MonitorState(
+            self._novelty, self._mask, self._scores, self._shares, stream, self._mesh_field
+        )
 
     def __setstate__(self, state: MonitorState) -> None:
-        self._novelty, self._mask, self._scores, self._shares, self._stream = state
+        self._novelty, self._mask, self._scores, self._shares, self._stream = state[:-1]
+        self._mesh_field = state.mesh_field
         # The weight of the ranked samples from each one on, and of the new input.
         self._places = torch.cat([self._shares, self._shares.new_ones(1)]).flip(0).cumsum(0).flip(0)
         self._places[0] = self._places[0].round()
         self._cache = DeviceCache()
 
+    @property
+    def _expected(self) -> Schema:
+        space, meshes = self._novelty.space, self._mesh_field
+        return Schema(
+            meshes or space.field, space.labels, bool(meshes), origin="the reference came"
+        )
+
     def _score(
         self, x: Any, features: Data | None, clusters: StrataOption = None
     ) -> tuple[Tensor, "_BySample", Batch]:
         """Each part's score, [n, parts] on the CPU."""
-        space = self._novelty.space
-        expect = Schema(space.field, space.labels, origin="the reference came")
+        space, expect = self._novelty.space, self._expected
         given = gather(
             x, expect=expect, covariates=features, clusters=clusters, single=True,
             names={"pred": "x", "covariates": "features"},
         )  # fmt: skip
-        batch, count, mask = given.whole(), given.count, self._mask
+        batch = summarised(given, self._mask) if expect.meshes else given.whole()
+        count, mask = given.count, None if expect.meshes else self._mask
         device, own = batch.device, batch.covariates
         cloud = self._novelty.clouds.get("features")
         wanted, found = (
@@ -287,7 +309,7 @@ class Monitor:
         parts = self._novelty(
             Inputs(space, placed, batch.pred, own, torch.arange(count, device="cpu"))
         )
-        return parts, _BySample(given.form, len(space.field), device), batch
+        return parts, _BySample(given.form, len(expect.field), device), batch
 
     def _rank(self, parts: Tensor) -> Tensor:
         return self._places[torch.searchsorted(self._scores, parts.amax(1))] / self._places[0]

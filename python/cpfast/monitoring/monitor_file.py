@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cpfast.fits.space import Space
 from cpfast.monitoring.alarm import EXPONENTS, Alarm
+from cpfast.monitoring.meshes import summary_length
 from cpfast.monitoring.novelty import CELL_PARTS, Cells, Novelty, slices_and_cells, vector_lengths
 from cpfast.monitoring.stream import Stream
 from cpfast.monitoring.summaries import Cloud
@@ -32,13 +33,16 @@ class MonitorState(NamedTuple):
     shares: Tensor
     """For each of those, its share of its cluster."""
     stream: Stream
+    mesh_field: tuple[int, ...] | None = None
+    """[1, *rest] of meshes, which is then the mask's shape. `novelty` is for their summaries."""
 
 
 def write_monitor(path: PathLike, parts: MonitorState, *, overwrite: bool) -> None:
-    novelty, mask, scores, shares, stream = parts
+    novelty, mask, scores, shares, stream, mesh_field = parts
     space, alarm = novelty.space, stream.alarm
     with create_stored(path, KIND, VERSION, overwrite=overwrite) as file:
         axes = {"field_shape": space.field, "space": space.axes, "periodic": space.periodic}
+        axes |= {} if mesh_field is None else {"mesh_field": mesh_field}
         file.attrs.update({name: np.array(numbers, np.int64) for name, numbers in axes.items()})
         file.attrs.update({name: getattr(alarm, name) for name in _COUNTS})
         file.attrs.update(mesh=space.mesh, false_alarm=str(alarm.false_alarm))
@@ -70,7 +74,11 @@ def read_monitor(path: PathLike, *, verify: bool) -> MonitorState:
             lengths["features"] = file["features"].shape[-1]
         clouds = {name: _read_cloud(file, name, length) for name, length in lengths.items()}
         typical = read_tensor(file, "typical", (2, len(CELL_PARTS) + len(clouds)), "f")
-        mask = read_tensor(file, "mask", (1, *field), "b")[0] if "mask" in file else None
+        mesh_field = (*attrs["mesh_field"].tolist(),) if "mesh_field" in attrs else None
+        shape = (1, *(mesh_field or field))
+        mask = read_tensor(file, "mask", shape, "b")[0] if "mask" in file else None
+        if mesh_field is not None and field != [summary_length(mesh_field, mask)]:
+            raise OSError("its summaries do not match its meshes")
         scores = read_tensor(file, "reference_scores", (file["reference_scores"].size,), "f")
         counts = {name: int(attrs[name]) for name in _COUNTS}
         every = read_tensor(file, "all_scores", (file["all_scores"].size,), "f")
@@ -85,7 +93,8 @@ def read_monitor(path: PathLike, *, verify: bool) -> MonitorState:
         if "stream" in file:
             shares = read_tensor(file, "reference_shares", scores.shape, "f")
             stream = _read_stream(file["stream"], alarm)
-    return MonitorState(Novelty(space, cells, clouds, typical), mask, scores, shares, stream)
+    novelty = Novelty(space, cells, clouds, typical)
+    return MonitorState(novelty, mask, scores, shares, stream, mesh_field)
 
 
 def _write_stream(group: h5py.Group, stream: Stream) -> None:

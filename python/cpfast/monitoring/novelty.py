@@ -30,6 +30,8 @@ class Inputs(NamedTuple):
     values: Tensor
     features: Tensor | None
     rows: Tensor
+    resolution: float = 0.0
+    """A difference in any cell that is too small to matter, if the values have no units."""
 
     def batches(self) -> Iterator[Tensor]:
         """Copies [rows, slices, cells], in float64 and with NaN where the mask is false."""
@@ -70,6 +72,7 @@ class Cells(NamedTuple):
         variance = squares / count
         # A cell that hardly varied, by chance or at a boundary, must not decide the score alone.
         variance = variance + 0.01 * variance.nanmean(1, keepdim=True) + (1e-6 * mean).square()
+        variance += samples.resolution**2
         return cls(mean, (variance + TINY).rsqrt(), 1 - count / len(samples.rows))
 
     def __call__(self, batch: Tensor, *, gaps: bool = True) -> Tensor:
@@ -107,12 +110,13 @@ class Novelty:
         """With the parts of these samples, in the order of `folds`, each scored by the others."""
         cells = Cells(*(part.cpu() for part in Cells.fit(samples)))
         _, vectors = cls(samples.space, cells, {}, cells.mean.new_empty(2, 0))._measure(samples)
-        held_out = []
+        # The moments are in units of the cells' std, which is at least the resolution.
+        held_out, least = [], VECTOR_PARTS | ({"moments": 0.5} if samples.resolution else {})
         for left_out in folds == folds.unique()[:, None]:
             others = Cells.fit(samples._replace(rows=samples.rows[~left_out]))
             batches = samples._replace(rows=samples.rows[left_out]).batches()
             distances = [
-                Cloud.fit(vector[~left_out], VECTOR_PARTS[name])(vector[left_out])
+                Cloud.fit(vector[~left_out], least[name])(vector[left_out])
                 for name, vector in vectors.items()
             ]
             held_out.append(
@@ -122,7 +126,7 @@ class Novelty:
         median = logs.median(0).values
         # For a Gaussian, this multiple of the mean excess over the median is the std.
         spread = (logs - median).relu().mean(0) * math.sqrt(2 * math.pi) + _LEAST_SPREAD
-        clouds = {name: Cloud.fit(vector, VECTOR_PARTS[name]) for name, vector in vectors.items()}
+        clouds = {name: Cloud.fit(vector, least[name]) for name, vector in vectors.items()}
         novelty = cls(samples.space, cells, clouds, torch.stack([median, spread]))
         return novelty, novelty._standard(logs)
 
