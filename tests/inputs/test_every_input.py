@@ -18,6 +18,7 @@ import xarray as xr
 
 import cpfast
 from cpfast import plots
+from cpfast.conformal.decisions.region import _OPTIONS as REGION_OPTIONS
 
 RNG = np.random.default_rng(0)
 SAMPLES, LEADS = 30, 4
@@ -31,7 +32,7 @@ IN_MESH = np.arange(LEADS) < 2 + np.arange(SAMPLES)[:, None] % 3
 class Arrays:
     """A kind of input. `shuffled` asks for its labels in another order, if it has any."""
 
-    options = {}  # noqa: RUF012
+    options = shares = {}  # noqa: RUF012
 
     def array(self, values, shuffled=False):
         return values
@@ -162,6 +163,7 @@ class Padded(Arrays):
     """Meshes as a grid with missing truths."""
 
     options = {"guarantee": "joint", "gaps": "observed"}  # noqa: RUF012
+    shares = {"weights": IN_MESH / IN_MESH.sum(1, keepdims=True)}  # noqa: RUF012
 
     def truth(self, values, shuffled=True):
         return np.where(IN_MESH, values, np.nan)
@@ -180,6 +182,13 @@ class Meshes(Arrays):
         return np.concatenate(result) if isinstance(result, list) else np.asarray(result)
 
 
+class TensorMeshes(Meshes):
+    """The oracle where no grid is one. tests/conformal/meshes has independent ones."""
+
+    def array(self, values, shuffled=False):
+        return [*map(torch.tensor, super().array(values))]
+
+
 KINDS = {
     "tensors": Tensors(),
     "`DataArray`s": DataArrays(),
@@ -193,16 +202,13 @@ KINDS = {
 REASONS = {
     "no cells": ("have no cells", "Meshes of different sizes have no cells in common."),
     "by cell": (
-        "guarantee 'joint'|guarantee='cell'|symmetric 'cell'",
+        "guarantee 'joint'|guarantee='cell'",
         "It is for a band by cell, which meshes cannot have.",
     ),
-    "no fit": ("learns about each cell", "A fit learns about each cell, and meshes share none."),
-    "points": ("holds points", "A mesh's first axis holds points, where a rollout's holds leads."),
-    "no Dataset": ("form no Dataset", "Meshes of different sizes form no Dataset."),
     "one array": ("must be a single array", "It takes values, and not a spread of predictions."),
     "ensemble": (
-        "Say which axis holds them|no rank order|plain arrays, with no Members|form one array",
-        "It takes `Members` with one shape.",
+        "Say which axis holds them|no rank order",
+        "It takes `Members`, and a table has no axis for them.",
     ),
     "one field": ("several fields", "It is about one field. Call it for each."),
     "model": ("Pass a tensor|must form one array|several fields", "A model takes one array."),
@@ -220,14 +226,18 @@ REASONS = {
     ),
     "axes": ("has shape", "A table has two axes, and this needs more."),
 }
+OPTIONS = ("strata", "clusters", "features", "confidence", "max_memory")
 CALLS = {}
 
 
-def call(*names, **refused):
-    """`refused` gives, for each kind's class, the key of its reason."""
+def call(*names, padded=True, **refused):
+    """`refused` gives, for each kind's class, the key of its reason.
+
+    `padded` says whether meshes give the result of a grid with missing truths.
+    """
 
     def register(run):
-        CALLS[names] = SimpleNamespace(run=run, refused=refused)
+        CALLS[names] = SimpleNamespace(run=run, padded=padded, refused=refused)
         return run
 
     return register
@@ -272,17 +282,18 @@ def _region(kind):
     return region.mask(arrays[0]), result.coverage, result.area, widths
 
 
-@call("Band.to_dataset", Meshes="no Dataset")
+@call("Band.to_dataset", padded=False)
 def _dataset(kind):
     found = band_of(kind).to_dataset(kind.pred(NEW_PRED))
     return [found.get("upper", found.get("u_upper")).values.ravel()]
 
 
-@call("Band.std", Meshes="by cell")
+@call("Band.std")
 def _std(kind):
     if isinstance(kind, Members | PlainMembers):
         return [band_of(kind).std(pred=new(kind)[0])]
-    band, scale = band_of(kind, scale=kind.array(STD, True)), kind.array(STD, True)
+    scale = kind.array(STD, True)
+    band = band_of(kind, scale=scale, **({"guarantee": "average"} if kind.options else {}))
     return [
         band["u"].std(scale=scale["u"]) if isinstance(kind, Datasets) else band.std(scale=scale)
     ]
@@ -324,10 +335,11 @@ def _online(kind):
     return [online.issue(started(pred, 100))[1]]
 
 
-@call("fit_scale", "FittedScale.__call__", "FittedScale.corrected", Meshes="no fit")
+@call("fit_scale", "FittedScale.__call__", "FittedScale.corrected", padded=False)
 def _fit(kind):
     method = "std" if isinstance(kind, Members | PlainMembers) else "profile"
-    fitted = of_u(cpfast.fit_scale(kind.pred(PRED), kind.truth(TRUTH), method, space=(), mesh=True))
+    options = {"method": "lead"} if kind.options else {"method": method, "space": (), "mesh": True}
+    fitted = of_u(cpfast.fit_scale(kind.pred(PRED), kind.truth(TRUTH), **options))
     pred = new(kind)[0]["u"] if isinstance(kind, Datasets) else new(kind)[0]
     return fitted(pred), fitted.corrected(pred)
 
@@ -378,8 +390,11 @@ def _difficulty(kind):
     return bins.coverage, bins.mean_width
 
 
-@call("trust_horizon", Meshes="points")
+@call("trust_horizon", padded=False)
 def _horizon(kind):
+    if isinstance(kind, Meshes):
+        rollouts = kind.pred(FRAMES[:, :, 0] * np.arange(1, 5))
+        return [cpfast.trust_horizon(rollouts, kind.truth(0 * FRAMES[:, :, 0]), 3.5, 0.3)]
     return [cpfast.trust_horizon(kind.pred(PRED / 9), kind.truth(TRUTH), 3.5, 0.3)]
 
 
@@ -388,14 +403,14 @@ def _horizon(kind):
     "Monitor.p_value",
     "Monitor.explain",
     "Monitor.update",
-    Meshes="no cells",
+    padded=False,
     Members="one array",
     Datasets="one field",
 )
 def _monitor(kind):
     features = {"features": kind.by_sample(RATIO)}
     monitor, x = (
-        cpfast.Monitor(kind.pred(PRED), space=(), **features),
+        cpfast.Monitor(kind.pred(PRED), space=None if kind.options else (), **features),
         kind.pred(2 * NEW_PRED, True),
     )
     return monitor.p_value(x, **features), monitor.explain(x, **features).p_value
@@ -404,23 +419,27 @@ def _monitor(kind):
 @call("gaussian_metrics", "Recalibration.interval", Members="one array")
 def _gaussian(kind):
     mean, std = kind.pred(PRED, True), kind.array(STD)
-    metrics = of_u(cpfast.gaussian_metrics(mean, std, kind.truth(TRUTH, False)))
+    metrics = of_u(cpfast.gaussian_metrics(mean, std, kind.truth(TRUTH, False), **kind.shares))
     arrays = (mean["u"], std["u"]) if isinstance(kind, Datasets) else (mean, std)
     return metrics.crps, metrics.recalibration.interval(*arrays, 0.5)[1]
 
 
 @call("GaussianEvaluator.update", Members="one array", Datasets="one field")
 def _gaussian_stream(kind):
-    evaluator = cpfast.GaussianEvaluator().update(kind.pred(PRED), 2.0, kind.truth(TRUTH))
-    return [evaluator.update(new(kind)[0], 2.0, new(kind)[1]).result().crps]
+    evaluator = cpfast.GaussianEvaluator().update(
+        kind.pred(PRED), 2.0, kind.truth(TRUTH), **kind.shares
+    )
+    return [evaluator.update(new(kind)[0], 2.0, new(kind)[1], **kind.shares).result().crps]
 
 
 def ensemble_of(kind):
     members = (
         Members.oracle.pred(PRED)
-        if isinstance(kind, Tensors) or type(kind) in (Arrays, PlainMembers)
+        if isinstance(kind, Tensors) or type(kind) in (Arrays, PlainMembers, Padded)
         else None
     )
+    if isinstance(kind, Meshes):
+        members = cpfast.Members(kind.array(Members.oracle.pred(PRED).array.swapaxes(1, 2)), 2)
     if isinstance(kind, DataArrays):
         array = Members().pred(PRED, True).array
         stored = {Datasets: lambda: xr.Dataset({"u": array, "v": array}), Lazy: array.chunk}
@@ -428,9 +447,10 @@ def ensemble_of(kind):
     return members or kind.pred(PRED)
 
 
-@call("ensemble_metrics", Meshes="ensemble", Tables="ensemble")
+@call("ensemble_metrics", Tables="ensemble")
 def _ensemble(kind):
-    return [of_u(cpfast.ensemble_metrics(ensemble_of(kind), kind.truth(TRUTH, False))).crps]
+    found = cpfast.ensemble_metrics(ensemble_of(kind), kind.truth(TRUTH, False), **kind.shares)
+    return [of_u(found).crps]
 
 
 @call("Distribution.members", Meshes="no cells", Tables="ensemble")
@@ -535,11 +555,10 @@ def test_a_call_gives_the_plain_result_or_its_reason(names, kind, tmp_path, monk
             entry.run(kind)
         assert str(refusal.value).split(":")[0].split(".")[0] in {*cpfast.__all__, *plots.__all__}
         return
-    expected = entry.run(kind.oracle)
+    oracle = TensorMeshes() if isinstance(kind, Meshes) and not entry.padded else kind.oracle
+    expected = entry.run(oracle)
     for found, wanted in zip(entry.run(kind), expected, strict=True):
-        np.testing.assert_allclose(
-            kind.plain(found).ravel(), kind.oracle.plain(wanted).ravel(), 1e-6
-        )
+        np.testing.assert_allclose(kind.plain(found).ravel(), oracle.plain(wanted).ravel(), 1e-6)
 
 
 def resolved(name):
@@ -577,20 +596,22 @@ def test_every_public_call_that_takes_arrays_is_listed():
 
 
 def table():
-    """Calls that take the same inputs and options share a row."""
+    """Calls that refuse the same inputs and options share a row."""
     keys, rows = [*REASONS], {}
     for names, entry in CALLS.items():
-        reasons = [entry.refused.get(type(kind).__name__) for kind in KINDS.values()]
-        cells = [f"no ({keys.index(reason) + 1})" if reason else "yes" for reason in reasons]
+        refused = {}
+        for shown, kind in KINDS.items():
+            if reason := entry.refused.get(type(kind).__name__):
+                refused.setdefault(keys.index(reason) + 1, []).append(shown)
+        cell = "; ".join(f"{', '.join(kinds)} ({number})" for number, kinds in refused.items())
         for name in names:
             taken = inspect.signature(resolved(name)).parameters
-            options = [
-                f"`{x}`" for x in ("strata", "clusters", "confidence", "max_memory") if x in taken
-            ]
-            options = [] if name in FORECASTS else options  # Their max_memory is the model's.
+            taken = REGION_OPTIONS if name == "calibrate_region" else taken
+            # A forecast's max_memory is the model's.
+            options = [f"`{x}`" for x in OPTIONS if x in taken and name not in FORECASTS]
             shown = f"`{name.removesuffix('.__call__')}`"
-            rows.setdefault(" | ".join([*cells, ", ".join(options)]), []).append(shown)
-    lines = [f"| call | {' | '.join(KINDS)} | options |", "|---" * (len(KINDS) + 2) + "|"]
+            rows.setdefault(f"{cell} | {', '.join(options)}", []).append(shown)
+    lines = ["| call | refuses | options |", "|---|---|---|"]
     lines += [f"| {', '.join(names)} | {cells} |" for cells, names in rows.items()]
     notes = [f"{i}. {text}" for i, (_, text) in enumerate(REASONS.values(), 1)]
     return "\n".join([*lines, "", *notes])

@@ -65,8 +65,8 @@ class Labels:
     added: tuple[str, ...] = ()
     """The axes of length 1 that reading a file added. Another array need not have them."""
     stated: dict[str, Coordinate] = field(default_factory=dict)
-    """What the values are, as text: their "units", "standard_name" and "variable", and the "scale
-    units" and "history units" that came with them. A file may have one text for each channel."""
+    """What the values are, as text: their "units", "standard_name" and "variable", and what came
+    with them, such as "scale units" or "feature names". A file may have a text for each channel."""
 
     @property
     def dims(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Arguments brought into one order by their labels, with no value read."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from cpfast.labels.dimensions import (
     same_dims,
     sample_dim_of,
 )
-from cpfast.labels.labels import Labels, Part, has_names, labels_of
+from cpfast.labels.labels import Coordinate, Labels, Part, has_names, labels_of
 from cpfast.labels.matching import (
     Match,
     match,
@@ -40,6 +41,7 @@ from cpfast.samples.schema import Schema
 STACK = "the stack"
 """The last dimension that holds a history's frames, an ensemble's members or the features."""
 _SAMPLES, _MEMBERS = "the samples", "the members"
+_FEATURE_NAMES = "feature names"
 
 
 def as_lazy(name: str, array: Any, *, one_row: bool = False) -> LazyArray:
@@ -144,20 +146,43 @@ def align_history(history: LazyArray, given: Labels, lead: str | None) -> LazyAr
     return stack_last(history, frames[0], given, found)
 
 
-def align_features(features: LazyArray, given: Labels, plain: bool) -> LazyArray:
-    """With the features last. Labelled ones may lack a dimension for them, if there is only one."""
+def _feature_dims(features: LazyArray, given: Labels) -> list[str]:
+    """The one that they lie along. A single labelled feature needs none."""
     own = features.labels
     if features.is_plain:
         check_features(features.shape, [*given.sizes.values()])
-        extra = [own.dims[-1]]
-    else:
-        names = same_dims(own, given, by_position=own.of_file and given.of_file)
-        extra = [dim for dim in own.dims if dim not in names and dim not in own.added]
+        return [own.dims[-1]]
+    names = same_dims(own, given, by_position=own.of_file and given.of_file)
+    extra = [dim for dim in own.dims if dim not in names and dim not in own.added]
     if len(extra) > 1:
         raise ValueError(
             f"features has the dimensions {extra}, which pred lacks. It may have one such, along "
             "which the features lie."
         )
+    return extra
+
+
+def in_feature_order(
+    features: LazyArray, given: Labels, expect: Schema | None
+) -> tuple[LazyArray, Labels]:
+    """Features that have names take the expected order, and `given` then states those names."""
+    dims = _feature_dims(features, given)
+    if not dims or (index := features.labels.index(dims[0])) is None:
+        return features, given
+    names = wanted = [*map(str, index.plain())]
+    if expect and expect.labels and (stated := expect.labels.stated.get(_FEATURE_NAMES)):
+        wanted = json.loads(str(stated.values))
+    if sorted(names) != sorted(wanted):
+        raise ValueError(f"features has {names}, but the fit was made with {wanted}.")
+    order = np.argsort(names, kind="stable")[np.argsort(wanted, kind="stable").argsort()]
+    stated = Coordinate((), np.array(json.dumps(wanted)), {})
+    features = features if names == wanted else features.select({dims[0]: order})
+    return features, replace(given, stated=given.stated | {_FEATURE_NAMES: stated})
+
+
+def align_features(features: LazyArray, given: Labels, plain: bool) -> LazyArray:
+    """With the features last, as `STACK`."""
+    own, extra = features.labels, _feature_dims(features, given)
     one = features.select(dict.fromkeys(extra, slice(1)))
     one = one.transposed([dim for dim in own.dims if dim not in extra])
     found = _match("features", one, "pred", given, plain, True)

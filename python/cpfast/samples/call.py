@@ -20,6 +20,7 @@ from cpfast.samples.aligning import (
     align_history,
     align_whole,
     as_lazy,
+    in_feature_order,
     place_samples,
     stack_last,
     with_truth_labels,
@@ -237,7 +238,10 @@ class Call:
         lazy = {
             k: as_lazy(names.get(k, k), x, one_row=len(given.dims) > 1) for k, x in further.items()
         }
-        given = given.stating({k: x.labels for k, x in lazy.items() if k in ("scale", "history")})
+        with_units = ("scale", "history", "features")
+        given = given.stating({k: x.labels for k, x in lazy.items() if k in with_units})
+        if "features" in lazy:
+            lazy["features"], given = in_feature_order(lazy["features"], given, expect)
         given, target, found, part = place_samples(
             names.get(leader, leader), given, plain, expect, sample_dim=self.sample_dim,
             single=self.single, parts=self.parts,

@@ -241,7 +241,10 @@ def changed(name, index, value):
             "'joint', 'fraction', 'average' or 'l2'",
         ),
         ({"over": 2}, "must include axis 1"),
-        ({"fit_scale": "profile"}, "fitted scale does not go with meshes"),
+        ({"fit_scale": "profile"}, "meshes have no cells in common"),
+        ({"features": np.ones((1, 2))}, "fit_scale='learned'"),
+        ({"features": [np.ones((2, 2))] * 11}, r"features\[0\] has shape \(2, 2\)"),
+        ({"history": np.ones((11, 2))}, "features="),
         ({"sample_dim": "case"}, "sample_dim"),
         ({"weights": np.ones(5)}, r"weights has shape \(5,\), but the samples are meshes"),
         ({"scale": [np.ones(5)]}, "11 samples but scale has 1"),
@@ -273,11 +276,6 @@ def test_a_band_refuses_by_name():
         ),
         (lambda: on_grid.evaluate(**plain), "of different sizes"),
         (lambda: weighted.interval([np.ones((4, 3))]), r"meshes \[points, 2\]"),
-        (lambda: weighted.to_dataset(arrays["pred"]), "form no Dataset"),
-        (
-            lambda: cpfast.calibrate_shifted(**plain, guarantee="average", ratio=np.ones(11)),
-            "takes no ratios",
-        ),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from mesh_support import GUARANTEES, observed, oracle_radius
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cpfast
 from cpfast import Members
+from mesh_support import GUARANTEES, observed, oracle_radius
 
 SIZES = [5, 9, 3, 12, 7, 4, 4, 8, 6]
 

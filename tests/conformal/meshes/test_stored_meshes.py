@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import h5py
 import numpy as np
 import pytest
-from mesh_support import GUARANTEES, draw, observed, oracle_radius
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import cpfast
+from mesh_support import GUARANTEES, draw, observed, oracle_radius
 
 SIZES = [50, 90, 30, 120, 70, 40, 80, 60, 20, 100, 10, 110]
 
@@ -85,9 +85,7 @@ def test_with_strata_clusters_members_and_fields(guarantee):
         together = guarantee == "joint"
         return cpfast.calibrate(pred, fields, 0.4, together=together, **options, **more).radius
 
-    assert_equal(
-        radii(Reading, max_memory="20kB" if guarantee == "joint" else "2MB"), radii(list)
-    )
+    assert_equal(radii(Reading, max_memory="20kB" if guarantee == "joint" else "2MB"), radii(list))
 
 
 @pytest.mark.parametrize(

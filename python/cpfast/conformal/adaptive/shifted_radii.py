@@ -15,7 +15,6 @@ from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.calibration_set import CalibrationSet, join_tiles
 from cpfast.conformal.calibration.radii import Radii, cores_of, side_by_side
 from cpfast.conformal.dependent import Dependence
-from cpfast.conformal.guarantees import Guarantee
 from cpfast.conformal.ranks import check_counts, rank_rule
 from cpfast.samples.batch import Rows
 from cpfast.samples.gather import Samples
@@ -30,12 +29,7 @@ class WeightedRadii:
 
     def __init__(self, given: CalibrationSet, alpha: Fraction) -> None:
         self._spec = spec = given.spec
-        guarantee, samples = spec.guarantee, given.samples
-        if guarantee.covers_cells and spec.schema.meshes:
-            raise ValueError(
-                f"guarantee {guarantee.name!r} pools the points of all meshes, and such a pool "
-                "takes no ratios. Choose 'fraction', which gives each mesh one score."
-            )
+        samples = given.samples
         ratios, strata = samples.by_sample("ratio"), samples.by_sample("strata")
         self._exponent = TOTAL_BITS - len(ratios).bit_length() - math.frexp(float(ratios.amax()))[1]
         rows = {None: slice(None)} if strata is None else dict(strata.split(ratios.device))
@@ -44,20 +38,16 @@ class WeightedRadii:
         rule = rank_rule(alpha / len(spec.kinds))._replace(extra=0)
 
         def weighed(
-            tile: Guarantee, sides: list[Tensor], dependence: Dependence, own: Rows
+            sides: list[tuple[Tensor, Tensor | None]], dependence: Dependence, own: Rows
         ) -> list[WeightedScores]:
-            like, weights = sides[0], self._scaled(ratios[own]).round().long()
-            sizes = tile.integer_weights(like.device) if tile.covers_cells else None
-            sizes = None if sizes is None else sizes.view(like.shape[1:])
+            weights = self._scaled(ratios[own]).round().long()
             if (codes := dependence.codes) is not None:
                 weights //= codes.bincount()[codes]
-            found = (WeightedScores.of(x, sizes, weights.to(like.device), rule) for x in sides)
+            found = (WeightedScores.of(x, sizes, weights.to(x.device), rule) for x, sizes in sides)
             return [replace(x, samples=dependence.clusters(x.samples)) for x in found]
 
         found, self._tiles = given.by_tile(
-            lambda state, found: state.all_scores().map(
-                partial(weighed, state.spec.guarantee), state.dependence(found), rows
-            ),
+            lambda state, found: state.sized_scores().map(weighed, state.dependence(found), rows),
             [alpha],
             keep_all=True,
         )

@@ -31,15 +31,18 @@ class WeightedScores:
     def of(
         cls, scores: Tensor, sizes: Tensor | None, weights: Tensor, rule: Rank
     ) -> "WeightedScores":
-        """`scores` and `sizes` are as `AllScores` has them. A sample's weight is divided
+        """`scores` are as `AllScores` has them, and `sizes` broadcast. A sample's weight is divided
         among its observed parts, which is weighted conformal risk control (Angelopoulos et al.
         2022) where there are several."""
         count, groups, parts = scores.shape
         room = _CPU_ENTRIES if scores.is_cpu else _GPU_ENTRIES
         step, tails = max(1, room // (count * parts)), []
-        samples = weights.new_zeros(groups)
+        samples, sizes = (
+            weights.new_zeros(groups),
+            sizes if sizes is None else sizes.expand_as(scores),
+        )
         for some in (slice(start, start + step) for start in range(0, groups, step)):
-            pool = _Pool(scores[:, some], None if sizes is None else sizes[some], weights, room)
+            pool = _Pool(scores[:, some], None if sizes is None else sizes[:, some], weights, room)
             totals = torch.zeros_like(samples[some])
             for rows in pool.batches():
                 seen = ~pool.scores[rows].isnan().all(2)
@@ -84,8 +87,9 @@ class _Pool:
     def entries(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Scores and their weights, [groups, entries]. Rounding up can only widen the band."""
         seen = ~self.scores[rows].isnan()
-        shares = seen.double() if self.sizes is None else seen * self.sizes.double()
-        parts = self.weights[rows, None, None] * shares / shares.sum(2, keepdim=True).clamp(min=1)
+        shares = seen.double() if self.sizes is None else seen * self.sizes[rows].double()
+        totals = shares.sum(2, keepdim=True)
+        parts = self.weights[rows, None, None] * shares / totals.where(totals > 0, 1.0)
         scores = self.scores[rows].where(seen, torch.nan)  # One kind of NaN, which sorts last.
         return scores.transpose(0, 1).flatten(1), parts.ceil_().long().transpose(0, 1).flatten(1)
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from cpfast.conformal.calibration.radii import Radii
 from cpfast.conformal.calibration.survey import Findings, Survey
 from cpfast.conformal.dependent import INDEPENDENT, Dependence
+from cpfast.conformal.guarantees.mesh_pool import MeshPool
 from cpfast.conformal.guarantees.top_scores import AllScores, Kept
 from cpfast.conformal.spec import BandSpec
 from cpfast.errors import warn
@@ -191,6 +192,15 @@ class RadiusState:
             return sides if own.order is None else [side[own.order] for side in sides]
 
         return self.strata.map(of_stratum)
+
+    def sized_scores(self) -> Partitioned[list[tuple[Tensor, Tensor | None]]]:
+        """`all_scores`, each with the weights of its parts. Meshes are padded to one size."""
+        guarantee = self.spec.guarantee
+        if guarantee.covers_cells and guarantee.schema.meshes:
+            return self.strata.map(lambda own: [cast(MeshPool, x).padded() for x in own.sides])
+        sizes = guarantee.integer_weights(self.like.device) if guarantee.covers_cells else None
+        sizes = None if sizes is None else sizes.view(-1, guarantee.parts)
+        return self.all_scores().map(lambda sides: [(side, sizes) for side in sides])
 
     def tensors(self) -> dict[str, Tensor]:
         """What `merging` takes. The sides are numbered through one stratum after another."""

@@ -65,6 +65,18 @@ class MeshPool(Pool):
         self._weights.append(state["weights"])
         super().add(state)
 
+    def padded(self) -> tuple[Tensor, Tensor]:
+        """The kept scores and their weights as [n, groups, parts], padded with NaN and 0."""
+        self._prune()
+        rows, groups = self._owners()
+        owners, order = (rows * self._groups + groups).sort(stable=True)
+        places = torch.arange(len(owners), device=rows.device) - torch.searchsorted(owners, owners)
+        shape = (self._rows, self._groups, 1 + int(places.amax()) if len(places) else 1)
+        scores, weights = self._floor.new_full(shape, torch.nan), self._weights[0].new_zeros(shape)
+        for padded, values in ((scores, self._values[0]), (weights, self._weights[0])):
+            padded.view(-1, shape[2])[owners, places] = values[order]
+        return scores, weights
+
     def _take(self, index: Tensor) -> None:
         super()._take(index)
         self._weights = [torch.cat(self._weights)[index]]
