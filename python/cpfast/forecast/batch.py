@@ -1,6 +1,6 @@
 """All that a model is given for some rollouts, and the checks of what users pass for it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from cpfast.arrays.convert import as_raw_tensor, as_tensor
 from cpfast.arrays.lazy import LazyArray, is_on_disk
 from cpfast.forecast.arguments import check_same_order, without_names
+from cpfast.forecast.meshes.reading import Mesh
 from cpfast.forecast.trees import map_leaves
 
 Series = Tensor | LazyArray
@@ -31,6 +32,8 @@ class Batch:
     forcing: Mapping[str, Callable[[int], Tensor]] = field(default_factory=dict)
     """Each gives its entries for a step, counted from 0."""
     state: Any = None
+    meshes: Sequence[Mesh] = ()
+    """In place of the history, one mesh, or graphs that run as one. They are a single row."""
 
     def repeated(self) -> "Batch":
         """The same rollouts with a row for each."""
@@ -61,14 +64,19 @@ def then(read: Callable[[int], Tensor], change: Callable[[Tensor], Tensor]) -> A
 def as_static(static: object, n: int, frames: object = None) -> dict[str, Tensor]:
     """Each field with `n` rows. `frames` are the user's own, whose axes may have names."""
     return {
-        name: _for_each(_as_values(array, f"static[{name!r}]", frames), f"static[{name!r}]", n)
-        for name, array in _by_keyword(static, "static").items()
+        name: _expanded(as_rows(array, f"static[{name!r}]", n, frames), n)
+        for name, array in by_keyword(static, "static").items()
     }
 
 
 def as_state(state: object, n: int | None, name: str = "state", frames: object = None) -> Any:
     """The tree with tensors as its leaves, each with one row or `n`, if that is known."""
-    return map_leaves(lambda leaf: _checked(_as_values(leaf, name, frames), name, n), state)
+    return map_leaves(lambda leaf: as_rows(leaf, name, n, frames), state)
+
+
+def as_rows(array: object, name: str, n: int | None, frames: object = None) -> Any:
+    """A tensor with one row or `n`, if that is known."""
+    return _checked(_as_values(array, name, frames), name, n)
 
 
 def as_forcing(
@@ -76,7 +84,7 @@ def as_forcing(
 ) -> dict[str, Series]:
     """Each forcing with one row or `n`, if that is known. Nothing is read from a file."""
     found: dict[str, Series] = {}
-    for key, array in _by_keyword(forcing, name).items():
+    for key, array in by_keyword(forcing, name).items():
         shown = f"{name}[{key!r}]"
         check_same_order(array, frames, shown)
         series = LazyArray.of(shown, array) if is_on_disk(array) else _as_values(array, shown)
@@ -136,7 +144,8 @@ def _entries(series: Series, samples: slice, rows: int, step: int) -> Tensor:
     return _expanded(entries(series, samples, slice(step, step + 1))[:, 0], rows)
 
 
-def _by_keyword(arrays: Any, name: str) -> Mapping[str, Any]:
+def by_keyword(arrays: Any, name: str) -> Mapping[str, Any]:
+    """The option of that name, which must be a dict if it was given."""
     if arrays is None:
         return {}
     if not isinstance(arrays, Mapping) or not all(isinstance(key, str) for key in arrays):
@@ -162,10 +171,6 @@ def _checked(values: Any, name: str, n: int | None) -> Any:
             f"be {n or 'n'}, one entry a sample, or 1 to share it; add that axis with [None]."
         )
     return values
-
-
-def _for_each(values: Tensor, name: str, n: int) -> Tensor:
-    return _expanded(_checked(values, name, n), n)
 
 
 def _expanded(values: Tensor, rows: int) -> Tensor:

@@ -9,17 +9,20 @@ from typing import Any, Unpack
 from torch import Tensor, nn
 
 from cpfast.arguments import as_count
+from cpfast.arrays.devices import is_from
 from cpfast.errors import public, warn
 from cpfast.forecast import neuraloperator
 from cpfast.forecast.arguments import as_number, as_size
 from cpfast.forecast.conventions.exported import runnable
 from cpfast.forecast.hidden_state import HiddenState
 from cpfast.forecast.masks import DropoutCalls, Masks
+from cpfast.forecast.meshes.runner import runner_for
 from cpfast.forecast.model_state import attribute_set, is_compiled
 from cpfast.forecast.randomness import draws_of, seeded
 from cpfast.forecast.runner import Inputs, Options, Runner, Steady
 from cpfast.forecast.sampling import Sampler
 from cpfast.forecast.stepping import Stepper
+from cpfast.forecast.trees import leaves
 from cpfast.forecast.user_code import has_own_code, is_stock, own_names, reached_from
 from cpfast.samples.predictions import Forecast
 from cpfast.torch_private import CONVOLUTIONS, DROPOUTS, modules_of
@@ -69,14 +72,14 @@ def mc_dropout(
     if rate is not None and (rate := as_number(rate, "rate", below=1)) == 0:
         raise ValueError("rate is 0, which gives no spread. The paper uses rate=0.05.")
 
-    with Runner(history, Steady.PASS if steps is None else steps, **options) as runner:
+    with runner_for(history, Steady.PASS if steps is None else steps, **options) as runner:
         runner.members = samples
         stepper = runner.borrow(model, switch_on=lambda own: _switch_on(own, rate, runner))
         assert stepper.masks is not None
         draws = draws_of(stepper.model, options.get("adapt"), dropout=not stepper.masks.complete)
         sampler = Sampler(runner, stepper, draws, seed, unseen=False)
         mean, std = runner.moments(samples, sampler.members, together=samples)
-    if not std.any():
+    if not any(part.any() for part in leaves(std)):
         warn(f"all {samples} rollouts were equal. Does the forward pass use the dropout?")
     return Forecast(mean, std, samples)
 
@@ -167,7 +170,10 @@ def _add(model: nn.Module, rate: float, drop: Callable[..., Tensor], undo: ExitS
             undo.callback(delattr, owner, name)
         return
     layers = [
-        module for module in modules_of(model) if isinstance(module, (nn.Linear, CONVOLUTIONS))
+        module
+        for module in modules_of(model)
+        if isinstance(module, (nn.Linear, CONVOLUTIONS))
+        or is_from("torch_geometric.nn", "Linear", module)
     ]
     if not layers:
         raise ValueError(

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from cpfast.arrays.convert import Array, Data
+from cpfast.arrays.convert import Result
 from cpfast.errors import public
 from cpfast.forecast.arguments import Device, Fast
 from cpfast.forecast.conventions.feedback import Channels
-from cpfast.forecast.runner import Inputs, Options, Runner, Steady, as_members
+from cpfast.forecast.meshes.runner import runner_for
+from cpfast.forecast.runner import Inputs, Options, Steady, as_members
 from cpfast.forecast.stepping import Model
 from cpfast.samples.predictions import Forecast
 
@@ -15,10 +16,10 @@ from cpfast.samples.predictions import Forecast
 @public
 def rollout(
     model: Model,
-    history: Data,
+    history: Inputs,
     steps: int,
     *,
-    static: Mapping[str, Data] | None = None,
+    static: Mapping[str, Any] | None = None,
     forcing: Mapping[str, Any] | None = None,
     state: Any = None,
     feedback: Channels | None = None,
@@ -28,7 +29,8 @@ def rollout(
     device: Device | None = None,
     progress: bool = False,
     fast: Fast = True,
-) -> Array:
+    meshes: bool = False,
+) -> Result:
     """Run a model forward in time, feeding each frame that it predicts back in.
 
     The model runs in eval mode, in its own float type and without gradients. Each batch starts
@@ -39,7 +41,8 @@ def rollout(
         model: A torch module or a function. It maps the last `time` frames, oldest first as
             `[batch, time * channel, *space]`, to the next frame, `[batch, channel, *space]`. `wrap`
             describes any other convention.
-        history: The frames to start from, `[n, time, channel, *space]`.
+        history: The frames to start from, `[n, time, channel, *space]`. Or meshes, as for
+            `predict`, each with an `x` of `[points, channel]` or `[points, time, channel]`.
         steps: How many frames to predict.
         static: Arrays that the model takes by keyword at every step. The first axis of each is
             n, or 1 for a field that all samples share.
@@ -48,7 +51,8 @@ def rollout(
         state: The first hidden state: an array `[n or 1, ...]`, or tuples, lists and dicts of them.
             The model takes it as `state=`, and returns `(output, state)`.
         feedback: The output channels that are fed back, if others are diagnostics, as for `wrap`.
-            The history holds those or all of the channels, and the result holds all.
+            The history holds those or all of the channels, and the result holds all. On meshes
+            they replace the first channels of `x`, and its others stay.
         adapt: Called as `adapt(model, x, **inputs)` in place of `model(x, **inputs)`.
         batch_size: Rollouts in each call of the model. Give this or `max_memory`.
         max_memory: A batch's working memory, as estimated by one trial step: bytes, or a size with
@@ -62,15 +66,17 @@ def rollout(
             against the model itself. On a GPU, a long job also times them against torch and keeps
             the faster, so its rounding may vary from run to run. `"untimed"` uses the kernels and
             times nothing, which repeats bit for bit. `record_paths` tells which path ran.
+        meshes: Whether a list of arrays of one shape holds meshes, as it does if they differ.
 
     Returns:
         The predictions, `[n, steps, channel, *space]`, of `history`'s kind and on its device.
+        For meshes, a list of `[points, steps, channel]`.
 
     Examples:
         >>> cpfast.rollout(lambda x: 2 * x, torch.ones(1, 1, 1, 1), steps=3).flatten()
         tensor([2., 4., 8.])
     """
-    with Runner(
+    with runner_for(
         history,
         steps,
         static=static,
@@ -83,28 +89,31 @@ def rollout(
         device=device,
         progress=progress,
         fast=fast,
+        meshes=meshes,
     ) as runner:
         return runner.collect(runner.borrow(model))
 
 
 @public
-def predict(model: Model, x: Inputs, **options: Unpack[Options]) -> Array:
+def predict(model: Model, x: Inputs, **options: Unpack[Options]) -> Result:
     """Run a steady operator once on each sample, in batches, in eval mode and without gradients.
 
     Args:
         model: A module or function from `[batch, *field]` to `[batch, *output]`, of any shapes.
         x: The inputs, `[n, *field]`. In a dict, as neuraloperator's batches are, they are under
-            `"x"`, and the other entries that the model takes are passed as `static`.
+            `"x"`, and the other entries that the model takes are passed as `static`. Meshes
+            come as arrays `[points, *rest]`, dicts or PyTorch Geometric's graphs, in a list, a
+            dataset or a loader that does not shuffle. The model gets each as a batch of one.
         options: Those of `rollout`, such as `max_memory="2GB"`.
 
     Returns:
-        `[n, *output]`, of `x`'s kind and on its device.
+        `[n, *output]`, of `x`'s kind and on its device. For meshes, a list with an array for each.
 
     Examples:
         >>> cpfast.predict(torch.nn.Conv2d(3, 1, 1), torch.zeros(10, 3, 8, 6)).shape
         torch.Size([10, 1, 8, 6])
     """
-    with Runner(x, Steady.PASS, **options) as runner:
+    with runner_for(x, Steady.PASS, **options) as runner:
         return runner.collect(runner.borrow(model))
 
 
@@ -130,7 +139,7 @@ def ensemble(
         Forecast(mean and std of 2 members, shape (4, 3, 1, 8))
     """
     models = as_members(models, "models")
-    with Runner(history, Steady.PASS if steps is None else steps, **options) as runner:
+    with runner_for(history, Steady.PASS if steps is None else steps, **options) as runner:
         steppers = runner.borrow_all({f"models[{i}]": model for i, model in enumerate(models)})
         mean, std = runner.moments(
             len(models), lambda _, batch: (s.unroll(batch, runner.steps)[None] for s in steppers)

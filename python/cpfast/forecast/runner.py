@@ -11,9 +11,10 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from cpfast.arguments import as_bytes, as_count
-from cpfast.arrays.convert import Array, Data, like
+from cpfast.arrays.convert import Data, Result, like
 from cpfast.arrays.devices import on_huge_pages
 from cpfast.forecast.arguments import (
     MOST_REPEATS,
@@ -46,6 +47,7 @@ from cpfast.forecast.float_types import HALF, at_least_float32, is_shell, taking
 from cpfast.forecast.hidden_state import HiddenState
 from cpfast.forecast.masks import Masks
 from cpfast.forecast.memory import holds_state_for, is_small, rows_within
+from cpfast.forecast.meshes.reading import are_meshes
 from cpfast.forecast.model_state import attribute_set, borrowed, device_of, dtype_of
 from cpfast.forecast.stepping import Model, Stepper
 from cpfast.kernels import Moments
@@ -54,7 +56,7 @@ from cpfast.labels.labels import has_names
 from cpfast.progress import progress_bar
 
 T = TypeVar("T")
-Inputs = Data | Mapping[str, Data]
+Inputs = Data | Mapping[str, Any] | Iterable[Any] | Dataset[Any]
 Groups = Callable[[slice, Batch], Iterable[Tensor]]
 """Gives the members of some samples, in groups `[members, rows, steps, ...]`."""
 
@@ -68,7 +70,7 @@ class Steady(Enum):
 class Options(TypedDict, total=False):
     """The keyword arguments of `rollout`, which every forecast function takes."""
 
-    static: Mapping[str, Data] | None
+    static: Mapping[str, Any] | None
     forcing: Mapping[str, Any] | None
     state: Any
     feedback: Channels | None
@@ -78,6 +80,7 @@ class Options(TypedDict, total=False):
     device: Device | None
     progress: bool
     fast: Fast
+    meshes: bool
 
 
 class Runner(ExitStack):
@@ -88,6 +91,11 @@ class Runner(ExitStack):
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             known = ", ".join(Options.__annotations__)
             raise TypeError(f"there is no option {unknown[0]!r}. Rollouts take {known}.")
+        if options.get("meshes") or are_meshes(history):
+            raise TypeError(
+                "symmetries move the cells of a grid, so the samples must form one array. Meshes "
+                "and loaders do not."
+            )
         self._steady = steps is Steady.PASS
         self._sample: Mapping[str, Data] = {}
         if self._steady and isinstance(history, Mapping) and not has_names(history):
@@ -109,11 +117,7 @@ class Runner(ExitStack):
         self._state = as_state(options.get("state"), n, frames=history)
         self._feedback = as_feedback(options.get("feedback"))
         self._changing = [*self._forcing, *(() if self._state is None else ["state"])]
-        names = [*self._static, *self._changing]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(
-                f"static, forcing and state give the model {twice[0]!r} twice. Give it once."
-            )
+        check_once([*self._static, *self._changing])
         self._adapt = options.get("adapt")
         if self._adapt is not None and not callable(self._adapt):
             raise TypeError(f"adapt is {self._adapt!r}. Pass a function of (model, x).")
@@ -249,14 +253,14 @@ class Runner(ExitStack):
             if self._bar is not None:
                 self._bar.update(members * samples.stop - self._bar.n)
 
-    def collect(self, stepper: Stepper) -> Array:
+    def collect(self, stepper: Stepper) -> Result:
         """The rollouts of all samples."""
         parts = (
             (samples, [stepper.unroll(batch, self.steps)]) for samples, batch in self.batches(1)
         )
         return self._gather(1, parts)[0]
 
-    def moments(self, count: int, members: Groups, together: int = 1) -> tuple[Array, Array]:
+    def moments(self, count: int, members: Groups, together: int = 1) -> tuple[Result, Result]:
         """Mean and std over `count` members."""
 
         def parts() -> Iterator[tuple[slice, list[Tensor]]]:
@@ -269,7 +273,7 @@ class Runner(ExitStack):
         mean, std = self._gather(2, parts())
         return mean, std
 
-    def all_members(self, members: Groups) -> Array:
+    def all_members(self, members: Groups) -> Result:
         """`[n, members, steps, ...]`."""
         parts = (
             (samples, [torch.cat([*self._checked(members(samples, batch))]).transpose(0, 1)])
@@ -288,7 +292,7 @@ class Runner(ExitStack):
 
     def _gather(
         self, count: int, parts: Iterable[tuple[slice, list[Tensor]]], members: tuple[int, ...] = ()
-    ) -> list[Array]:
+    ) -> list[Result]:
         """Join `count` results. The shape of a frame is known only from the first part."""
         n, dtype, device = len(self.history), self._dtype(), self.history.device
         axis, results = 1 + len(members), list[Tensor]()
@@ -335,6 +339,14 @@ class Runner(ExitStack):
             count * math.prod(shape) * self._dtype().itemsize,
             "Lower steps, or pass fewer samples at a time.",
             self.history.device,
+        )
+
+
+def check_once(names: list[str]) -> None:
+    """Refuse a keyword that the model would get more than once."""
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(
+            f"static, forcing and state give the model {twice[0]!r} twice. Give it once."
         )
 
 

@@ -20,11 +20,13 @@ from cpfast.forecast.conventions.foreign import Foreign
 from cpfast.forecast.conventions.wrapping import Wrapped
 from cpfast.forecast.masks import member_keys
 from cpfast.forecast.memory import uncompiled
+from cpfast.forecast.meshes.runner import runner_for
 from cpfast.forecast.model_state import is_compiled
 from cpfast.forecast.randomness import Draws, Stream, draws_of, seeded
 from cpfast.forecast.row_draws import RowAxes, RowStreams
 from cpfast.forecast.runner import Inputs, Options, Runner, Steady
 from cpfast.forecast.stepping import Model, Stepper
+from cpfast.forecast.trees import leaves
 from cpfast.forecast.user_code import own_names, reached_from
 from cpfast.samples.predictions import Members
 from cpfast.torch_private import is_compiled_function, modules_of
@@ -66,6 +68,7 @@ def sample(
 
     Returns:
         All the members, `[n, members, steps, channel, *space]`, to pass in place of `pred`.
+        Each mesh has its members first.
 
     Examples:
         >>> walk = lambda x: x + torch.randn_like(x)
@@ -74,7 +77,7 @@ def sample(
     """
     members = as_size(members, "members", least=2)
     seed = None if seed is None else as_count(seed, "seed", least=0)
-    with Runner(history, Steady.PASS if steps is None else steps, **options) as runner:
+    with runner_for(history, Steady.PASS if steps is None else steps, **options) as runner:
         runner.members = members
         stepper, adapt = runner.borrow(model), options.get("adapt")
         reached = reached_from(model, adapt)
@@ -82,8 +85,9 @@ def sample(
         unseen |= not own_names(reached).isdisjoint({"random", "rvs"})
         draws = Draws.GLOBAL if unseen else draws_of(model, adapt, dropout=True)
         array = runner.all_members(Sampler(runner, stepper, draws, seed, unseen=unseen).members)
-    first, *others = as_tensor(array, "the members").unbind(1)
-    if all(map(first.equal, others)):
+    tensors = (as_tensor(part, "the members") for part in leaves(array))
+    axis = 0 if isinstance(array, list) else 1
+    if all(x.select(axis, 0).equal(member) for x in tensors for member in x.unbind(axis)[1:]):
         warn(f"all {members} members are equal. Does the model draw noise in eval mode?")
     return Members(array, axis=1)
 

@@ -35,13 +35,13 @@ class Windows:
         self._next, self._group, self._shared = first, group, shared
         self._seen: list[dict[str, Tensor]] = []
 
-    def take(self, frames: Sequence[Tensor]) -> dict[str, Tensor]:
-        """A batch's `names` and `dates`, given each of its arrays as [n, frames, *frame]."""
+    def take(self, frames: Sequence[Tensor | list[Tensor]]) -> dict[str, Tensor]:
+        """A batch's `names` and `dates`, given its arrays as [n, frames, *frame], or in lists."""
         rows = torch.arange(self._next, self._next + len(frames[0]), device="cpu")
         self._next += len(rows)
         own = {"names": rows, "dates": rows.double()}
         own |= {name: values[rows] for name, values in self._own.items()}
-        described = torch.cat([*map(describe_frames, frames)], 1)
+        described = torch.cat([*map(_described, frames)], 1)
         self._seen.append({"names": own["names"], "frames": described})
         return own
 
@@ -61,6 +61,11 @@ class Windows:
         keys = names if clusters is None else steps_in_time(hashes) if is_series else clusters
         for survey in surveys_of(calibrator):
             survey.rename(names, keys, are_times=is_series)
+
+
+def _described(frames: Tensor | list[Tensor]) -> Tensor:
+    parts = [frames] if isinstance(frames, Tensor) else [mesh[None] for mesh in frames]
+    return torch.cat([*map(describe_frames, parts)])
 
 
 def _joined(*packets: Packet) -> Packet:

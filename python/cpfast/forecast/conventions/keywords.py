@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from cpfast.arrays.devices import is_from
 from cpfast.forecast.conventions.exported import Exported
 from cpfast.torch_private import uncompiled_module
 
@@ -17,6 +18,12 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 def parameters(function: object) -> list[str]:
     """The parameters of a function or module, in order, without `*args` and `**kwargs`."""
     return [entry.name for entry in _signature(function) if entry.kind not in _VARIADIC]
+
+
+def required(function: object) -> list[str]:
+    """Those of its parameters that have no default."""
+    entries = (entry for entry in _signature(function) if entry.kind not in _VARIADIC)
+    return [entry.name for entry in entries if entry.default is entry.empty]
 
 
 def takes(function: object, name: str) -> bool:
@@ -65,10 +72,11 @@ def _forward(function: Any) -> Any:
 
 
 def _signature(function: object) -> list[inspect.Parameter]:
-    forward = _forward(function)
+    forward, kind = _forward(function), inspect.Parameter.POSITIONAL_OR_KEYWORD
+    if is_from("torch_geometric.nn", "Sequential", function):
+        return [inspect.Parameter(name, kind) for name in cast(Any, function).signature.param_dict]
     if isinstance(forward, torch.ScriptMethod | torch.ScriptFunction):
         names = [argument.name for argument in cast(Any, forward).schema.arguments]
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return [inspect.Parameter(n, kind) for n in names if n != "self" and n.isidentifier()]
     try:
         return list(inspect.signature(forward).parameters.values())

@@ -150,11 +150,17 @@ class Wrapped(Shell):
 
     def takes(self, name: str) -> bool:
         """Whether any part has a use for a static field of that name."""
-        return (
-            self.data_processor is not None
-            or name in self._for_encode + self._for_decode
-            or takes(self.model, name)
-        )
+        return self.codes_with(name) or takes(self.model, name)
+
+    def codes_with(self, name: str) -> bool:
+        """Whether any part but the model has."""
+        return self.data_processor is not None or name in self._for_encode + self._for_decode
+
+    def encoded(self, x: Tensor, static: Mapping[str, Any]) -> Any:
+        return _coded(self.encode, x, _among(static, self._for_encode))
+
+    def decoded(self, out: Any, static: Mapping[str, Any]) -> Any:
+        return _coded(self.decode, out, _among(static, self._for_decode))
 
     def forward(self, x: Tensor, /, **static: Any) -> Any:
         window = _window.get()
@@ -163,12 +169,8 @@ class Wrapped(Shell):
         frame = (len(x), channels, *x.shape[2:])
         # A copy, because the model may overwrite its input.
         last = x[:, (time - 1) * channels : time * channels].clone() if self.residual else None
-        own = self._laid_out(x, window)
-        if self.encode is not None:
-            own = _coded(self.encode, own, _among(static, self._for_encode))
-        out, *state = self._call(own, static)
-        if self.decode is not None:
-            out = _coded(self.decode, out, _among(static, self._for_decode))
+        out, *state = self._call(self.encoded(self._laid_out(x, window), static), static)
+        out = self.decoded(out, static)
         if not isinstance(out, Tensor):
             refuse_foreign_output(out)
             raise TypeError(
@@ -305,7 +307,9 @@ def _among(static: Mapping[str, Tensor], names: list[str]) -> dict[str, Tensor]:
     return {name: static[name] for name in names if name in static}
 
 
-def _coded(function: Function, values: Any, fields: Mapping[str, Tensor]) -> Any:
+def _coded(function: Function | None, values: Any, fields: Mapping[str, Tensor]) -> Any:
+    if function is None:
+        return values
     # A normaliser's buffers may be in half precision, but only layers need their input to be.
     if isinstance(function, nn.Module) and next(function.parameters(), None) is not None:
         values, fields = narrowed_for(function, (values, fields))

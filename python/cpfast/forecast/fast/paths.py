@@ -15,6 +15,7 @@ from cpfast.forecast.fast.nested import plan_nested
 from cpfast.forecast.fast.plan import UnplannedError
 from cpfast.forecast.fast.spectra import InverseWatch
 from cpfast.forecast.fast.timing import MODEL, Schedule, Task, Timer, Verdict
+from cpfast.forecast.meshes.calling import MeshStepper
 from cpfast.forecast.model_state import is_compiled
 from cpfast.forecast.stepping import Stepper
 from cpfast.forecast.user_code import reached_from
@@ -122,7 +123,7 @@ class _Entry:
 def choose_path(stepper: Stepper, job: Job, fast: bool, schedule: Schedule | None) -> Stepper:
     """`stepper` as the first family that takes it makes it. With a `schedule`, a GPU is timed."""
     entry, compiled, given = _Entry(), is_compiled(stepper.model), stepper
-    if obstacle := _obstacle(stepper.device, fast, compiled):
+    if obstacle := _obstacle(stepper, fast, compiled):
         entry.refuse(obstacle)
     else:
         if schedule is not None and stepper.device.type == "cuda":
@@ -145,10 +146,13 @@ def _by_family(stepper: Stepper, job: Job, entry: _Entry) -> Stepper:
     return stepper
 
 
-def _obstacle(device: torch.device, fast: bool, compiled: bool) -> str | None:
+def _obstacle(stepper: Stepper, fast: bool, compiled: bool) -> str | None:
     """Why no family can take the call, if none can."""
+    device = stepper.device
     if not fast:
         return "fast=False was passed"
+    if isinstance(stepper, MeshStepper):
+        return "the samples are meshes, and the kernels are for grids"
     if torch_private.missing_for_fast_paths:
         return f"torch {torch.__version__} lacks {', '.join(torch_private.missing_for_fast_paths)}"
     if compiled:

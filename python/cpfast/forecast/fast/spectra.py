@@ -32,9 +32,10 @@ class InverseWatch(TorchFunctionMode):
 
     def __call__(self, model: Callable[..., Tensor], x: Tensor, /, **static: Tensor) -> Tensor:
         call, arguments = (model, (x,)) if self._adapt is None else (self._adapt, (model, x))
-        if self._warned or len(x) in self._sizes:
+        rows = len(x) if isinstance(x, Tensor) else 1  # A graph is one.
+        if self._warned or rows in self._sizes:
             return call(*arguments, **static)
-        self._sizes.add(len(x))
+        self._sizes.add(rows)
         self._errors.clear()
         with self, during(watching):
             frame = call(*arguments, **static)

@@ -1,0 +1,1 @@
+"""Models on meshes and graphs: reading those, calling a model on one, and running them all."""
