@@ -228,12 +228,13 @@ def test_names_are_drawn_as_text():
     assert f"{name} {name}" in figure.get_suptitle()
 
 
-@pytest.mark.parametrize("command", ["calibrate a b", "evaluate a b c", "predict a b"])
+@pytest.mark.parametrize("command", ["calibrate a b --out c", "evaluate a b c", "predict a b"])
 @pytest.mark.parametrize("option", ["--fit-scale", "--fit-scale profile", "--history past.nc"])
 def test_what_only_python_offers_is_refused_with_its_reason(run, command, option):
     flag = option.split()[0]
     assert f"{flag} is only available in Python, because" in run(f"{command} {option}", code=2)
-    assert flag not in run(f"{command} --help", as_json=False)
+    for_meshes = (command.split()[0], flag) == ("calibrate", "--fit-scale")
+    assert (flag in run(f"{command} --help", as_json=False)) == for_meshes
 
 
 class Doubled(cpfast.Score):

@@ -144,3 +144,15 @@ def test_a_year_of_the_german_record(run, public_data):
         loop.observe(record[day])
         check_bounds(f"{day}.nc", loop.issue(pred[day]))
     assert facts["coverage"] == loop.coverage == pytest.approx(0.9, abs=0.03)
+
+
+def test_a_mask_and_a_record_stamped_at_midday(run, record):
+    pred, loop = started(record)
+    mask = record[0].drop_vars("time") > 0
+    mask[::-1].to_netcdf("mask.nc")
+    midday = record.assign_coords(time=record.time - np.timedelta64(12, "h"))
+    for day in (60, 61, 62):
+        facts = morning(run, pred, midday, day, "--mask", "mask.nc", "--lead-offset", "-12h")
+        loop.observe(record[: day + 1].where(mask))
+        check_bounds(f"{day}.nc", loop.issue(pred[day]))
+    assert facts["coverage"] == loop.coverage

@@ -11,6 +11,7 @@ from cpfast.conformal.guarantees import GUARANTEES
 from cpfast.conformal.guarantees.base import GapRule
 from cpfast.conformal.tails import Tails
 from cpfast.distributions.calibrating import ACCURACY
+from cpfast.fits.fitted import ScaleMethod
 from cpfast.scoring.names import BUILT_IN
 
 ANSWERS = """
@@ -90,6 +91,7 @@ def test_a_plain_import_registers_the_operators():
 
 
 def test_the_choices_are_the_real_ones():
+    assert get_args(ScaleMethod) == choices.FITS
     assert (*GUARANTEES,) == choices.GUARANTEES
     assert (get_args(Tails), get_args(GapRule)) == (choices.TAILS, choices.GAPS)
     assert ((*BUILT_IN,), ACCURACY) == (choices.SCORES, choices.ACCURACY)

@@ -6,8 +6,15 @@ from typing import Any
 
 import click
 
-from cpfast.cli.choices import GAPS, GUARANTEES, SCORES, TAILS
-from cpfast.cli.options import forecast_options, output_options, take_inputs, truth_options
+from cpfast.cli.choices import FITS, GAPS, GUARANTEES, SCORES, TAILS
+from cpfast.cli.options import (
+    FIT_REASON,
+    feature_option,
+    forecast_options,
+    output_options,
+    take_inputs,
+    truth_options,
+)
 from cpfast.cli.parsing import Number, one_of
 from cpfast.cli.reporting import report
 
@@ -31,7 +38,7 @@ def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> 
 @click.option(
     "--confidence", type=Number(), help="The chance that 1 - alpha holds for these very samples."
 )
-@click.option("--guarantee", type=one_of(GUARANTEES), default="cell", show_default=True)
+@click.option("--guarantee", type=one_of(GUARANTEES), help="[default: cell, or average for meshes]")
 @click.option(
     "--over", multiple=True, help="The axes that form a group, as in x,y.  [default: all]"
 )
@@ -53,7 +60,16 @@ def _built_in_score(_: click.Context, __: click.Parameter, name: str | None) -> 
     callback=_built_in_score,
     help="Rank log(truth / pred), not the error.",
 )
-@click.option("--weights", metavar="FILE", help="An array of cell weights, such as areas.")
+@click.option(
+    "--weights",
+    metavar="FILE",
+    help="An array of cell weights, such as areas. Meshes use their own, unless it is 'equal'.",
+)
+@click.option(
+    "--fit-scale", type=one_of(FITS), is_flag=False, flag_value="learned",
+    help="For meshes: fit the width on a third of them. Alone, it means learned.",
+)  # fmt: skip
+@feature_option
 @truth_options
 @forecast_options
 def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -61,16 +77,28 @@ def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -
 
     PRED and TRUTH are files or folders, or FILE:VARIABLE. They are read once, in batches, and in
     tiles of the field if need be, so they may be far larger than memory.
+
+    A folder or a quoted pattern of .vtu, .vtp or .vtk files holds a mesh for each sample, as in
+    `runs:p_pred runs:p`. Files in two folders are paired by name.
     """
+    if options["feature"] and options["fit_scale"] is None:
+        raise click.UsageError("--feature is an input of a fit, so it needs --fit-scale.")
     files, reading = take_inputs(options)
     import torch
 
     from cpfast.conformal.bands.band import core_of
     from cpfast.workflows.from_files import calibrate_files
+    from cpfast.workflows.mesh_bands import calibrate_meshes
+    from cpfast.workflows.mesh_inputs import names_meshes
 
     limits = options.pop("low"), options.pop("high")
     options["limits"] = None if limits == (None, None) else limits
-    band, given = calibrate_files(files, reading, out, over=",".join(over) or None, **options)
+    meshes = names_meshes(files)
+    if not meshes and options["fit_scale"] is not None:
+        raise click.UsageError(f"--fit-scale is only available in Python, because {FIT_REASON}")
+    options["guarantee"] = options["guarantee"] or ("average" if meshes else "cell")
+    work = calibrate_meshes if meshes else calibrate_files
+    band, given = work(files, reading, out, over=",".join(over) or None, **options)
     radii = torch.stack([*core_of(band).radii])
     finite = radii[radii.isfinite()]
     facts = {

@@ -9,6 +9,7 @@ from cpfast.cli.choices import ACCURACY, SCORES
 from cpfast.cli.options import (
     dataset_options,
     forecast_options,
+    no_fit_option,
     output_options,
     take_inputs,
     truth_options,
@@ -41,6 +42,7 @@ def distribution() -> None:
 @click.option("--score", type=one_of(SCORES), help="Rank log(truth / pred), not the error.")
 @truth_options
 @forecast_options
+@no_fit_option
 def calibrate(out: Path, as_json: bool, **options: Any) -> None:
     """Calibrate a distribution from forecasts and their truths.
 
@@ -68,6 +70,7 @@ def calibrate(out: Path, as_json: bool, **options: Any) -> None:
     help="Write the chance that the truth is above this value; repeat for more.",
 )  # fmt: skip
 @forecast_options
+@no_fit_option
 def predict(path: Path, out: str, as_json: bool, **options: Any) -> None:
     """Give quantiles and exceedance probabilities for new forecasts.
 
@@ -93,6 +96,7 @@ def predict(path: Path, out: str, as_json: bool, **options: Any) -> None:
 )
 @truth_options
 @forecast_options
+@no_fit_option
 def evaluate(path: Path, threshold: float | None, as_json: bool, **options: Any) -> None:
     """Measure a distribution's CRPS and calibration on test samples."""
     value = None if threshold is None else float(threshold)

@@ -5,7 +5,13 @@ from typing import Any
 
 import click
 
-from cpfast.cli.options import forecast_options, take_inputs, truth_options
+from cpfast.cli.options import (
+    feature_option,
+    forecast_options,
+    no_fit_option,
+    take_inputs,
+    truth_options,
+)
 from cpfast.cli.parsing import Number
 from cpfast.cli.reporting import in_columns, report
 
@@ -34,7 +40,9 @@ _FIGURES = (
 @click.option("--overwrite", is_flag=True, help="Replace the report if it exists.")
 @click.option("--weights", metavar="FILE", help="How much each cell counts, such as its area.")
 @truth_options
+@feature_option
 @forecast_options
+@no_fit_option
 def evaluate(
     band_file: Path,
     min_coverage: float | None,
@@ -49,13 +57,20 @@ def evaluate(
     files, reading = take_inputs(options)
     from cpfast.conformal.bands.band import core_of
     from cpfast.workflows.from_files import load_band
+    from cpfast.workflows.mesh_bands import BandOnMeshes
+    from cpfast.workflows.mesh_scorecards import evaluate_meshes
     from cpfast.workflows.paths import check_output
     from cpfast.workflows.scorecards import evaluate_files
 
-    if page is not None:
-        check_output(page, [str(band_file), *files.read], overwrite=overwrite, option="--report")
     band = load_band(band_file, files)
-    evaluated = evaluate_files(band, files, reading, examples=page is not None)
+    meshes = BandOnMeshes.of(core_of(band), files) if core_of(band).spec.schema.meshes else None
+    if page is not None:
+        read = [str(band_file), *files.read, *(meshes.inputs.read if meshes else ())]
+        check_output(page, read, overwrite=overwrite, option="--report")
+    if meshes is None:
+        evaluated = evaluate_files(band, files, reading, examples=page is not None)
+    else:
+        evaluated = evaluate_meshes(meshes, reading, examples=page is not None)
     result, lines = evaluated.result, []
     facts = {"guarantee": band.guarantee, "alpha": band.alpha}
     if core_of(band).guarantee.caveat is not None:
@@ -68,7 +83,8 @@ def evaluate(
     }
     for channel in evaluated.channels:
         headings, rows = evaluated.table(channel)
-        lines += ["", channel.name, *in_columns([headings, *rows])]
+        table = [row[1:] if meshes else row for row in (headings, *rows)]  # Meshes have no leads.
+        lines += ["", channel.name, *in_columns(table)]
     if strata := result.by_stratum:
         facts["by_stratum"] = [
             {"stratum": label} | {name: getattr(own, name) for name in _FIGURES}

@@ -46,7 +46,10 @@ def monitor() -> None:
 @span_options
 @json_option
 def fit(out: Path, as_json: bool, **options: Any) -> None:
-    """Make a monitor from the inputs of the calibration samples."""
+    """Make a monitor from the inputs of the calibration samples.
+
+    Of mesh files it watches the coordinates, the normals and any --variable.
+    """
     from cpfast.workflows.monitoring import fit_monitor
 
     own = {name: options.pop(name) for name in ("overwrite", "periodic", "mesh", "false_alarm")}
@@ -75,7 +78,7 @@ def check(path: Path, level: float, update: bool, as_json: bool, quiet: bool, **
     """Give each new input a p-value, and say why the unusual ones are."""
     from cpfast.workflows.monitoring import check_files
 
-    used, p_values, causes = check_files(path, Files(**files), update=update, quiet=quiet)
+    used, p_values, causes, names = check_files(path, Files(**files), update=update, quiet=quiet)
     if level < used.least_p_value:
         least = f"{used.least_p_value:.3g}"
         click.echo(f"Warning: nothing can be flagged, as no p-value is below {least}.", err=True)
@@ -83,10 +86,15 @@ def check(path: Path, level: float, update: bool, as_json: bool, quiet: bool, **
     lines = [f"{len(flagged)} of {len(p_values)} inputs have p ≤ {level:g}."]
     if flagged:
         lines.append("input  p-value  cause")
-    lines += [f"{i:>5}  {p_values[i]:>7.4f}  {causes[i]}" for i in flagged[:_MOST_LISTED]]
+    lines += [
+        f"{i:>5}  {p_values[i]:>7.4f}  {causes[i]}" + (f"  ({names[i]})" if names else "")
+        for i in flagged[:_MOST_LISTED]
+    ]
     if len(flagged) > _MOST_LISTED:
         lines.append(f"and {len(flagged) - _MOST_LISTED:,} more; --json lists them all")
-    facts = {"flagged": flagged, "p_values": p_values, "causes": causes}
+    facts = {"flagged": flagged, "p_values": p_values, "causes": causes} | (
+        {"names": names} if names else {}
+    )
     facts_of_stream = {"time": used.time, "alarm_time": used.alarm_time}
     report(as_json, facts | facts_of_stream, repr(used), *lines)
     if update and used.alarm_time:

@@ -26,6 +26,10 @@ from cpfast.cli.reporting import report
 @dataset_options
 @layout_options
 @click.option("--truth-axes", help="The names of RECORD's stored axes.")
+@click.option(
+    "--lead-offset", metavar="DURATION", help="Add this to each lead to find its truth: -12h."
+)
+@click.option("--mask", metavar="FILE", help="An array that is true where a truth counts.")
 @spread_options
 @span_options
 @json_option
@@ -37,7 +41,7 @@ def online(
     It learns from the truths in RECORD, writes the bounds of the new forecasts in PRED, and then
     replaces STATE. Both files need dates. Running it again, or twice at once, counts nothing twice.
     """
-    files = take_files(options)
+    files = take_files(options | {"valid_time": True})
 
     from cpfast.workflows.daily import step_files
 

@@ -76,6 +76,18 @@ spread_options = together(
         help="A label a line for PRED's samples; or season, month or a coordinate of the samples.",
     ),
 )
+FIT_REASON = (
+    "a fit on a grid needs its samples in memory together, and a command reads them in batches. "
+    "Call cpfast.calibrate(..., fit_scale=...) and save the band. It keeps its fit, so predict and "
+    "evaluate take it with no option. For mesh files, cpfast calibrate has the option."
+)
+no_fit_option = _only_in_python("--fit-scale", FIT_REASON)
+feature_option = click.option(
+    "--feature",
+    multiple=True,
+    metavar="ARRAY",
+    help="For a fit on meshes: an array to use beside coordinates and normals; repeat for more.",
+)
 forecast_options = together(
     layout_options,
     spread_options,
@@ -85,12 +97,6 @@ forecast_options = together(
     ),
     json_option,
     quiet_option,
-    _only_in_python(
-        "--fit-scale",
-        "a fit needs its samples in memory together, and a command reads them in batches. Call "
-        "cpfast.calibrate(..., fit_scale=...) and save the band. It keeps its fit, so predict and "
-        "evaluate take it with no option.",
-    ),
     _only_in_python(
         "--history",
         "a history is the input of a fitted scale, and commands neither fit one nor read its "

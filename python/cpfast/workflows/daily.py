@@ -21,7 +21,8 @@ from cpfast.conformal.guarantees.base import percent
 from cpfast.data.opening import describe, open_record
 from cpfast.labels.dimensions import SAMPLE
 from cpfast.labels.labels import CLIMATOLOGY, Labels
-from cpfast.labels.valid_times import time_of
+from cpfast.labels.times import with_dates
+from cpfast.labels.valid_times import _microseconds, time_of
 from cpfast.samples.aligning import aligned
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.streaming.accumulator import fingerprint
@@ -56,13 +57,15 @@ def step_files(
         online = _open_state(state, band, files)
         path, variables = split_argument(str(files.truth))
         with (
-            open_inputs(replace(files, truth=None)) as inputs,
+            open_inputs(replace(files, truth=None, valid_time=False)) as inputs,
             open_record(
                 path, variables=variables or files.variable or None, axes=files.truth_axes
             ) as parts,
         ):
             schema, before = first_core(online).spec.schema, online.time
-            check_options(schema, inputs, "band")
+            check_options(schema, inputs.arguments, "band")
+            if files.lead_offset is not None:
+                parts = [_moved_back(str(path), part, files.lead_offset) for part in parts]
             record = [_as_frames(str(path), part, schema.labels) for part in parts]
             issued = _cycle(online, inputs, record, out, overwrite=overwrite)
         online.save(state, overwrite=True)
@@ -82,7 +85,9 @@ def _cycle(
 ) -> int:
     """Observe the record and issue each new forecast in time order, as a loop over days would."""
     dim, count = next(iter(inputs.labels.sizes.items()))
-    forecasts = [_forecast(inputs.arguments, row) for row in range(count)]
+    arguments = dict(inputs.arguments)
+    mask = arguments.pop("mask", None)
+    forecasts = [_forecast(arguments, row) for row in range(count)]
     turns = [turn_of(online, **forecast) for forecast in forecasts]
     rows = [row for row in range(count) if turns[row].is_new]
     # Bounds that are there were written when these forecasts were new, and are not made again.
@@ -98,7 +103,7 @@ def _cycle(
     if len({turns[row].start for row in rows}) < len(rows):
         raise ValueError("PRED has several forecasts with one start. Choose one with --samples.")
     for part in record:
-        online.observe(cast(Any, part))
+        online.observe(cast(Any, part), mask=mask)
     if not rows:
         return 0
     core = first_core(online)
@@ -122,7 +127,7 @@ def _cycle(
             for name, side in zip(_BOUNDS, online.issue(**forecasts[row]), strict=True):
                 write(name, slice(place, place + 1), np.asarray(side))
             for part in record:
-                online.observe(cast(Any, part))
+                online.observe(cast(Any, part), mask=mask)
     return len(rows)
 
 
@@ -137,6 +142,17 @@ def _forecast(arguments: dict[str, Any], row: int) -> dict[str, Any]:
         return value[row : row + 1].present()
 
     return {name: one(value) for name, value in arguments.items()}
+
+
+def _moved_back(name: str, part: LazyArray, offset: str) -> LazyArray:
+    """A truth at start + lead + offset gets the date start + lead."""
+    labels, shift = part.labels, np.timedelta64(round(_microseconds(offset)), "us")
+    times = with_dates(labels.coords[key := time_of(name, labels)])
+    if times.values.dtype.kind not in "MO":
+        raise ValueError(f"--lead-offset is a duration, but {key!r} of {name} holds no dates.")
+    values = times.values - (shift if times.values.dtype.kind == "M" else shift.item())
+    coords = labels.coords | {key: times._replace(values=np.asarray(values))}
+    return replace(part, labels=replace(labels, coords=coords))
 
 
 def _as_frames(name: str, part: LazyArray, band: Labels | None) -> LazyArray:

@@ -29,7 +29,7 @@ def calibrate_files(
     """Save the distribution, and return it with the number of its samples."""
     check_output(out, files.read, overwrite=overwrite)
     share = as_share(accuracy, "accuracy")
-    with open_inputs(files) as inputs, reading.budget("calibrate", inputs) as budget:
+    with open_inputs(files) as inputs, reading.budget("calibrate", inputs.size) as budget:
         given = samples_for(max_memory=budget, **inputs.arguments, **options)
         distribution = Distribution(Partitioned({None: tabulate(given, share)}))
     distribution.save(out, overwrite=overwrite)
@@ -42,9 +42,9 @@ def evaluate_files(
     core = _load(path, files)
     with (
         open_inputs(files, core.spec.schema.labels) as inputs,
-        reading.budget("evaluate", inputs) as budget,
+        reading.budget("evaluate", inputs.size) as budget,
     ):
-        check_options(core.spec.schema, inputs, "distribution")
+        check_options(core.spec.schema, inputs.arguments, "distribution")
         core, applied = core.applied(max_memory=budget, **inputs.arguments)
         return evaluate(
             core, applied, None if threshold is None else as_threshold(threshold, applied)
@@ -66,8 +66,8 @@ def predict_files(
     core, shares = _load(path, files), [as_share(level, "a level") for level in levels]
     by_level = {f"quantile_{float(share):.15g}": share for share in shares}
     by_threshold = {f"exceedance_{value:.15g}": value for value in thresholds}
-    with open_inputs(files) as inputs, reading.budget("predict", inputs) as budget:
-        check_options(core.spec.schema, inputs, "distribution")
+    with open_inputs(files) as inputs, reading.budget("predict", inputs.size) as budget:
+        check_options(core.spec.schema, inputs.arguments, "distribution")
         core, applied = core.applied(max_memory=budget, **inputs.arguments)
         core.warn_if_beyond(shares)
         form = cast(LabelledForm, applied.samples.form)

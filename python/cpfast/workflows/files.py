@@ -17,6 +17,7 @@ class Files:
     strata: str | None = None
     clusters: str | None = None
     variable: tuple[str, ...] = ()
+    feature: tuple[str, ...] = ()
     axes: str | None = None
     samples: slice | None = None
     frames: slice | None = None

@@ -1,6 +1,5 @@
 """From files to a band, and what the commands that use a band share."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,11 +29,10 @@ class Reading:
     quiet: bool
 
     @contextmanager
-    def budget(self, name: str, inputs: Inputs) -> Iterator[Budget]:
+    def budget(self, name: str, size: int) -> Iterator[Budget]:
         """With a bar that counts the values that are done, and shows only on a terminal."""
-        size, hidden = math.prod(inputs.labels.sizes.values()), self.quiet or None
         with progress_bar(
-            total=size, desc=name, unit=" values", unit_scale=True, disable=hidden
+            total=size, desc=name, unit=" values", unit_scale=True, disable=self.quiet or None
         ) as bar:
             yield Budget(self.memory, "--memory", bar.update)
 
@@ -52,7 +50,7 @@ def calibrate_files(
     """Save the band, and return it with what it was made of. `options` are `calibrate`'s."""
     check_output(out, files.read, overwrite=overwrite)
     share = as_share(alpha, "--alpha")
-    with open_inputs(files) as inputs, reading.budget("calibrate", inputs) as budget:
+    with open_inputs(files) as inputs, reading.budget("calibrate", inputs.size) as budget:
         axes = _axis_numbers(over, inputs)
         given = CalibrationSet.of(max_memory=budget, over=axes, **inputs.arguments, **options)
         band = Band(*given.cores([share]))
@@ -101,13 +99,17 @@ def _axis_numbers(over: str | None, inputs: Inputs) -> list[int] | None:
     return [numbers[name] for name in names]
 
 
-def check_options(schema: Schema, inputs: Inputs, kind: str) -> None:
+def check_options(schema: Schema, arguments: dict[str, Any], kind: str) -> None:
     """Refuse, in the command line's words, what a band or a distribution cannot be used on."""
-    arguments = inputs.arguments
     if schema.history:
         raise ValueError(
             f"the {kind}'s fitted scale needs each forecast's history, and commands read none. Use "
             f"the {kind} in Python, and pass history= to its methods."
+        )
+    if schema.features and not schema.meshes:
+        raise ValueError(
+            f"the {kind}'s fitted scale needs features, which commands read only for meshes. Use "
+            f"the {kind} in Python, and pass features= to its methods."
         )
     members = isinstance(arguments["pred"], Members)
     for option, needed, given in (

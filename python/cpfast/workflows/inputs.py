@@ -1,5 +1,6 @@
 """The files of a command, opened as lazy arrays under the names of `calibrate`'s arguments."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -16,6 +17,7 @@ from cpfast.samples.predictions import Members, Quantiles
 from cpfast.workflows.cell_arrays import read_cell_array
 from cpfast.workflows.ensembles import as_members, axes_with_members, axes_without_members
 from cpfast.workflows.files import Files
+from cpfast.workflows.mesh_inputs import names_meshes
 from cpfast.workflows.paths import split_argument
 from cpfast.workflows.spans import positions_of
 from cpfast.workflows.strata import read_strata
@@ -30,10 +32,21 @@ class Inputs(NamedTuple):
     arguments: dict[str, Any]
     """By their names in `calibrate`."""
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.labels.sizes.values())
+
 
 @contextmanager
 def open_inputs(files: Files, band: Labels | None = None) -> Iterator[Inputs]:
     """`band` has the labels of a band that they are for, whose climatology a record then loses."""
+    if names_meshes(files):
+        raise ValueError(
+            f"{files.pred} holds meshes, which have no cells in common, and this needs a grid. "
+            "Meshes take a band that cpfast calibrate made from meshes, and a monitor."
+        )
+    if files.feature:
+        raise ValueError(f"--feature names an array of mesh files, and {files.pred} is none.")
     with ExitStack() as stack:
 
         def opened(name: str, opener: Any = open_trajectories) -> Any:

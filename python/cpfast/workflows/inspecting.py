@@ -10,11 +10,16 @@ import numpy as np
 from cpfast.conformal.bands.band import Band
 from cpfast.conformal.calibration.calibrator import Calibrator
 from cpfast.data import open_trajectories
+from cpfast.data.choice import as_names
 from cpfast.data.errors import DataError
+from cpfast.data.meshes.mesh import KINDS
+from cpfast.data.meshes.opening import mesh_files_in
 from cpfast.data.opening import describe
 from cpfast.monitoring.monitor import Monitor
 from cpfast.scoring import WrongScoreError
 from cpfast.storage.entries import open_file
+from cpfast.workflows.files import Files
+from cpfast.workflows.mesh_inputs import names_meshes, split_meshes
 
 _STORED: dict[str, Any] = {
     "cpfast.band": Band,
@@ -28,6 +33,8 @@ def inspect_path(
     path: str, variable: tuple[str, ...], axes: str | None
 ) -> tuple[dict[str, Any], list[str]]:
     """The facts, and the same in lines of text."""
+    if names_meshes(Files(path, variable=variable, axes=axes)):
+        return _of_meshes(path, variable)
     facts = describe(path)
     kind = str(facts["attributes"].get("format"))
     if kind in _STORED and not variable:
@@ -46,6 +53,35 @@ def inspect_path(
             raise
         verdict = facts["problem"] = str(error)
     return facts, [*_listing(facts), verdict]
+
+
+def _of_meshes(argument: str, variable: tuple[str, ...]) -> tuple[dict[str, Any], list[str]]:
+    path, variables = split_meshes(argument)
+    meshes = mesh_files_in(path, variables or as_names(",".join(variable) or None, "--variable"))
+    mesh, (at, dimension, chosen, components, _) = meshes.mesh(0), meshes.contents
+    shapes = {k: [x.GetNumberOfTuples(), x.GetNumberOfComponents()] for k, x in mesh.arrays.items()}
+    facts = {
+        "path": str(meshes.path),
+        "files": [*map(str, meshes.files)],
+        "format": "VTK",
+        "kind": KINDS[dimension],
+        "points": mesh.count("point"),
+        "cells": mesh.count("cell"),
+        "size": float(mesh.sizes("point").sum()),
+        "variables": {name: {"shape": shape} for name, shape in shapes.items()},
+        "meshes": {"location": at, "variables": chosen, "components": components},
+    }
+    first = f", the first of {len(meshes)} files" if len(meshes) > 1 else ""
+    measure = ("count", "length", "area", "volume")[dimension]
+    lines = [
+        f"{mesh.path}{first}: a {facts['kind']} with {facts['points']:,} points, "
+        f"{facts['cells']:,} cells and a total {measure} of {facts['size']:.6g}",
+        *(f"  {name}  {shape}" for name, shape in shapes.items()),
+        f"Reads as {at} data: {', '.join(chosen)}"
+        if chosen
+        else "Name an array with --variable, or as FOLDER:VARIABLE.",
+    ]
+    return facts, lines
 
 
 def _summary(kind: str, facts: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """The paths that a command is given."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cpfast.data.urls import as_path, is_url
@@ -32,6 +32,19 @@ def check_dataset_output(out: PathLike, arguments: Iterable[str], *, overwrite: 
     """As `check_output`, for what may be a zarr store or a URL."""
     _check_apart(as_path(out), arguments, "--out")
     check_destination(out, overwrite=overwrite)
+
+
+def check_folder_output(out: Path, targets: Iterable[Path], arguments: Sequence[str]) -> None:
+    """Refuse results, the `targets` in `out`, that would replace an input or lie among them."""
+    paths = [split_argument(argument)[0] for argument in arguments]
+    _check_apart(out, [str(path) for path in paths if path.is_dir()], "--out")
+    inputs = _identities(paths)
+    for target in targets:
+        if _identities([target]) & inputs:
+            raise ValueError(
+                f"{target} is also an input, which must stay as it is. Choose another place for "
+                "--out."
+            )
 
 
 def _check_apart(out: Path, arguments: Iterable[str], option: str) -> None:

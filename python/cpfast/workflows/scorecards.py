@@ -1,17 +1,19 @@
 """From a band and files to an evaluation, with each variable, level and lead in its own units."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.band import Band, core_of
 from cpfast.conformal.bands.evaluation import Evaluation, scorecard_along
 from cpfast.labels.labels import Labels
 from cpfast.samples.forms import LabelledForm
-from cpfast.workflows.examples import Example, read_examples
+from cpfast.workflows.examples import Drawn, Example, read_examples
 from cpfast.workflows.files import Files
 from cpfast.workflows.from_files import Reading, check_options
 from cpfast.workflows.inputs import open_inputs
@@ -33,6 +35,16 @@ class Channel(NamedTuple):
     figures: dict[str, list[float]]
 
 
+class Surface(NamedTuple):
+    """One mesh that a report shows. `drawn` has a value for each point, or for each triangle."""
+
+    role: str
+    name: str
+    drawn: Drawn
+    points: NDArray[Any]
+    triangles: NDArray[Any] | None
+
+
 class Evaluated(NamedTuple):
     """An evaluation, and what a report of it takes from the files."""
 
@@ -48,6 +60,8 @@ class Evaluated(NamedTuple):
     dates: Any
     """The samples' labels, if they are dates or numbers, such as years."""
     examples: list[Example]
+    surfaces: Sequence[Surface] = ()
+    """For meshes, in place of the examples."""
 
     @property
     def by_lead(self) -> list[Lead]:
@@ -101,9 +115,9 @@ def evaluate_files(band: Band, files: Files, reading: Reading, *, examples: bool
     core = core_of(band)
     with (
         open_inputs(files, core.spec.schema.labels) as inputs,
-        reading.budget("evaluate", inputs) as budget,
+        reading.budget("evaluate", inputs.size) as budget,
     ):
-        check_options(core.spec.schema, inputs, "band")
+        check_options(core.spec.schema, inputs.arguments, "band")
         applied = Applied.of(core, max_memory=budget, **inputs.arguments)
         form = cast(LabelledForm, applied.samples.form)
         # The files' labels, since a band from plain arrays has none.

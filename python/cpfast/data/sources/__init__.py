@@ -36,6 +36,7 @@ _SIGNATURES: dict[bytes, type[Source]] = {
     b"GRIB": Grib,
     b"\x80\x02\x8a\nl\xfc\x9cF": PyTorch,  # torch.save before it wrote zip archives.
 }
+_MESH = "a VTK mesh. Name it .vtk, .vtu or .vtp, and open it with cpfast.data.open_meshes"
 # What often arrives under the name of a data file, and what to do about it.
 _FOREIGN = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
@@ -43,6 +44,9 @@ _FOREIGN = {
     b"\x0e\x03\x13\x01": "an HDF4 file. Convert it to HDF5 or netCDF",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
     b"<!doctype html": "a web page, as a failed download leaves. Download it again",
+    b"# vtk DataFile": _MESH,
+    b"<VTKFile": _MESH,
+    b'<?xml version="1.0"?>\n<VTKFile': _MESH,
     b"<html": "a web page, as a failed download leaves. Download it again",
 }
 _NETCDF_MARKS = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates"}

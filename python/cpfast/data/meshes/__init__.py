@@ -1,0 +1,1 @@
+"""Meshes in VTK files, read through PyVista."""
