@@ -14,7 +14,11 @@ if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
+
+from kernel_support import Backend, backend_params, emulated_module
+from stand_in import stand_in_gpu
 
 settings.register_profile(
     "cpfast",
@@ -52,11 +56,6 @@ def public_data():
 @pytest.fixture
 def stand_in():
     """The ledger of a stand-in GPU, which lasts as long as the test."""
-    import torch
-
-    from kernel_support import emulated_module
-    from stand_in import stand_in_gpu
-
     if torch.cuda.is_available():
         pytest.skip("the stand-in is for machines without a GPU")
     with stand_in_gpu(emulated_module()) as ledger:
@@ -67,8 +66,6 @@ def stand_in():
 def gpu(request):
     """Gives the tests marked `cuda` a stand-in where there is no GPU."""
     if request.node.get_closest_marker("cuda"):
-        import torch
-
         if torch.cuda.is_available():
             return
         if request.node.get_closest_marker("hardware"):
@@ -81,23 +78,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs neuraloperator 2")
 
 
-def _backends():
-    from cpfast.kernels import _cpu
-
-    supported = _cpu.instruction_sets()
-    for isa in ("baseline", "avx2", "avx512") if "baseline" in supported else supported:
-        absent = pytest.mark.skipif(isa not in supported, reason=f"this processor has no {isa}")
-        yield pytest.param(isa, marks=absent, id=f"cpu-{isa}")
-    yield pytest.param("reference")
-    yield pytest.param("emulated", marks=pytest.mark.emulated)
-    yield pytest.param("cuda", marks=pytest.mark.cuda)
-
-
-@pytest.fixture(params=list(_backends()))
+@pytest.fixture(params=backend_params())
 def backend(request, gpu):
     """Sends the kernels' work to each implementation in turn."""
-    from kernel_support import Backend
-
     chosen = Backend.named(request.param)
     with chosen.forced():
         yield chosen

@@ -42,6 +42,27 @@ def emulated_module():
     return interpreted_module(int(architecture)) if architecture else emulator()
 
 
+def backend_params(slow=()):
+    supported = _cpu.instruction_sets()
+    isas = ("baseline", "avx2", "avx512") if "baseline" in supported else supported
+    marks = {
+        isa: [pytest.mark.skipif(isa not in supported, reason=f"this processor has no {isa}")]
+        for isa in isas
+    }
+    marks |= {"reference": [], "emulated": [pytest.mark.emulated], "cuda": [pytest.mark.cuda]}
+    for name in slow:
+        marks[name].append(pytest.mark.slow)
+    return [
+        pytest.param(name, marks=own, id=f"cpu-{name}" if name in isas else name)
+        for name, own in marks.items()
+    ]
+
+
+def slow_on(*names):
+    """Marks a test that takes the `backend` fixture as slow, on these back ends alone."""
+    return pytest.mark.parametrize("backend", backend_params(names), indirect=True)
+
+
 @dataclass
 class Backend:
     name: str

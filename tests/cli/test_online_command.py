@@ -135,14 +135,21 @@ def test_refusals_lose_nothing(run, record):
     assert (Path("state.h5").read_bytes(), Path("61.nc").read_text()) == (state, "mine")
 
 
+@pytest.mark.slow
 def test_a_year_of_the_german_record(run, public_data):
     record = xr.load_dataset(public_data / "climpred" / "Observations_Germany.nc").t2m[:730]
     # The file's `valid_range` is still in Celsius, which must not hide its values in kelvin.
     pred, loop = started(record, 365)
-    for day in range(365, 730):
-        facts = morning(run, pred, record, day)
-        loop.observe(record[day])
-        check_bounds(f"{day}.nc", loop.issue(pred[day]))
+    # A week of mornings, and then a run for each month's forecasts.
+    for days in np.split(np.arange(365, 730), [*range(1, 7), *range(7, 360, 30)]):
+        pred[days].to_netcdf("new.nc")
+        record[: days[-1] + 1].to_netcdf("record.nc")
+        facts = run(f"online state.h5 new.nc record.nc --band band.h5 --out {days[0]}.nc")
+        bounds = []
+        for day in days:
+            loop.observe(record[day])
+            bounds.append(loop.issue(pred[day]))
+        check_bounds(f"{days[0]}.nc", np.swapaxes(bounds, 0, 1).squeeze())
     assert facts["coverage"] == loop.coverage == pytest.approx(0.9, abs=0.03)
 
 

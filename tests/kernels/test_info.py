@@ -11,6 +11,7 @@ import torch
 import cpfast
 from cpfast.kernels import backends, native
 from cpfast.kernels.selfcheck import check_kernels
+from kernel_support import slow_on
 
 
 def run_info(*flags):
@@ -43,6 +44,7 @@ def test_info_says_what_will_run():
     assert f"CPU kernels: {facts['cpu_isa']}" in run_info().output
 
 
+@slow_on("emulated", "cuda")
 def test_the_self_check_passes(backend):
     if backend.name == "reference":
         pytest.skip("the reference is what the others are checked against")
@@ -51,6 +53,14 @@ def test_the_self_check_passes(backend):
     assert [each for each in outcomes if each.mismatch] == []
 
 
+@pytest.fixture
+def _one_problem(monkeypatch):
+    """A planted fault shows on any input."""
+    problem = ((61, 34), torch.float32, cpfast.kernels.ScoreKind.ABSOLUTE)
+    monkeypatch.setattr("cpfast.kernels.trials._PROBLEMS", [problem])
+
+
+@pytest.mark.usefixtures("_one_problem")
 def test_the_self_check_notices_one_wrong_bit(monkeypatch):
     def off_by_one(like, name, *arguments, right=native.launch):
         right(like, name, *arguments)
@@ -66,6 +76,7 @@ def test_the_self_check_notices_one_wrong_bit(monkeypatch):
     }
 
 
+@pytest.mark.usefixtures("_one_problem")
 @pytest.mark.parametrize("operation", ["dropout", "pointwise", "spectral"])
 def test_the_self_check_notices_a_wrong_layer(monkeypatch, operation):
     def spoiled(like, name, *arguments, right=native.launch):
