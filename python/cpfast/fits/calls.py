@@ -18,10 +18,12 @@ from cpfast.fits.corrected.options import (
 )
 from cpfast.fits.corrected.training import fit_correction
 from cpfast.fits.fingerprints import fingerprints
-from cpfast.fits.fitted import MOVING_METHODS, FittedScale, ScaleMethod, apply_fit, check_method
+from cpfast.fits.fitted import MOVING_METHODS, FittedScale, ScaleMethod, apply_on_grid, check_method
 from cpfast.fits.fitting import Fitting, errors_grow, found_nothing
+from cpfast.fits.meshes import drawn_rows
 from cpfast.fits.relations import Folds, Relations
 from cpfast.fits.space import Space
+from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
 from cpfast.samples.domain import Domain, Limits
 from cpfast.samples.forms import Axes, Form
@@ -41,6 +43,9 @@ def fit_scale(
     *,
     scale: Data | None = None,
     mask: Data | None = None,
+    weights: Data | None = None,
+    features: Data | None = None,
+    meshes: bool = False,
     clusters: StrataOption = None,
     limits: Limits | None = None,
     space: Axes | None = None,
@@ -59,7 +64,8 @@ def fit_scale(
     its guarantee however poor the fit is, because its radius comes from other samples.
 
     Args:
-        pred: Predictions [n, *field], or a `Quantiles` pair, whose midpoint is used.
+        pred: Predictions [n, *field], or a `Quantiles` pair, whose midpoint is used. Meshes are a
+            list of arrays [points, *rest], and each counts once, whatever its size.
         truth: Of the same shape. Missing truths and failed forecasts are left out.
         method: "lead" is the mean error at each lead and channel, and "profile" that in each cell.
             "std" is `scale`, smoothed and floored. "linear" is a quick regression in each cell,
@@ -67,9 +73,17 @@ def fit_scale(
             year, it follows the season too, and then needs dates wherever it is used. "learned" is
             a small network on the prediction's local slope, curvature and change. "corrected" is
             a larger network that also moves the centre. If that does no better than "learned" on
-            a held-out fifth of these samples, you get "learned" and a warning.
+            a held-out fifth of these samples, you get "learned" and a warning. Meshes take all
+            methods but "profile".
         scale: The std of an ensemble, of dropout or of symmetries.
         mask: True where a cell counts. Values outside one without a sample axis are never read.
+        weights: For meshes: how much each point counts within its mesh, such as its area.
+        features: For "learned", "corrected" and "linear": values at each point that the fit may
+            use, such as coordinates and normals, or the height of the land. For meshes they are
+            a list of [points, k], and for grids they broadcast to [n, *field, k]. They may have
+            any units, and NaN where one is unknown. Those without an axis for the samples stay
+            with the fit, and others are needed wherever it is used.
+        meshes: Take samples of equal size as meshes, so that the fit serves any size.
         clusters: A label for each sample, as for `calibrate`. The networks are judged on other
             clusters than they learn from. By default, shared frames and dates show which samples
             belong together. Calibrate on other clusters than these.
@@ -88,8 +102,8 @@ def fit_scale(
             but with any length on axis 1. The band then needs them as `history=` too.
         symmetries: For "corrected": `Transform`s under which the dynamics stay the same. The
             network also learns from the samples as these transform them.
-        guarantee: For "corrected": the band's. With "joint", rare large errors weigh more in the
-            width. A fit for one guarantee is valid for all.
+        guarantee: For "corrected", and for "learned" on meshes: the band's. With "joint", rare
+            large errors weigh more in the width. A fit for one guarantee is valid for all.
         iterations: For "corrected": how many batches to train on. By default 150 to 700, by the
             amount of data. More may give a narrower band, and take longer in proportion.
 
@@ -109,15 +123,25 @@ def fit_scale(
     """
     samples = gather(
         pred, truth, scale=scale, mask=mask, history=history, clusters=clusters,
-        sample_dim=sample_dim,
+        weights=weights, features=features, meshes=meshes, sample_dim=sample_dim,
     )  # fmt: skip
-    if samples.schema.meshes:
-        refuse_meshes_for_fit()
     batch = samples.whole()
-    check_method(method, batch.scale is not None)
+    if weights is not None and not batch.meshes:
+        raise ValueError(
+            "weights are for meshes here, since a grid's cells each get a scale of their own. "
+            "Leave them out, or pass meshes=True."
+        )
+    _check_inputs(method, batch)
     training = {"symmetries": symmetries, "guarantee": guarantee, "iterations": iterations}
+    if batch.meshes and method == "learned":
+        del training["guarantee"]
     refuse_unless_corrected(method, history=history, **training)
     options = TrainingOptions.check(symmetries, guarantee, iterations)
+    if batch.meshes and (space is not None or periodic or symmetries is not None):
+        raise ValueError(
+            "space, periodic and symmetries describe a grid, and these samples are meshes. Leave "
+            "them out, and give the points' coordinates as features=."
+        )
     layout = _space_for(batch, samples.form, method, space, periodic, mesh)
     frames_of(batch, layout)  # This checks the history's shape.
     if domain := Domain.check(limits, None):
@@ -145,7 +169,7 @@ def fit_on_a_third(
             f"fit_scale={method!r} takes a third of the samples, and there are {count}. Give at "
             "least 3."
         )
-    check_method(method, batch.scale is not None)
+    _check_inputs(method, batch)
     refuse_unless_corrected(method, history=batch.history)
     if batch.history is not None:  # Its shape is checked before it is split.
         frames_of(batch, _space_for(batch, samples.form, method, None, False, False))
@@ -156,11 +180,36 @@ def fit_on_a_third(
     return _fit(first, relations, method, space, mask, scorer, options, limits), rest
 
 
-def refuse_meshes_for_fit() -> None:
-    raise ValueError(
-        "a fitted scale does not go with meshes of different sizes, since it learns about each "
-        "cell. Give calibrate a scale of your own for each point instead."
-    )
+def _check_inputs(method: ScaleMethod, batch: Batch) -> None:
+    check_method(method, batch.scale is not None)
+    if batch.meshes and method == "profile":
+        raise ValueError(
+            "method 'profile' gives each cell a scale, and meshes have no cells in common. Choose "
+            "'learned', and give the points' coordinates as features=."
+        )
+    if batch.features is not None and method in ("lead", "profile", "std"):
+        raise ValueError(
+            f"method {method!r} would ignore features. Leave them out, or choose 'linear', "
+            "'learned' or 'corrected'."
+        )
+    if method == "linear" and _shares_features(batch):
+        raise ValueError(
+            "method 'linear' has a constant for each cell, so features that all samples share "
+            "would tell it nothing. Leave them out, or choose 'learned' or 'corrected'."
+        )
+
+
+def _shares_features(batch: Batch) -> bool:
+    return isinstance(batch.features, Tensor) and batch.features.stride(0) == 0
+
+
+def _kept_features(batch: Batch) -> Tensor | None:
+    """A copy of any that all samples share, without the axes that only repeat them."""
+    if not _shares_features(batch):
+        return None
+    shared: Tensor = batch.features[0]
+    kept = shared[tuple(slice(None if step else 1) for step in shared.stride()[:-1])]
+    return kept.to("cpu", compute_dtype([kept]), copy=True).contiguous()
 
 
 def _space_for(
@@ -174,6 +223,8 @@ def _space_for(
     def first_is_lead() -> bool:
         return method == "lead" or errors_grow(batch)
 
+    if batch.meshes:
+        return Space.of_meshes(batch.field)
     return Space.check(batch.field, space, periodic, mesh, form, first_is_lead)
 
 
@@ -190,14 +241,21 @@ def _fit(
     history = frames_of(batch, space)
     if method in MOVING_METHODS:
         check_can_correct(method, space, scorer)
-    fitting = Fitting(batch, space, mask, scorer, relations)
+    features = 0 if batch.features is None else batch.features[0].shape[-1]
+    grid, measure = batch, scorer
+    if batch.meshes:
+        grid, relations = drawn_rows(batch, relations, space.as_grid, scorer)
+        measure = scorer if scorer is not None and scorer.cellwise else None
+    fitting = Fitting(grid, space.as_grid, mask, measure, relations, features)
     first: ScaleMethod = "learned" if method == "corrected" else method
+    parameters = fitting.parameters(first, limits, options.tempers(space))
     fitted = FittedScale(
-        first, space, batch.scale is not None, mask, fitting.parameters(first, limits),
+        first, space, batch.scale is not None, mask, parameters,
         fingerprints(space, batch.truth), None if scorer is None else scorer.name,
+        _features=features, _kept=_kept_features(batch),
     )  # fmt: skip
     if method == "corrected":
-        fitted = _corrected(fitted, batch, history, fitting.folds, options)
+        fitted = _corrected(fitted, grid, history, fitting.folds, options)
     if shortfall := _shortfall(fitted, batch.shape[0]):
         warn(f"{shortfall}. The guarantee holds; more samples to fit on may give a narrower band.")
     return fitted
@@ -211,7 +269,7 @@ def _corrected(
     options: TrainingOptions,
 ) -> FittedScale:
     def rival(some: Batch) -> Tensor:
-        return cast(Tensor, apply_fit(learned, replace(some, history=None)).scale)
+        return cast(Tensor, apply_on_grid(learned, replace(some, history=None)).scale)
 
     start = replace(learned, _history=0 if history is None else history.shape[1])
     mask = None if start._mask is None else start._mask.to(batch.device)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cpfast.fits.encoding import LARGEST_RATIO, count_encoded, encoded
 from cpfast.fits.space import SMOOTHINGS, Block, Space
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
 
-# Ratios to a typical value are cut off here, so that a rollout that blew up overflows nothing.
-LARGEST_RATIO = 1e4
+_MOST_KNOTS = 8  # Along an axis of channels.
 
 
 def centre_of(batch: Batch, rows: slice | Tensor = slice(None)) -> Tensor:
@@ -61,20 +61,46 @@ def count_magnitudes(space: Space, has_std: bool) -> int:
     return 1 + 2 * bool(space.grid) + 2 * space.has_leads + has_std
 
 
-def count_features(space: Space, has_std: bool) -> int:
-    return SMOOTHINGS * count_magnitudes(space, has_std) + 3 + 2 * (has_std and space.has_leads)
+def count_inputs(space: Space, has_std: bool, features: int) -> int:
+    """Of the "learned" fit's network."""
+    count = _count_levels(space) * count_magnitudes(space, has_std)
+    count += 3 + 2 * (has_std and space.has_leads)
+    if given := count_encoded(space, features):
+        count += given + 2 * features * bool(space.grid) + len(channel_codes(space))
+    return count
+
+
+def channel_codes(space: Space) -> Tensor:
+    """[codes, *slices]: each channel's nearness to a few places along each axis of channels.
+
+    With these, a network can use a feature in one way for one channel and in another for the next.
+    """
+    slices = space.slice_shape
+    codes = [torch.zeros((0, *slices), dtype=torch.float32, device="cpu")]
+    for axis, size in enumerate(slices):
+        if size > 1 and not (axis == 0 and space.has_leads):
+            knots = torch.arange(min(size, _MOST_KNOTS), device="cpu")[:, None]
+            places = torch.linspace(0, len(knots) - 1, size, dtype=torch.float32, device="cpu")
+            near = (1 - (places - knots).abs()).clamp(min=0)
+            codes.append(near.view(-1, *[1] * axis, size, *[1] * (len(slices) - axis - 1)))
+    return torch.cat([code.expand(-1, *slices) for code in codes])
 
 
 def relative(values: Tensor, typical: Tensor) -> Tensor:
     return (values / typical.to(values.dtype)).clamp(max=LARGEST_RATIO).float()
 
 
-def features(block: Block, forecast: Tensor, fitted: dict[str, Tensor]) -> Tensor:
-    """[features, batch, *block], all finite, free of units and of order 1."""
+def inputs_of(
+    block: Block, forecast: Tensor, columns: Tensor | None, features: int, fitted: dict[str, Tensor]
+) -> Tensor:
+    """[inputs, batch, *block], all finite, free of units and of order 1.
+
+    `columns` are as from `stacked_features`, and the user gave so many `features`.
+    """
     space, (wide, inner) = block.space, block.widened()
     average, typical = fitted["average"].to(forecast.dtype), fitted["typical"][:, None]
     ratios = relative(magnitudes(block, forecast, average), block.of(typical))
-    levels = space.smoothings(ratios)
+    levels = space.smoothings(ratios)[: _count_levels(space)]
     if len(forecast) > 1 and space.has_leads:
         stds = space.smoothings(relative(wide.of(forecast[1:]), wide.of(typical[-1:])))[1]
         levels.extend(map(inner.of, inner.space.neighbours(stds, 1)))
@@ -85,7 +111,19 @@ def features(block: Block, forecast: Tensor, fitted: dict[str, Tensor]) -> Tenso
         places = torch.linspace(-1, 1, space.field[0], device=lead.device, dtype=lead.dtype)
         lead = lead + block.of(places.view(-1, *[1] * (len(space.field) - 1)))
     pattern = block.of(fitted["pattern"]).log().float().expand_as(signed)
-    return torch.cat([logs, torch.stack([signed, lead, pattern])]).nan_to_num_(0.0)
+    found = [logs, torch.stack([signed, lead, pattern])]
+    if columns is not None:
+        found.append(encoded(space, block.of(columns), features, fitted))
+        if space.grid:
+            own, near, far, *_ = space.smoothings(found[-1][:features])
+            found += [(own - near).abs(), far]
+        codes = block.of(fitted["channel_codes"]).float()[:, None]
+        found.append(codes.expand(-1, *signed.shape))
+    return torch.cat(found).nan_to_num_(0.0)
+
+
+def _count_levels(space: Space) -> int:
+    return 1 if space.meshes else SMOOTHINGS
 
 
 def _steps(space: Space, centre: Tensor, axis: int) -> list[Tensor]:

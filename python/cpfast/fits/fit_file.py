@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import h5py
 import numpy as np
+from torch import Tensor
 
 from cpfast.fits.fitted import FittedScale, check_method
 from cpfast.fits.fitting import parameter_shapes
@@ -24,13 +25,19 @@ def write_fitted_scale(file: h5py.Group, fitted: FittedScale | None) -> None:
         group.attrs["score"] = fitted._score
     if fitted._history:
         group.attrs["history_frames"] = fitted._history
+    if fitted._features:
+        group.attrs["feature_count"] = fitted._features
+    if space.meshes:
+        group.attrs["meshes"] = True
     if fitted._fell_back:
         group.attrs["fell_back"] = True
     if follows_season(fitted._parameters):
         group.attrs["seasonal"] = True
     write_labels(group, space.labels)
     write_tensor(group, "fingerprints", fitted._fingerprints)
-    for name, tensor in (fitted._parameters | {"mask": fitted._mask}).items():
+    for name, tensor in (
+        fitted._parameters | {"mask": fitted._mask, "features": fitted._kept}
+    ).items():
         if tensor is not None:
             write_tensor(group, name, tensor[None])
 
@@ -44,19 +51,35 @@ def read_fitted_scale(file: h5py.Group, field: tuple[int, ...]) -> FittedScale |
     axes, periodic = (group.attrs[name].tolist() for name in ("space", "periodic"))
     space = Space.check(field, axes, periodic, read_flag(group, "mesh"), Form())
     space = replace(space, labels=read_labels(group, field))
-    history = group.attrs.get("history_frames", 0)
-    if not isinstance(history, int | np.integer) or history < 0:
-        raise OSError(f"history_frames is {history!r}, where a count belongs")
-    fell_back, seasonal = (
-        name in group.attrs and read_flag(group, name) for name in ("fell_back", "seasonal")
+    history, features = (_read_count(group, name) for name in ("history_frames", "feature_count"))
+    fell_back, seasonal, meshes = (
+        name in group.attrs and read_flag(group, name)
+        for name in ("fell_back", "seasonal", "meshes")
     )
-    shapes = parameter_shapes(method, space, takes_scale, int(history), seasonal)
+    space = Space.of_meshes(field) if meshes else space
+    shapes = parameter_shapes(method, space, takes_scale, history, seasonal, features)
     parameters = {
         name: read_tensor(group, name, (1, *shape), "f")[0] for name, shape in shapes.items()
     }
     mask = read_tensor(group, "mask", (1, *field), "b")[0] if "mask" in group else None
     prints = read_tensor(group, "fingerprints", (group["fingerprints"].size,), "i")
     score = group.attrs.get("score")
+    kept = _read_kept(group, field, features) if "features" in group else None
     return FittedScale(
-        method, space, takes_scale, mask, parameters, prints, score, int(history), fell_back
-    )
+        method, space, takes_scale, mask, parameters, prints, score, history, fell_back, features,
+        kept,
+    )  # fmt: skip
+
+
+def _read_count(group: h5py.Group, name: str) -> int:
+    count = group.attrs.get(name, 0)
+    if not isinstance(count, int | np.integer) or count < 0:
+        raise OSError(f"{name} is {count!r}, where a count belongs")
+    return int(count)
+
+
+def _read_kept(group: h5py.Group, field: tuple[int, ...], features: int) -> Tensor:
+    """An axis along which the features do not change may have length 1."""
+    stored = zip(group["features"].shape[1:], field, strict=False)
+    sizes = [1 if size == 1 else whole for size, whole in stored]
+    return read_tensor(group, "features", (1, *sizes, *field[len(sizes) :], features), "f")[0]

@@ -1,7 +1,7 @@
 """A scale that was fitted to a model's errors, and its use on other samples."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, get_args
 
 import torch
@@ -13,10 +13,12 @@ from cpfast.fits.corrected.applying import corrected_batch
 from cpfast.fits.corrected.frames import Frames, constants_for
 from cpfast.fits.corrected.history import frames_of
 from cpfast.fits.corrected.layout import Layout
-from cpfast.fits.features import copy_of_centre, features, forecast_of, relative
+from cpfast.fits.encoding import stacked_features
+from cpfast.fits.features import copy_of_centre, forecast_of, inputs_of, relative
 from cpfast.fits.fingerprints import count_shared
 from cpfast.fits.fitting import found_nothing
 from cpfast.fits.linear import follows_season, linear_batch
+from cpfast.fits.meshes import by_rows
 from cpfast.fits.network import predict
 from cpfast.fits.space import Block, Space
 from cpfast.kernels.device_cache import DeviceCache
@@ -31,6 +33,7 @@ from cpfast.streaming.accumulator import fingerprint
 ScaleMethod = Literal["lead", "profile", "std", "linear", "learned", "corrected"]
 MOVING_METHODS = ("linear", "corrected")
 """Those that move the centre of a band."""
+_SAME_FEATURES = 1e-6  # Relative, so that a float32 copy passes.
 
 
 @public
@@ -62,40 +65,67 @@ class FittedScale:
     _history: int = 0
     """How many frames of history it takes."""
     _fell_back: bool = False
+    _features: int = 0
+    """How many features it takes for each cell."""
+    _kept: Tensor | None = None
+    """Those that all samples share. They broadcast to [*field, k]."""
 
     def __call__(
-        self, pred: Prediction, *, scale: Data | None = None, history: Data | None = None
+        self,
+        pred: Prediction,
+        *,
+        scale: Data | None = None,
+        history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give the scale for new predictions.
 
         Args:
-            pred: Predictions [n, *field].
+            pred: Predictions [n, *field], or a list of meshes.
             scale: Their std, if the fit had one.
             history: The frames that they started from, if the fit had those.
+            features: The values at each point, if the fit had those and does not keep them.
 
         Returns:
             The scale, in the shape of `pred`. It is NaN where `scale` is not finite.
         """
-        samples = gather(pred, expect=schema_of(self), scale=scale, history=history)
+        samples = gather(
+            pred, expect=schema_of(self), scale=scale, history=history, features=features
+        )
         found = apply_fit(self, samples.whole()).scale
-        return samples.form.restore(found.clone(memory_format=torch.contiguous_format))
+        if not self._space.meshes:
+            found = found.clone(memory_format=torch.contiguous_format)
+        return samples.form.restore(found)
 
     def corrected(
-        self, pred: Prediction, *, scale: Data | None = None, history: Data | None = None
+        self,
+        pred: Prediction,
+        *,
+        scale: Data | None = None,
+        history: Data | None = None,
+        features: Data | None = None,
     ) -> Result:
         """Give the centre for new predictions. The arguments are those of a call.
 
         Returns:
             The predictions, moved by a "linear" or "corrected" fit. Others leave them as they are.
         """
-        samples = gather(pred, expect=schema_of(self), scale=scale, history=history)
+        samples = gather(
+            pred, expect=schema_of(self), scale=scale, history=history, features=features
+        )
         return samples.form.restore(copy_of_centre(apply_fit(self, samples.whole())))
 
     def __repr__(self) -> str:
         inputs = ["a scale"] * self._takes_scale + ["a history"] * bool(self._history)
+        if count := self._features:
+            kind = "feature" if self._kept is None else "shared feature"
+            inputs.append(f"a {kind}" if count == 1 else f"{count} {kind}s")
+        space = self._space
+        where = f"field {space.field}, space axes {space.axes}"
         return (
-            f"FittedScale({self.method!r}; field {self._space.field}, space axes "
-            f"{self._space.axes}, fitted on {len(self._fingerprints)} samples"
+            f"FittedScale({self.method!r}; "
+            f"{schema_of(self).field_in_words() if space.meshes else where}, "
+            f"fitted on {len(self._fingerprints)} samples"
             f"{' with ' if inputs else ''}{' and '.join(inputs)}"
             f"{'' if self._score is None else f' for score {self._score!r}'}{outcome_of(self)})"
         )
@@ -103,11 +133,13 @@ class FittedScale:
     def _scale(
         self, batch: Batch, base: Tensor, fitted: dict[str, Tensor], mask: Tensor | None
     ) -> Tensor:
-        scale = base.new_empty(batch.shape)
-        for rows in self._space.batches(len(scale), batch.device):
-            forecast = forecast_of(batch, rows, mask)
-            for block in self._space.blocks(batch.device):
-                factors = self._factors(block, forecast, fitted)
+        scale, space = base.new_empty(batch.shape), self._layout.space
+        for rows in space.batches(len(scale), batch.device):
+            count, columns = len(scale[rows]), stacked_features(batch, rows, mask)
+            forecast = _padded(forecast_of(batch, rows, mask), space)
+            columns = None if columns is None else _padded(columns, space)
+            for block in space.blocks(batch.device):
+                factors = self._factors(block, forecast, columns, fitted)[:count]
                 block.of(scale[rows]).copy_(block.of(base) * factors)
         return scale
 
@@ -117,7 +149,7 @@ class FittedScale:
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout(self._space, self._takes_scale, self._history)
+        return Layout(self._space.as_grid, self._takes_scale, self._history, self._features)
 
     def _placed(
         self, device: torch.device, dtype: torch.dtype
@@ -127,18 +159,18 @@ class FittedScale:
         fitted = {
             name: parameter.to(device) for name, parameter in (self._parameters | constants).items()
         }
-        if self.method == "linear":
-            fitted = {name: parameter.to(dtype) for name, parameter in fitted.items()}
+        if self.method == "linear":  # Features may have more digits than the predictions.
+            fitted |= {name: x.to(dtype) for name, x in fitted.items() if name != "feature_units"}
+        if self._kept is not None:
+            fitted["features"] = self._kept.to(device)
         base = (fitted["level"] * fitted.get("pattern", 1.0)).to(dtype)
         return base, fitted, None if self._mask is None else self._mask.to(device)
 
-    def _factors(self, block: Block, forecast: Tensor, fitted: dict[str, Tensor]) -> Tensor:
-        # Matrix products round differently by size, so a short batch is padded.
-        count = forecast.shape[1]
-        if missing := self._space.batch(forecast.device) - count:
-            padding = forecast.new_zeros((len(forecast), missing, *self._space.field))
-            forecast = torch.cat([forecast, padding], 1)
-        return factors_of(self.method, self._smoothing, block, forecast, fitted)[:count]
+    def _factors(
+        self, block: Block, forecast: Tensor, columns: Tensor | None, fitted: dict[str, Tensor]
+    ) -> Tensor:
+        given = forecast, columns, self._features
+        return factors_of(self.method, self._smoothing, block, *given, fitted)
 
     @cached_property
     def _smoothing(self) -> int:
@@ -147,15 +179,36 @@ class FittedScale:
 
 
 def factors_of(
-    method: ScaleMethod, smoothing: int, block: Block, forecast: Tensor, fitted: dict[str, Tensor]
+    method: ScaleMethod,
+    smoothing: int,
+    block: Block,
+    forecast: Tensor,
+    columns: Tensor | None,
+    features: int,
+    fitted: dict[str, Tensor],
 ) -> Tensor:
     """[batch, *block]: what a "std" or "learned" fit multiplies the shared scale by."""
     if method == "std":
         ratios = relative(block.of(forecast[1]), block.of(fitted["typical"]))
         smoothed = block.space.smoothings(ratios)[smoothing].nan_to_num(1.0)
         return (smoothed + fitted["floor"]) / (1 + fitted["floor"])
-    inputs = features(block, forecast, fitted)
+    inputs = inputs_of(block, forecast, columns, features, fitted)
     return predict(fitted, inputs.flatten(1).T).view(inputs.shape[1:])
+
+
+def _padded(stacked: Tensor, space: Space) -> Tensor:
+    """Matrix products round differently by size, so a short batch is filled up."""
+    if missing := space.batch(stacked.device) - stacked.shape[1]:
+        return torch.cat([stacked, stacked.new_zeros((len(stacked), missing, *space.field))], 1)
+    return stacked
+
+
+def check_features(given: int, features: int) -> None:
+    if given != features:
+        raise ValueError(
+            f"features has {given} values at each point, but the scale was fitted with {features}. "
+            "Give the same features to both, in the same order."
+        )
 
 
 def check_frames(history: Tensor | None, frames: int) -> None:
@@ -169,15 +222,32 @@ def check_frames(history: Tensor | None, frames: int) -> None:
 def schema_of(fitted: FittedScale) -> Schema:
     """What the samples that it is used on must be like."""
     space, inputs = fitted._space, {"scaled": fitted._takes_scale, "history": bool(fitted._history)}
-    return Schema(space.field, space.labels, origin="the fit was made", **inputs)
+    features = bool(fitted._features) if fitted._kept is None else None
+    return Schema(
+        space.field, space.labels, space.meshes, features=features, origin="the fit was made",
+        **inputs,
+    )  # fmt: skip
 
 
 def apply_fit(fitted: FittedScale, batch: Batch) -> Batch:
     """With this scale in place of the batch's own, and with any correction."""
+    if batch.features is not None:
+        check_features(batch.features[0].shape[-1], fitted._features)
+    if not batch.meshes:
+        return apply_on_grid(fitted, batch)
+    apply, moves = partial(apply_on_grid, fitted), fitted.method in MOVING_METHODS
+    return by_rows(batch, fitted._layout.space, apply, moves)
+
+
+def apply_on_grid(fitted: FittedScale, batch: Batch) -> Batch:
+    """The same for a grid's samples, or for rows of the points of meshes."""
     frames = frames_of(batch, fitted._space)
     check_frames(frames, fitted._history)
     dtype, device = compute_dtype([batch.pred, batch.upper, batch.scale]), batch.device
     base, parameters, mask = fitted._cache.get(dtype, device, lambda: fitted._placed(device, dtype))
+    if (kept := parameters.get("features")) is not None:
+        _check_kept(batch, kept, mask)
+        batch = replace(batch, features=kept.expand(*batch.shape, -1))
     if fitted.method in ("lead", "profile"):
         return replace(batch, scale=base.expand(batch.shape))
     if fitted.method == "linear":
@@ -188,9 +258,22 @@ def apply_fit(fitted: FittedScale, batch: Batch) -> Batch:
     else:
         found = replace(batch, scale=fitted._scale(batch, base, parameters, mask))
     if batch.scale is not None:
-        for rows in fitted._space.batches(batch.shape[0], device):
+        for rows in fitted._layout.space.batches(batch.shape[0], device):
             found.scale[rows].masked_fill_(~batch.scale[rows].isfinite(), torch.nan)
     return found
+
+
+def _check_kept(batch: Batch, kept: Tensor, mask: Tensor | None) -> None:
+    """Other features here than where they are left out would give the radius another scale."""
+    if batch.features is None:
+        return
+    for given in batch.features[: 1 if batch.features.stride(0) == 0 else None]:
+        same = given.double().isclose(kept.double(), _SAME_FEATURES, 0.0, equal_nan=True).all(-1)
+        if not bool(same.all() if mask is None else (same | ~mask).all()):
+            raise ValueError(
+                "features differs from those that the fit keeps, which all of its samples shared. "
+                "Leave it out, or fit on features that have an axis for the samples."
+            )
 
 
 def check_unseen(fitted: FittedScale, batch: Batch) -> None:
@@ -223,7 +306,8 @@ def fit_fingerprint(fitted: FittedScale | None) -> str | None:
     if fitted is None:
         return None
     parameters = (tensor for _, tensor in sorted(fitted._parameters.items()))
-    return f"{fitted!r} of {fingerprint(*parameters, fitted._mask)}"
+    kept = [] if fitted._kept is None else [fitted._kept]
+    return f"{fitted!r} of {fingerprint(*parameters, *kept, fitted._mask)}"
 
 
 def check_method(method: object, has_std: bool) -> None:

@@ -8,17 +8,21 @@ from torch import Tensor
 from cpfast.fits import network
 from cpfast.fits.corrected.applying import correction_shapes
 from cpfast.fits.corrected.layout import Layout
+from cpfast.fits.encoding import count_columns, stacked_features, units_of
 from cpfast.fits.features import (
-    count_features,
+    channel_codes,
+    count_inputs,
     count_magnitudes,
-    features,
     forecast_of,
+    inputs_of,
     magnitudes,
     relative,
 )
 from cpfast.fits.linear import Regression, linear_shapes
+from cpfast.fits.meshes import as_points
 from cpfast.fits.relations import Relations
 from cpfast.fits.space import SMOOTHINGS, Block, Space
+from cpfast.fits.tempering import POWERS, narrowest
 from cpfast.samples.batch import Batch
 from cpfast.samples.domain import Limits
 from cpfast.scoring import Scorer
@@ -26,19 +30,24 @@ from cpfast.scoring import Scorer
 Measure = Callable[[Block, Tensor, Tensor], Tensor]
 """From forecasts and errors to stacked values in a block."""
 
-_ENTRIES = 2**18
+_ENTRIES, _ENTRIES_FOR_UNITS = 2**18, 2**16
 # The error's quantile that a scale follows. From 0.9 to 0.997 it hardly changes a band's width.
 _QUANTILE = 0.98
 _FLOORS = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0, 4.0, 100.0)
 
 
 def parameter_shapes(
-    method: str, space: Space, has_std: bool, history: int, seasonal: bool = False
+    method: str,
+    space: Space,
+    has_std: bool,
+    history: int,
+    seasonal: bool = False,
+    features: int = 0,
 ) -> dict[str, tuple[int, ...]]:
     if method == "corrected":
-        return correction_shapes(Layout(space, has_std, history))
+        return correction_shapes(Layout(space, has_std, history, features))
     if method == "linear":
-        return linear_shapes(space, has_std, seasonal)
+        return linear_shapes(space, has_std, seasonal, features)
     slices = space.slice_shape
     shapes = {"level": slices}
     if method in ("profile", "learned"):
@@ -47,7 +56,10 @@ def parameter_shapes(
         shapes |= {"typical": (1, *slices), "smoothing": (SMOOTHINGS,), "floor": (1,)}
     if method == "learned":
         shapes |= {"average": slices, "typical": (count_magnitudes(space, has_std), *slices)}
-        shapes |= network.network_shapes(count_features(space, has_std))
+        shapes |= network.network_shapes(count_inputs(space, has_std, features), features > 0)
+        if columns := count_columns(space, features):
+            shapes["feature_units"] = (2, columns + 1)
+            shapes["channel_codes"] = tuple(channel_codes(space).shape)
     return shapes
 
 
@@ -100,8 +112,9 @@ class Fitting:
         mask: Tensor | None,
         scorer: Scorer | None,
         relations: Relations,
+        features: int,
     ) -> None:
-        self._batch, self._space, self._scorer = batch, space, scorer
+        self._batch, self._space, self._scorer, self._features = batch, space, scorer, features
         self._mask = None if mask is None else mask.to(batch.device)
         self.order = relations.order.to(batch.device)
         self._blocks = [*space.blocks(batch.device)]
@@ -116,19 +129,42 @@ class Fitting:
         self.order = self.order[sizes.nan_to_num(torch.inf).argsort(stable=True)]
         self.folds, self._redundancy = relations.folds(self.order.cpu()), relations.redundancy
 
-    def parameters(self, method: str, limits: Limits | None) -> dict[str, Tensor]:
+    def parameters(self, method: str, limits: Limits | None, tempered: bool) -> dict[str, Tensor]:
         fitted = {"level": self._typical(_errors)[0]}
         if method == "linear":
-            samples = self._batch, self._space, self._mask, self.order
-            regression = Regression(*samples, fitted["level"], limits, self._scorer is not None)
-            return regression.parameters(self._redundancy)
+            return self._linear(fitted["level"], limits)
         if method in ("profile", "learned"):
             fitted["pattern"] = self._pattern(fitted["level"])
         if method == "std":
             fitted |= self._smoothed_std(fitted["level"])
         if method == "learned":
-            fitted |= self._learned(fitted)
+            fitted |= self._learned(fitted, tempered)
         return {name: tensor.cpu() for name, tensor in fitted.items()}
+
+    def _linear(self, level: Tensor, limits: Limits | None) -> dict[str, Tensor]:
+        batch, space, order, redundancy = self._batch, self._space, self.order, self._redundancy
+        units = self._feature_units()[:, : self._features] if self._features else None
+        if space.meshes:  # All points share one regression.
+            batch, redundancy = as_points(batch), redundancy * space.field[0]
+            space, order = Space.of_meshes(batch.field), torch.arange(batch.shape[0], device="cpu")
+        logarithmic = self._scorer is not None
+        regression = Regression(batch, space, self._mask, order, level, limits, logarithmic, units)
+        return regression.parameters(redundancy)
+
+    def _feature_units(self) -> Tensor:
+        batch = self._batch
+        parts = [*self._space.batches(batch.shape[0], batch.device)]
+
+        def table(places: slice) -> Tensor:
+            columns = stacked_features(batch, self.order[places], None)
+            assert columns is not None
+            if self._mask is not None:
+                columns = columns[:, :, self._mask.expand(batch.field)]
+            columns = columns.flatten(1)
+            order = torch.randperm(columns.shape[1], generator=self._generator, device="cpu")
+            return columns[:, order[: max(1, _ENTRIES_FOR_UNITS // len(parts))].to(batch.device)]
+
+        return units_of(map(table, parts))
 
     def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Forecasts, and absolute errors that are NaN where there is none to learn from."""
@@ -172,6 +208,8 @@ class Fitting:
 
     def _pattern(self, level: Tensor) -> Tensor:
         """Each cell's mean error over its slice's, shrunk toward 1 by how much of it is noise."""
+        if self._space.meshes:
+            return torch.ones_like(level)
         sums = level.new_zeros((3, *self._space.field))
         for _, errors in self._batches():
             ratios = relative(errors, level).double()
@@ -190,7 +228,7 @@ class Fitting:
         """The smoothing and floor whose band is narrowest when it covers most entries."""
         typical = self._typical(lambda block, forecast, _: block.of(forecast[1:]))
 
-        def smoothings(block: Block, forecast: Tensor) -> Tensor:
+        def smoothings(block: Block, forecast: Tensor, _: Tensor | None) -> Tensor:
             ratios = relative(block.of(forecast[1]), block.of(typical))
             return torch.stack(self._space.smoothings(ratios))
 
@@ -207,15 +245,20 @@ class Fitting:
         chosen = (torch.arange(SMOOTHINGS, device="cpu") == smoothing).float()
         return {"typical": typical, "smoothing": chosen, "floor": chosen.new_tensor([floor])}
 
-    def _learned(self, known: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _learned(self, known: dict[str, Tensor], tempered: bool) -> dict[str, Tensor]:
+        space, features = self._space, self._features
         centres = self._means(lambda block, forecast, _: block.of(forecast[:1]))
         average = _median(centres[0], 0)[0].nan_to_num()
         typical = self._typical(lambda block, forecast, _: magnitudes(block, forecast, average))
         fitted = known | {"average": average, "typical": typical}
+        if self._batch.features is not None:
+            more = {"feature_units": self._feature_units(), "channel_codes": channel_codes(space)}
+            fitted |= {name: values.to(self._batch.device) for name, values in more.items()}
+        width = count_inputs(space, self._batch.scale is not None, features)
         with torch.inference_mode(False):
             inputs, errors, samples = self._entries(
-                lambda block, forecast: features(block, forecast, fitted),
-                count_features(self._space, self._batch.scale is not None),
+                lambda block, *given: inputs_of(block, *given, features, fitted),
+                width,
                 fitted["level"] * fitted["pattern"],
             )
             rows = self.order.cpu()[samples]
@@ -224,13 +267,18 @@ class Fitting:
                 for part in (self.folds.training, self.folds.held_out)
             )
             with torch.enable_grad():
+                shapes = network.network_shapes(width, features > 0)
                 layers = network.train(
-                    inputs, errors, training, checking, _QUANTILE, self._generator
+                    shapes, inputs, errors, training, checking, _QUANTILE, self._generator
                 )
+        if tempered:  # The output is a logarithm.
+            factors = network.predict(layers, inputs[checking])
+            best = narrowest(errors[checking], [factors**power for power in POWERS])
+            layers["output"] = layers["output"] * POWERS[best]
         return fitted | layers
 
     def _entries(
-        self, describe: Callable[[Block, Tensor], Tensor], width: int, unit: Tensor
+        self, describe: Callable[[Block, Tensor, Tensor | None], Tensor], width: int, unit: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Random observed entries: for each, `width` values, its error in `unit`, its sample."""
         batch = self._batch
@@ -241,13 +289,15 @@ class Fitting:
         inputs = torch.empty((room, width), dtype=torch.float32, device="cpu")
         sizes, samples = inputs.new_empty(room), inputs.new_empty(room, dtype=torch.int64)
         for number, (forecast, errors) in enumerate(self._batches()):
+            rows = self.order[number * size : (number + 1) * size]
+            columns = stacked_features(batch, rows, self._mask)
             for block in self._blocks:
                 ratios = relative(block.of(errors), block.of(unit))
                 places = (~ratios.isnan()).reshape(-1).nonzero()[:, 0]
                 order = torch.randperm(len(places), generator=self._generator, device="cpu")
                 places = places[order[:each].to(places.device)]
                 new = slice(kept, kept := kept + len(places))
-                inputs[new] = describe(block, forecast).flatten(1).T[places].cpu()
+                inputs[new] = describe(block, forecast, columns).flatten(1).T[places].cpu()
                 sizes[new] = ratios.reshape(-1)[places].cpu()
                 samples[new] = number * size + places.cpu() // ratios[0].numel()
         return inputs[:kept], sizes[:kept], samples[:kept]

@@ -1,8 +1,8 @@
 """The "linear" fit: a Gaussian regression in each cell, censored at any limits.
 
 The centre is linear in the prediction and the std, and the variance in the std's square. Both may
-follow the season. This is ensemble model output statistics (Gneiting et al. 2005), but each cell's
-coefficients are drawn toward its slice's by how much of their difference is noise.
+follow the season and the features. This is ensemble model output statistics (Gneiting et al. 2005),
+but each cell's coefficients are drawn toward its slice's by how much of their difference is noise.
 """
 
 import math
@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from cpfast.fits.features import LARGEST_RATIO, centre_of, forecast_of, moved
+from cpfast.fits.encoding import LARGEST_RATIO, stacked_features, standardised
+from cpfast.fits.features import centre_of, forecast_of, moved
 from cpfast.fits.space import Space
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
@@ -22,25 +23,36 @@ _MOST_PASSES, _LEAST_GAIN = 30, 1e-3  # Of the log-likelihood of one entry.
 _PRIOR = 0.1  # The precision with which each coefficient, of order 1, is drawn toward 0.
 _MOST_SHARE = 0.95  # Of the variance that follows the std. The rest is its floor.
 _WIDEST = 6.0  # A std of more times the typical one moves the centre no further.
+_FURTHEST = 4.0  # Nor does a feature that lies more of its spreads from its median.
 _BLOWN_UP = 50  # Times the usual error, beyond ten times the range of the cell's truths.
 
 
-def linear_shapes(space: Space, has_std: bool, seasonal: bool) -> dict[str, tuple[int, ...]]:
-    terms = 3 if seasonal else 1
+def linear_shapes(
+    space: Space, has_std: bool, seasonal: bool, features: int
+) -> dict[str, tuple[int, ...]]:
+    terms = (3 if seasonal else 1) + features
     shapes = {"average": space.field, "shift": (terms + has_std + 1, *space.field)}
     shapes["variance"] = (terms + has_std, *space.field)
+    if features:
+        shapes["feature_units"] = (2, features)
     return {"level": space.slice_shape} | shapes | ({"typical": space.field} if has_std else {})
 
 
 def follows_season(fitted: dict[str, Tensor]) -> bool:
-    return "variance" in fitted and len(fitted["variance"]) > 2
+    features = fitted["feature_units"].shape[1] if "feature_units" in fitted else 0
+    return "variance" in fitted and len(fitted["variance"]) > 2 + features
 
 
 def shift_and_scale(
-    fitted: dict[str, Tensor], pred: Tensor, std: Tensor | None, season: Tensor | None
+    fitted: dict[str, Tensor],
+    pred: Tensor,
+    std: Tensor | None,
+    season: Tensor | None,
+    columns: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """For `pred` [n, *field] and `season` [n]. It is differentiable, and exports."""
     terms = _season_terms(season if follows_season(fitted) else None, pred)
+    terms += _feature_terms(columns, fitted.get("feature_units"), pred)
     scale, spread = fitted["level"] * (_combined(fitted["variance"], terms) / 2).exp(), []
     if std is not None:
         linear, squared = _spread_terms(std, fitted["typical"])
@@ -65,6 +77,7 @@ def linear_batch(fitted: dict[str, Tensor], batch: Batch, logarithmic: bool) -> 
             pred.log() if logarithmic else pred,
             None if batch.scale is None else batch.scale[rows].to(dtype),
             None if season is None else season[rows],
+            stacked_features(batch, rows, None),
         )
     return moved(batch, shift.nan_to_num_(0.0, 0.0, 0.0), scale, logarithmic)
 
@@ -76,6 +89,13 @@ def _season_terms(season: Tensor | None, like: Tensor) -> list[Tensor]:
         angles = (2 * math.pi * season).reshape(-1, *[1] * (like.ndim - 1))
         terms += [angles.cos().to(like.dtype), angles.sin().to(like.dtype)]
     return terms
+
+
+def _feature_terms(columns: Tensor | None, units: Tensor | None, like: Tensor) -> list[Tensor]:
+    if columns is None or units is None:
+        return []
+    values = standardised(columns[: units.shape[1]], units)
+    return [*values.clamp(-_FURTHEST, _FURTHEST).to(like.dtype)]
 
 
 def _combined(coefficients: Tensor, terms: Sequence[Tensor]) -> Tensor:
@@ -113,7 +133,10 @@ class Regression:
         level: Tensor,
         limits: Limits | None,
         logarithmic: bool,
+        units: Tensor | None,
     ) -> None:
+        """`units` are those of any features."""
+        self._units = None if units is None else units.to(batch.device)
         self._batch, self._space, self._order = batch, space, order.to(batch.device)
         self._mask = None if mask is None else mask.to(batch.device)
         self._level, self._logarithmic = level.to(batch.device), logarithmic
@@ -126,7 +149,9 @@ class Regression:
 
     def parameters(self, redundancy: float) -> dict[str, Tensor]:
         """`redundancy` samples are worth one independent sample."""
-        shapes = linear_shapes(self._space, self._batch.scale is not None, self._season is not None)
+        has_std, seasonal = self._batch.scale is not None, self._season is not None
+        features = 0 if self._units is None else self._units.shape[1]
+        shapes = linear_shapes(self._space, has_std, seasonal, features)
         shift, variance = (self._count.new_zeros(shapes[name]) for name in ("shift", "variance"))
         # Variances are pooled in the units that the cells of a slice share.
         origin = torch.zeros_like(variance)
@@ -147,6 +172,8 @@ class Regression:
             shift, variance = shift * self._mask, variance * self._mask
         found = {"level": self._level, "average": self._average, "typical": self._typical}
         found |= {"shift": shift, "variance": variance}
+        if self._units is not None:
+            found["feature_units"] = self._units
         return {name: found[name].cpu() for name in shapes}
 
     def _pieces(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -207,6 +234,7 @@ class Regression:
                 for x in (errors, forecast[0] - average)
             )
             terms = _season_terms(None if self._season is None else self._season[rows], errors)
+            terms += _feature_terms(stacked_features(self._batch, rows, None), self._units, errors)
             precision = _combined(-variance, terms).exp()
             of_shift, of_variance = [*terms, anomalies], terms
             if len(forecast) > 1:

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-HIDDEN = 32
+_HIDDEN, _HIDDEN_FOR_SHAPES = 32, 64
 _STEPS, _BATCH, _CHECK_EVERY = 400, 2048, 20
 _LEAST_GAIN = 0.005  # Of the held-out loss. Less is no better than chance.
 
 
-def network_shapes(features: int) -> dict[str, tuple[int, ...]]:
+def network_shapes(inputs: int, has_features: bool) -> dict[str, tuple[int, ...]]:
     """Each layer's matrix, with its bias as the last row."""
-    return {"hidden": (features + 1, HIDDEN), "output": (HIDDEN + 1, 1)}
+    units = _HIDDEN_FOR_SHAPES if has_features else _HIDDEN
+    return {"hidden": (inputs + 1, units), "output": (units + 1, 1)}
 
 
 def _product_dtype() -> torch.dtype:
@@ -31,6 +32,7 @@ def predict(layers: dict[str, Tensor], inputs: Tensor) -> Tensor:
 
 
 def train(
+    shapes: dict[str, tuple[int, ...]],
     inputs: Tensor,
     errors: Tensor,
     training: Tensor,
@@ -42,7 +44,6 @@ def train(
 
     Training starts from a constant, which therefore stays if the features tell nothing.
     """
-    shapes = network_shapes(inputs.shape[1])
     hidden = torch.randn(shapes["hidden"], generator=generator, dtype=inputs.dtype, device="cpu")
     layers = {"hidden": hidden / len(hidden) ** 0.5, "output": inputs.new_zeros(shapes["output"])}
     layers["output"][-1] = errors.quantile(quantile).clamp(min=0.01).log()

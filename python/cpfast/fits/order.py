@@ -30,6 +30,9 @@ class Contents(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, mask: Tensor | None) -> "Contents":
         """`mask` is the one that all samples share. Nothing outside it is read."""
+        if batch.meshes:
+            parts = (cls.of(batch.mesh(i), mask) for i in range(batch.shape[0]))
+            return cls(*(np.concatenate(part, 1) for part in zip(*parts, strict=True)))
         shared = None if mask is None else mask.to(batch.device).expand(batch.shape)
         arrays = [(batch.truth, batch.mask)]
         arrays += [(tensor, shared) for tensor in (batch.pred, batch.upper, batch.scale)]
@@ -77,8 +80,13 @@ def _hashes(samples: Tensor) -> np.ndarray:
 def _describe(samples: Tensor, factors: Tensor) -> Tensor:
     """The two parts of `Contents` for samples [n, cells]."""
     # Adding 0 turns −0 into 0.
-    bits = samples.double().nan_to_num(_MISSING, torch.inf, -torch.inf).add_(0.0).view(torch.int64)
+    values = samples.double().nan_to_num(_MISSING, torch.inf, -torch.inf).add_(0.0)
+    bits = scrambled(values.view(torch.int64))
+    return torch.stack([bits.sum(1), bits.mul_(factors).sum(1)])
+
+
+def scrambled(bits: Tensor) -> Tensor:
+    """In place, so that the sums of different values hardly ever agree."""
     for multiplier in _MULTIPLIERS:
         bits.bitwise_xor_(bits >> 31).mul_(multiplier)
-    bits.bitwise_xor_(bits >> 31)
-    return torch.stack([bits.sum(1), bits.mul_(factors).sum(1)])
+    return bits.bitwise_xor_(bits >> 31)

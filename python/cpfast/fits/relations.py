@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cpfast.fits.fingerprints import mesh_fingerprints
 from cpfast.fits.order import Contents
 from cpfast.fits.time_order import are_in_time_order, probed_errors
 from cpfast.samples.batch import Batch
@@ -30,6 +31,8 @@ class Folds(NamedTuple):
     halves: Tensor
     """For each training row 0 or 1, for halves that know little of each other."""
     held_out: Tensor
+    owners: Tensor
+    """For every row, the sample that it is of. A mesh has several rows."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Relations:
     clusters: Tensor | None
     gap: int
     """How many places the dependence reaches. It is 0 if the line is at random."""
+    rows_each: int = 1
+    """How many rows stand for one sample."""
 
     @classmethod
     def of(cls, batch: Batch, mask: Tensor | None) -> "Relations":
@@ -70,6 +75,15 @@ class Relations:
         """About how many samples are worth one independent sample."""
         count = len(self.places)
         return min(count, count / len(np.unique(self.places)) * max(1, self.gap))
+
+    def of_rows(self, samples: Tensor, each: int) -> "Relations":
+        """For `each` rows of every one of these samples in turn. A sample's rows stay together."""
+        places = self.places[samples.numpy()].repeat(each)
+        order, hashes = (
+            torch.arange(len(places), device="cpu"),
+            np.zeros((len(places), 0), np.int64),
+        )
+        return Relations(order, places, order.double().numpy(), hashes, None, 0, each)
 
     def split(self, batch: Batch) -> tuple[Batch, "Relations", Batch]:
         """About a third of the clusters to fit on, their relations, and the rest."""
@@ -98,17 +112,18 @@ class Relations:
     def folds(self, order: Tensor) -> Folds:
         """A fifth to judge a network on. The rows keep this `order`, from easy to hard."""
         count, (kinds, places) = len(order), np.unique(self.places, return_inverse=True)
+        rows = torch.arange(count, device="cpu")
         if len(kinds) == count and not self.gap:
-            held_out = torch.arange(count, device="cpu") % 5 == 1
-            training = order[~held_out]
-            return Folds(training, torch.arange(len(training), device="cpu") % 2, order[held_out])
+            training = order[rows % 5 != 1]
+            return Folds(training, rows[: len(training)] % 2, order[rows % 5 == 1], rows)
         line = replace(self, order=order, places=places)
         if len(kinds) < 3:  # Too few clusters to spare one, so it goes by time.
             line = replace(line, places=self.times.argsort(kind="stable").argsort(), gap=count)
         last = line.places >= max(1, round(0.8 * (line.places.max() + 1)))
         training = line._rows(line._apart(~last))
         own = line.places[training.numpy()]
-        return Folds(training, torch.from_numpy(own > own.max() / 2).long(), line._rows(last))
+        halves = torch.from_numpy(own > own.max() / 2).long()
+        return Folds(training, halves, line._rows(last), rows // self.rows_each)
 
     def _rows(self, chosen: _Mask) -> Tensor:
         return self.order[torch.from_numpy(chosen)[self.order]]
@@ -151,6 +166,10 @@ def _clusters_and_frames(
     truth, counted = batch.truth, batch.mask
     if (contents.places[0] == contents.places[0, 0]).all():  # The errors lie in the predictions.
         truth = batch.pred
+    if batch.meshes:
+        wholes = torch.cat([describe_frames(mesh[None, None]) for mesh in truth])
+        wholes[:, 0, 0] = mesh_fingerprints(truth)
+        return linked(telling_hashes(wholes), batch.names), none
     if batch.field.numel() == 1:
         wholes = describe_frames(torch.stack([batch.pred, batch.truth], -1)[:, None])
     else:
@@ -187,7 +206,8 @@ def _time_line(
     starts = np.full(codes.max() + 1, np.inf)
     np.minimum.at(starts, codes, times)
     line = starts.argsort(kind="stable")
-    if batch.clusters is not None and batch.dates is None:
+    # Meshes have no cells to follow in time, and sorting them by kind makes neighbours alike too.
+    if batch.meshes or (batch.clusters is not None and batch.dates is None):
         return 0, line
     owned = np.stack([np.broadcast_to(codes[:, None], hashes.shape), hashes])[:, hashes != 0]
     sharing = np.unique(np.unique(owned, axis=1)[1], return_counts=True)[1].max(initial=1)

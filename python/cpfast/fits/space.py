@@ -16,6 +16,7 @@ from cpfast.samples.forms import Axes, Form
 _CPU_BATCH_CELLS = 2**15  # Their features stay in the cache.
 _GPU_BATCH_CELLS = 2**20  # Each operation takes about as long as its launch.
 _BLOCK = 2  # Batches.
+_ROW_ENTRIES, _LEAST_ROW = 256, 16  # Of a row of points from one mesh.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Space:
     periodic: tuple[int, ...]
     mesh: bool
     labels: Labels | None = None
+    meshes: bool = False
+    """Whether axis 1 holds some points of a mesh, of which none may depend on its place there."""
+
+    @classmethod
+    def of_meshes(cls, field: Sequence[int]) -> "Space":
+        return cls(tuple(field), (1,), (), mesh=True, meshes=True)
 
     @classmethod
     def check(
@@ -66,6 +73,14 @@ class Space:
                 f"{'none, being a mesh' if mesh else axes}. Name its axes with space=."
             )
         return cls(tuple(field), axes, wrapped, bool(mesh), form.labels)
+
+    @property
+    def as_grid(self) -> "Space":
+        """That which a fit works in. For meshes, each of its samples is a row of points."""
+        if not self.meshes:
+            return self
+        rest = self.field[1:]
+        return replace(self, field=(max(_LEAST_ROW, _ROW_ENTRIES // math.prod(rest)), *rest))
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -112,8 +127,10 @@ class Space:
     def smoothings(self, values: Tensor) -> list[Tensor]:
         """The values, their local means out to 1, 3 and 7 cells, and their slice's mean.
 
-        NaN has no weight in any of them.
+        NaN has no weight in any of them. For meshes all are the values themselves.
         """
+        if self.meshes:
+            return [values] * SMOOTHINGS
         sums, weights = values.nan_to_num(0.0), (~values.isnan()).to(values.dtype)
         levels = [values]
         for distance in (1, 2, 4):

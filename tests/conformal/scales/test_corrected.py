@@ -367,7 +367,7 @@ def correct(pred, truth, **options):
         (lambda p, t: correct(p, t, symmetries=[Transform.swap()]), "does not map frames"),
         (lambda p, t: correct(p, t, score=Squared()), "does not go with a score"),
         (lambda p, t: correct(p[..., None], t[..., None], space=(1, 2, 3, 4)), "up to 3 space"),
-        (lambda p, t: correct([p[0], p[1, :2]], [t[0], t[1, :2]]), "meshes of different sizes"),
+        (lambda p, t: correct([p[0], p[1, :2]], [t[0], t[1, :2]], space=1), "describe a grid"),
         (lambda p, t: cpfast.calibrate(p, t, fit_scale=usual_fit())[:2], "'corrected' fit_scale"),
         (lambda p, t: cpfast.calibrate(*world(40, seed=99), fit_scale=usual_fit()), "fitted on 40"),
     ],

@@ -164,7 +164,7 @@ def test_gradients_flow_through_it():
     pred, truth, std = map(torch.tensor, world(40, (3,)))
     fitted = cpfast.fit_scale(pred, truth, "linear", scale=std)._parameters
     inputs = pred[:2].requires_grad_(), std[:2].requires_grad_()
-    assert torch.autograd.gradcheck(lambda *x: shift_and_scale(fitted, *x, None), inputs)
+    assert torch.autograd.gradcheck(lambda *x: shift_and_scale(fitted, *x, None, None), inputs)
 
 
 @pytest.mark.parametrize(

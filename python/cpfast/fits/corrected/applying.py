@@ -6,8 +6,10 @@ from torch import Tensor
 from cpfast.fits.corrected.frames import Frames
 from cpfast.fits.corrected.layout import Layout
 from cpfast.fits.corrected.unet import UNet
+from cpfast.fits.encoding import count_columns
 from cpfast.fits.features import count_magnitudes, moved
 from cpfast.fits.space import SMOOTHINGS, batch_cells
+from cpfast.fits.tempering import POWERS
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
 
@@ -23,6 +25,8 @@ def correction_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
         "smoothing": (SMOOTHINGS,),
         "weights": (UNet(layout).size,),
     }
+    if columns := count_columns(space, layout.features):
+        shapes["feature_units"] = (2, columns + 1)
     return shapes | ({"history": (2, layout.history, layout.channels)} if layout.history else {})
 
 
@@ -31,7 +35,12 @@ def frames_at_once(layout: Layout, device: torch.device) -> int:
 
 
 def smoothed_widths(layout: Layout, widths: Tensor, inputs: Tensor) -> list[Tensor]:
-    """Each smoothing of the network's widths. Gaps in the forecast have no weight in them."""
+    """Each smoothing of the network's widths. Gaps in the forecast have no weight in them.
+
+    The points of meshes have no neighbours, so there they are the widths' powers.
+    """
+    if layout.space.meshes:
+        return [(widths.log() * power).exp() for power in POWERS]
     known = widths.where(inputs[:, -1] == 0, torch.nan)
     return [smoothed.nan_to_num(1.0) for smoothed in layout.frame_space.smoothings(known)]
 

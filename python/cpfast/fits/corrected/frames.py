@@ -9,19 +9,20 @@ from torch import Tensor
 from cpfast.fits.corrected.layout import Layout
 from cpfast.fits.corrected.options import Symmetry
 from cpfast.fits.corrected.spectral import count_spectral, filters_for, spectral_features
-from cpfast.fits.features import LARGEST_RATIO, relative
+from cpfast.fits.encoding import count_encoded, encoded, softened
+from cpfast.fits.features import relative
 from cpfast.kernels.inputs import compute_dtype
 from cpfast.samples.batch import Batch
 
 LARGEST_ERROR = 50.0  # In units of the mean error, as is the next.
 _BLOWN_UP = 20.0  # A frame with a larger mean error teaches nothing about the others.
-_KNEE = 6.0  # Anomalies of more than this many typical ones grow only as their logarithm.
 
 
 def count_inputs(layout: Layout) -> int:
     """For each channel."""
     leads = len(layout.near_leads) + len(layout.fixed_leads) + len(layout.std_leads)
-    return leads + count_spectral(layout) + layout.history + 4
+    given = count_encoded(layout.space, layout.features)
+    return leads + count_spectral(layout) + layout.history + given + 4
 
 
 def constants_for(layout: Layout) -> dict[str, Tensor]:
@@ -78,16 +79,18 @@ class Frames:
             found.append(ratios.add_(0.1).log_().nan_to_num_(0.0))
         if self.history is not None:
             average, typical = fitted["history"].view(2, layout.history, -1, *self._ones)
-            found.append(_softened(move(self.past(rows)), average, typical).nan_to_num(0.0))
-        found.append(move(self.shared(fitted["bias"], own) if bias is None else bias))
-        found += [self.shared(fitted["usual"], own), self.pattern(leads, move).log()[:, None]]
-        return torch.cat([*found, missing], 1)
+            found.append(softened(move(self.past(rows)), average, typical).nan_to_num(0.0))
+        if self.batch.features is not None:
+            found.append(self._features(rows, own, move))
+        by_cell = [move(self.shared(fitted["bias"], own) if bias is None else bias)]
+        by_cell += [self.shared(fitted["usual"], own), self.pattern(leads, move).log()[:, None]]
+        return torch.cat([*found, *(x.expand_as(missing) for x in by_cell), missing], 1)
 
     def anomalies(self, rows: Tensor, leads: Tensor, move: Symmetry = unmoved) -> Tensor:
         """For `leads` [batch, k]. They are NaN where the forecast failed or is masked."""
         average, typical = self.fitted["average"], self.fitted["typical"][0]
         centres = move(self._centres(rows, leads))
-        return _softened(centres, self.shared(average, leads), self.shared(typical, leads))
+        return softened(centres, self.shared(average, leads), self.shared(typical, leads))
 
     def errors(self, rows: Tensor, leads: Tensor, move: Symmetry = unmoved) -> Tensor:
         """[batch, channel, *space], signed and in units of the mean error; NaN where unknown."""
@@ -132,6 +135,15 @@ class Frames:
         space = self.layout.space
         return (1, *space.field[1:]) if space.has_leads else space.field
 
+    def _features(self, rows: Tensor, leads: Tensor, move: Symmetry) -> Tensor:
+        layout, count = self.layout, self.batch.features.shape[-1]
+        columns = [self._read(self.batch.features[..., i], rows, leads) for i in range(count)]
+        stacked = torch.cat(columns, 1)
+        if move is not unmoved:  # A symmetry may change the field's sign, but not a feature's.
+            stacked = move(stacked) * move(torch.ones_like(stacked)).sign()
+        found = encoded(layout.space, stacked.movedim(1, 0), layout.features, self.fitted)
+        return found.movedim(0, 1)
+
     def _centres(self, rows: Tensor, leads: Tensor) -> Tensor:
         assert self.batch.pred is not None
         centres = self._read(self.batch.pred, rows, leads)
@@ -145,10 +157,3 @@ class Frames:
         if self.mask is not None:
             usable &= self.shared(self.mask, leads)
         return taken.where(usable, torch.nan)
-
-
-def _softened(values: Tensor, average: Tensor, typical: Tensor) -> Tensor:
-    ratios = (values - average.to(values.dtype)) / (_KNEE * typical).to(values.dtype)
-    ratios = ratios.clamp(-LARGEST_RATIO, LARGEST_RATIO).float()
-    # asinh, which torch does not vectorise.
-    return (ratios.abs() + (ratios.square() + 1).sqrt_()).log_().mul_(_KNEE) * ratios.sign()

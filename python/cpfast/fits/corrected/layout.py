@@ -19,6 +19,8 @@ class Layout:
     has_std: bool
     history: int
     """How many frames of history there are."""
+    features: int = 0
+    """How many features the user gave for each cell."""
 
     @property
     def leads(self) -> int:

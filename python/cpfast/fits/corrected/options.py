@@ -40,6 +40,10 @@ class TrainingOptions(NamedTuple):
         count = None if iterations is None else as_count(iterations, "iterations")
         return cls(maps, joint, count)
 
+    def tempers(self, space: Space) -> bool:
+        """Whether the scale may grow more slowly than the errors. See `fits.tempering`."""
+        return space.meshes and not self.whole_groups
+
 
 def refuse_unless_corrected(method: str, **options: object) -> None:
     for name, value in options.items():

@@ -20,6 +20,7 @@ from cpfast.fits.space import SMOOTHINGS
 from cpfast.samples.batch import Batch
 
 _EPOCHS, _LEAST_ITERATIONS, _MOST_ITERATIONS = 30, 150, 700
+_MOST_FOR_MESHES = 500
 _WARM_UP, _CHECKS, _PATIENCE = 10, 8, 3
 _CHECKED_SHARE = 0.5  # Of the iterations. The others use the held-out samples too.
 _LEAST_TRUST = 0.8  # Below this the network overfits, and must not train on unchecked.
@@ -42,7 +43,7 @@ def fit_correction(
     layout, device = frames.layout, frames.batch.device
     for symmetry in options.symmetries:
         _check_symmetry(symmetry, frames)
-    if len(folds.held_out) < 2:
+    if len(folds.owners[folds.held_out].unique()) < 2:
         return None
     fitted = frames.fitted | constants_for(layout)
     frames = replace(
@@ -57,24 +58,27 @@ def fit_correction(
 class _Training:
     def __init__(self, frames: Frames, folds: Folds, options: TrainingOptions) -> None:
         self._frames, self._options = frames, options
-        self._rows, self._held_out = folds.training, folds.held_out
+        self._folds, self._rows = folds, folds.training
         self._power, self._quantile = _FOR_WHOLE_GROUPS if options.whole_groups else _FOR_CELLS
         self._generator = torch.Generator().manual_seed(0)
         layout = frames.layout
         self._network, self._part = UNet(layout), _part_of(layout.size)
         # Six frames of 64 × 64. Smaller frames come in larger batches, and still take less time.
         entries = layout.channels * math.prod(self._part)
-        self._batch = min(_MOST_FRAMES, max(1, round(384 / math.sqrt(entries))))
+        # A row of points drawn from a whole mesh tells more than as many neighbouring cells.
+        size = (192 if layout.space.meshes else 384) / math.sqrt(entries)
+        self._batch = min(_MOST_FRAMES, max(1, round(size)))
         self._biases, self._halves = self._describe_samples(folds.halves)
         self._whitening = self._whiten()
 
     def run(self, rival: Callable[[Batch], Tensor]) -> dict[str, Tensor] | None:
         """Train at a constant rate with checks, and if that pays, anneal on all the samples."""
-        network, every = self._network, torch.cat([self._rows, self._held_out])
+        network, every = self._network, torch.cat([self._rows, self._folds.held_out])
         usual = _EPOCHS * len(every) * network.layout.leads // self._batch
+        usual = min(usual, _MOST_FOR_MESHES) if network.layout.space.meshes else usual
         total = self._options.iterations or min(_MOST_ITERATIONS, max(_LEAST_ITERATIONS, usual))
         checked = math.ceil(_CHECKED_SHARE * total)
-        judge = Judge(self._frames, self._held_out, self._quantile, self._generator)
+        judge = Judge(self._frames, self._folds, self._quantile, self._generator)
         weights = network.first_weights(self._generator).to(every.device)
         self._whitening.start(network.layers(weights))
         optimiser = Optimiser(network, weights)
@@ -102,11 +106,13 @@ class _Training:
         """The best running mean of the weights, its verdict, and whether it came near the end."""
         batches, between = self._batches(self._rows), math.ceil(count / _CHECKS)
         mean, found = weights.clone(), []
+        tempered = self._options.tempers(self._frames.layout.space)
         for step in range(1, count + 1):
             optimiser.step(self._gradient(weights, *next(batches)), min(1, step / _WARM_UP))
             mean.lerp_(weights, min(1, max(2 / between, 4 / step)))
             if (count - step) % between == 0:
-                found.append((judge.of_network(self._network, self._layers(mean)), mean.clone()))
+                verdict = judge.of_network(self._network, self._layers(mean), tempered)
+                found.append((verdict, mean.clone()))
                 best = min(range(len(found)), key=lambda i: found[i][0].loss)
                 if len(found) - best > _PATIENCE:
                     break
@@ -170,6 +176,10 @@ class _Training:
         the halves and of both, and for each sample which of them it trains with.
         """
         frames, rows, layout = self._frames, self._rows, self._frames.layout
+        if layout.space.meshes:  # They have no cells in common.
+            means = rows.new_zeros((3, *layout.space.slice_shape), dtype=torch.float32)
+            frames.fitted.update(bias=means[0].clone(), usual=means[0].clone())
+            return means, rows.new_zeros(frames.batch.shape[:1])
         sums = rows.new_zeros((2, 2, 2, layout.leads, layout.entries), dtype=torch.float32)
         at_once = max(1, frames_at_once(layout, rows.device) // layout.leads)
         for half, lead in itertools.product(range(2), range(layout.leads)):

@@ -1,8 +1,9 @@
 """A small U-Net from a frame's inputs to a shift and a width for each entry.
 
 Its weights are one vector, and its activations are [batch, *space, units]. It works on patches of
-cells, at three resolutions. Without a grid, cells share only their mean. Each channel also has a
-direct linear map from its own inputs, so that many channels need not squeeze through few units.
+cells, at three resolutions. Without a grid, cells share only their mean, and the points of meshes
+not even that. Each channel also has a direct linear map from its own inputs, so that many channels
+need not squeeze through few units.
 """
 
 import math
@@ -136,7 +137,10 @@ class UNet:
                 kernel = layers[f"down{level}"].unflatten(1, (*self.patches[level], -1))
                 x = _gathered(x.movedim(-1, 1), kernel.movedim(-1, 1), layers[f"down{level}.bias"])
                 x = block(f"before{level}", x)
-            x = x + linear("mean", _silu(x).mean([*range(1, x.ndim - 1)], keepdim=True))
+            pooled = _silu(x)
+            if not self.layout.space.meshes:
+                pooled = pooled.mean([*range(1, x.ndim - 1)], keepdim=True)
+            x = x + linear("mean", pooled)
             for level in reversed(levels):
                 coarse, x = linear(f"up{level}", block(f"after{level}", x)), finer.pop()
                 x = x + _scattered(coarse, self.patches[level], x.shape[1:-1])

@@ -9,6 +9,8 @@ from torch import Tensor
 from cpfast.fits.corrected.applying import frames_at_once, smoothed_widths
 from cpfast.fits.corrected.frames import Frames
 from cpfast.fits.corrected.unet import Layers, UNet
+from cpfast.fits.relations import Folds
+from cpfast.fits.tempering import narrowest
 from cpfast.samples.batch import Batch
 
 _ENTRIES, _LEAST_FRAMES, _MOST_FRAMES = 2**18, 16, 2048
@@ -46,39 +48,43 @@ class Judge:
     """Takes the pinball loss at `quantile`, after a calibration on the same entries."""
 
     def __init__(
-        self, frames: Frames, rows: Tensor, quantile: float, generator: torch.Generator
+        self, frames: Frames, folds: Folds, quantile: float, generator: torch.Generator
     ) -> None:
-        layout = frames.layout
+        layout, rows = frames.layout, folds.held_out
         count = min(_MOST_FRAMES, max(_LEAST_FRAMES, _ENTRIES // layout.entries))
         places = torch.randperm(len(rows) * layout.leads, generator=generator, device="cpu")
         places = places[:count].to(rows.device)
         self._frames, self._quantile = frames, quantile
         self._rows, self._leads = rows[places // layout.leads], places % layout.leads
-        self._samples, self._owners = self._rows.cpu().unique(return_inverse=True)
+        self._samples, self._owners = folds.owners[self._rows].cpu().unique(return_inverse=True)
         self._errors = frames.errors(self._rows, self._leads).cpu()
 
     def of_scale(self, scale_of: Callable[[Batch], Tensor]) -> Verdict:
         """For a fit that leaves the centre where it is."""
         frames, own = self._frames, self._leads[:, None]
-        scale = scale_of(frames.batch.rows(self._samples.to(own.device)))
-        taken = frames.layout.take(scale, self._owners.to(own.device), own)
+        rows, places = (x.to(own.device) for x in self._rows.cpu().unique(return_inverse=True))
+        taken = frames.layout.take(scale_of(frames.batch.rows(rows)), places, own)
         widths = (taken / frames.shared(frames.fitted["level"], own))[:, 0]
         return Verdict(self._losses(self._errors, widths.float().cpu()))
 
-    def of_network(self, network: UNet, layers: Layers) -> Verdict:
-        """With the smoothing and the trust that suit it best."""
+    def of_network(self, network: UNet, layers: Layers, tempered: bool) -> Verdict:
+        """With the trust that suits it best, and the smoothing or, if `tempered`, the power."""
         frames, parts = self._frames, []
+        count = None if tempered else 1 if frames.layout.space.meshes else _SMOOTHINGS
         size = frames_at_once(frames.layout, self._rows.device)
         for rows, leads in zip(self._rows.split(size), self._leads.split(size), strict=True):
             inputs = frames.inputs(rows, leads)
             shifts, widths = network(layers, inputs, leads)
-            smoothed = torch.stack(smoothed_widths(frames.layout, widths, inputs)[:_SMOOTHINGS])
+            smoothed = torch.stack(smoothed_widths(frames.layout, widths, inputs)[:count])
             parts.append(torch.cat([shifts[None], smoothed * frames.pattern(leads)]))
         shifts, *choices = torch.cat(parts, 1).cpu()
         weighted = (shifts / choices[0]).where(~self._errors.isnan(), 0.0)
         slope = (weighted * self._errors).nansum() / (weighted * shifts).sum()
         trust = float(slope.nan_to_num(0.0).clamp(0, 1))
         errors, bonus = self._errors - trust * shifts, _SMOOTHING_BONUS / (1 - self._quantile)
+        if tempered:
+            best = narrowest(errors, choices)
+            return Verdict(self._losses(errors, choices[best]), best, trust)
         verdicts = (
             Verdict(self._losses(errors, choice), i, trust) for i, choice in enumerate(choices)
         )
