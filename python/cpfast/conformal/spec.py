@@ -389,9 +389,9 @@ class BandOptions(NamedTuple):
     def _check_meshes(self, schema: Schema, axes: tuple[int, ...]) -> None:
         if "meshes" not in self.guarantee.takes:
             raise ValueError(
-                "these samples are meshes of different sizes, or have their own weights, so they "
-                f"have no cells in common for guarantee {self.guarantee.name!r}. Choose the "
-                f"guarantee {_taking('meshes')}."
+                "these samples are taken as meshes, which may have different sizes or their own "
+                f"weights, so they have no cells in common for guarantee {self.guarantee.name!r}. "
+                f"Choose the guarantee {_taking('meshes')}."
             )
         if 1 not in axes:
             raise ValueError(

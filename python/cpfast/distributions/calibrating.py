@@ -19,7 +19,7 @@ from cpfast.distributions.signed import SignedSpec
 from cpfast.distributions.tables import EveryLevel
 from cpfast.errors import warn
 from cpfast.samples.meshes import are_meshes
-from cpfast.samples.predictions import Quantiles
+from cpfast.samples.predictions import Members, Quantiles
 from cpfast.samples.strata import Strata, listed
 from cpfast.scoring import Score
 
@@ -39,7 +39,7 @@ def samples_for(pred: Any, truth: Any, **options: Any) -> CalibrationSet:
             "lies. Use score='log', or transform pred and truth yourself: quantiles carry over "
             "through any increasing function."
         )
-    if are_meshes({"pred": pred}):
+    if are_meshes({"pred": pred.array if isinstance(pred, Members) else pred}):
         raise ValueError(
             "these samples are meshes of different sizes, which have no cells in common to keep "
             "scores for. For bands at several levels, call calibrate with guarantee='average' and "

@@ -110,7 +110,7 @@ class GaussianEvaluator(Accumulator):
             mean, std, truth, expect=self._schema, meshes=self._meshes, sample_dim=sample_dim,
             **options,
         )  # fmt: skip
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for place, part in enumerate(forecasts_along(samples, self._along)):
             for i, bins in enumerate(self._passes):
                 tensors |= sum_part(part, bins).tensors(f".{i}.{place}")

@@ -190,7 +190,7 @@ def _sums_of_chunk(
     batch: Batch,
 ) -> Packet:
     parts = _parts(batch, None if shared is None else shared[within(tile, shared.shape)], axis)
-    first, tensors = 0 if axis is None else (span, *tile)[axis].start, {}
+    first, tensors = 0 if axis is None else (span, *tile)[axis].start, dict[str, Tensor]()
     for i, part in enumerate(parts, first):
         tensors |= sum_part(part, bins[i]).tensors(f" {i}")
     return Packet({}, tensors)
@@ -234,7 +234,10 @@ def _sum_forecast(forecast: GaussianForecast, edges: Floats, table: Floats | Non
     if forecast.weights is None:
         blocks = (kernels.gaussian_sums(*x, x[2].shape[1], *bins) for x in forecast.matrices())
     else:
-        blocks = (weighted_gaussian_sums(*vars(x).values(), *bins) for x in forecast.pieces())
+        blocks = (
+            weighted_gaussian_sums(**vars(x), edges=bins[0], table=bins[1])
+            for x in forecast.pieces()
+        )
     for sums, weights, invalid in blocks:
         if int(invalid[0]):
             raise ValueError(_describe_invalid(forecast))

@@ -101,7 +101,8 @@ class Call:
                 "a history's frames lie along axis 1, where meshes have their points. Give each "
                 "point's earlier values in features= instead."
             )
-        lists, axis = self.listed or reads_meshes(first), self.ensemble and self.ensemble.axis
+        lists = self.listed or reads_meshes(first)
+        axis = None if self.ensemble is None else self.ensemble.axis
         if lists and not len(first):
             raise ValueError(f"{self.names.get('pred', 'pred')} holds no meshes.")
         example = first[0] if lists else first

@@ -82,7 +82,11 @@ class Schema:
         becomes_meshes = self.listed and other.meshes
         if other.field[becomes_meshes:] != self.field[becomes_meshes:]:
             wanted = "a list of them, even if there is only one" if self.meshes else "[n, *field]"
-            if other.listed and not self.meshes and other.field[1:] == self.field[1:]:
+            if (
+                (other.listed or other.meshes)
+                and not self.meshes
+                and other.field[1:] == self.field[1:]
+            ):
                 wanted += "; for meshes of any size, pass meshes=True there"
             raise ValueError(
                 f"{name} has {other.samples_in_words()}, but {self.origin} with "

@@ -164,15 +164,7 @@ class Band:
             where the band has no radius or the forecast failed, and (−inf, inf) under an infinite
             radius. Where a negative radius leaves lower above upper, the interval is empty.
         """
-        return Applied.of(
-            self._core,
-            pred,
-            single=True,
-            scale=scale,
-            strata=strata,
-            history=history,
-            features=features,
-        ).interval()
+        return self._forecast(pred, scale, strata, history, features).interval()
 
     def corrected(
         self,
@@ -197,15 +189,7 @@ class Band:
             >>> round(band.corrected(torch.full((2, 1, 8), -4.0)).mean().item())
             1
         """
-        applied = Applied.of(
-            self._core,
-            pred,
-            single=True,
-            scale=scale,
-            strata=strata,
-            history=history,
-            features=features,
-        )
+        applied = self._forecast(pred, scale, strata, history, features)
         return applied.samples.form.restore(copy_of_centre(applied.whole()))
 
     def difficulty(
@@ -231,17 +215,7 @@ class Band:
             >>> band.difficulty(np.zeros((2, 2)), scale=np.array([[1.0, 2.0], [5.0, 5.0]]))
             array([ 3., 10.])
         """
-        return mean_widths(
-            Applied.of(
-                self._core,
-                pred,
-                single=True,
-                scale=scale,
-                strata=strata,
-                history=history,
-                features=features,
-            )
-        )
+        return mean_widths(self._forecast(pred, scale, strata, history, features))
 
     def as_module(self) -> torch.nn.Module:
         """Give the band as a PyTorch module, which is differentiable and exports.
@@ -289,17 +263,7 @@ class Band:
             Its attribute `guarantee` states the guarantee in words. Meshes follow each other along
             the dimension `point`, whose coordinate `sample` tells them apart.
         """
-        return dataset_of(
-            Applied.of(
-                self._core,
-                pred,
-                single=True,
-                scale=scale,
-                strata=strata,
-                history=history,
-                features=features,
-            )
-        )
+        return dataset_of(self._forecast(pred, scale, strata, history, features))
 
     def evaluate(
         self,
@@ -469,6 +433,10 @@ class Band:
 
     def __repr__(self) -> str:
         return f"Band({self._core.summary()})"
+
+    def _forecast(self, pred: Any, scale: Any, strata: Any, history: Any, features: Any) -> Applied:
+        inputs = {"scale": scale, "strata": strata, "history": history, "features": features}
+        return Applied.of(self._core, pred, single=True, **inputs)
 
 
 @public

@@ -80,6 +80,8 @@ class Change(ABC):
 def axes_read(fitted: FittedScale) -> set[int]:
     """The axes along which a cell's scale depends on the forecasts in other cells."""
     space = fitted._space
+    if "channel_codes" in fitted._parameters:  # Its network knows each channel's place among all.
+        return {*range(1, len(space.field) + 1)}
     return {
         "lead": set(),
         "profile": set(),
