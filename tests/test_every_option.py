@@ -63,6 +63,12 @@ def correction(*arrays):
     return CORRECTIONS[key]
 
 
+def with_features(pred, truth, feature):
+    """A quick fit whose scale follows the feature."""
+    features = feature if hasattr(feature, "dims") else feature[..., None]
+    return cpfast.fit_scale(pred, truth + feature, "linear", features=features)
+
+
 def option(name, refused="", flags="", inert="", gpu_error=0, **keywords):
     """`refused` lists the guarantees and places whose error must hold `name`.
 
@@ -99,6 +105,19 @@ OPTIONS = {
         "cell named command_line band_on_command_line",
         pred=[each.reshape(-1, 2, 2, 1)[: 4 + i % 7] for i, each in enumerate(PRED)],
         truth=[each.reshape(-1, 2, 2, 1)[-4 - i % 7 :] for i, each in enumerate(TRUTH)],
+    ),
+    "meshes of one size": option(
+        "meshes",
+        "cell named command_line band_on_command_line",
+        inert=" ".join(GUARANTEES),
+        meshes=True,
+    ),
+    "features": option(
+        "features",
+        "command_line band_on_command_line",
+        features=STD[..., None],
+        fit_scale=partial(with_features, *BIASED),
+        gpu_error=1e-4,
     ),
     "split tails": option("tails", "l2", tails="split"),
     "lower tail": option("tails", "l2", tails="lower"),
@@ -260,7 +279,8 @@ def named(case):
     xarray = pytest.importorskip("xarray")
 
     def with_names(name, values):
-        array = xarray.DataArray(values, dims=DIMS[values.ndim])
+        dims = [*DIMS[5], "feature"] if name == "features" else DIMS[values.ndim]
+        array = xarray.DataArray(values, dims=dims)
         array = array.assign_coords({dim: range(size) for dim, size in array.sizes.items()})
         return array if name == "pred" else array[..., ::-1].T
 
@@ -381,8 +401,7 @@ def test_in_each_place_an_option_gives_the_plain_result(key, place, tmp_path, mo
     cases = [Case(chosen, name) for name in GUARANTEES if name not in chosen.refused]
     assert cases
     for case in cases:
-        pooled_meshes = (key, place, case.guarantee) == ("meshes", shifted, "average")
-        if place.__name__ in chosen.refused or pooled_meshes:
+        if place.__name__ in chosen.refused:
             assert_refused(place, case)
             continue
         found, expected = place(case), plain(case)
