@@ -6,7 +6,7 @@ docs/reference/combinations.md is made from `CALLS`; run this file as a script t
 
 import inspect
 import itertools
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -211,7 +211,8 @@ REASONS = {
         "It takes `Members`, and a table has no axis for them.",
     ),
     "one field": ("several fields", "It is about one field. Call it for each."),
-    "model": ("Pass a tensor|must form one array|several fields", "A model takes one array."),
+    "model": ("Pass a tensor|must form one array|several fields", "It takes one array."),
+    "grid": ("move the cells of a grid", "A symmetry moves the cells of a grid."),
     "loader": (
         "Pass a file's name|batch has shape|batch is a",
         "It reads batches. Give it a `DataLoader` of these.",
@@ -487,9 +488,12 @@ def _plot_rollout(kind):
     Tables="loader",
     Datasets="loader",
     Members="loader",
-    Meshes="loader",
+    padded=False,
 )
 def _model(kind):
+    if isinstance(kind, Meshes):
+        data, options = kind.pred(FRAMES.swapaxes(2, 3)), kind.options
+        return [cpfast.calibrate_model(torch.sin, data, 0.2, history=1, **options).radius]
     data = [torch.tensor(FRAMES)] if kind.__class__ is Arrays else kind.pred(FRAMES)
     return [cpfast.calibrate_model(lambda x: x, data, 0.2, history=1, max_samples=SAMPLES).radius]
 
@@ -505,9 +509,6 @@ def _pair(kind):
     record = kind.array(record, shuffled=True)
     truth = cpfast.pair(forecast.rename(sample="init"), record.rename(sample="time"))[1]
     return [truth.rename(init="sample")]
-
-
-FOR_MODELS = {"Datasets": "model", "Members": "model", "Meshes": "model", "Tables": "axes"}
 
 
 def summing(x):
@@ -540,9 +541,29 @@ FORECASTS = {
     "equivariance_error": lambda x: cpfast.equivariance_error(summing, x, 1, transform=FLIP),
     "train_snapshots": trained,
 }
-for name, run in FORECASTS.items():
-    refused = FOR_MODELS | ({"Tables": None} if name == "predict" else {})
-    call(name, **refused)(lambda kind, run=run: [np.asarray(run(kind.pred(FRAMES))).ravel()])
+ON_MESHES = {
+    "rollout": lambda x: cpfast.rollout(torch.sin, x, 2),
+    "predict": FORECASTS["predict"],
+    "ensemble": lambda x: cpfast.ensemble([torch.sin, torch.cos], x, 2).std,
+    "mc_dropout": lambda x: cpfast.mc_dropout(torch.nn.Dropout(0.5), x, samples=2, seed=0).std,
+    "sample": lambda x: [
+        stack[1] for stack in cpfast.sample(torch.normal, x, members=2, seed=0).array
+    ],
+}
+
+
+def _forecast(name, kind):
+    if isinstance(kind, Meshes) and name in ON_MESHES:
+        return [ON_MESHES[name](kind.pred(FRAMES[:, :, 0]))]
+    return [np.asarray(FORECASTS[name](kind.pred(FRAMES))).ravel()]
+
+
+for name in FORECASTS:
+    refused = {"Datasets": "model", "Members": "model"}
+    if name not in ON_MESHES:
+        refused["Meshes"] = "model" if name == "train_snapshots" else "grid"
+    refused["Tables"] = None if name == "predict" else "axes"
+    call(name, padded=False, **refused)(partial(_forecast, name))
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=lambda kind: type(kind).__name__)

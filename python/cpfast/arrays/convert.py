@@ -111,8 +111,8 @@ def as_raw_tensor(array: object, name: str) -> Tensor:
     if _differ_in_size(array):
         raise TypeError(
             f"{name} has samples of different sizes, and here they must form one array. "
-            "If they are meshes, give every array as a list, and calibrate on such lists. For "
-            "meshes that happen to have one size, pass meshes=True there."
+            "A band or a monitor takes such meshes if it was made from meshes of different sizes, "
+            "or with meshes=True."
         )
     if isinstance(array, list | tuple) and _has_only_tensors(array):
         return _stacked(array, name)
