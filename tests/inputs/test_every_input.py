@@ -1,11 +1,12 @@
 """Each public call gives the plain result for every kind of input, or says why it cannot.
 
 Each call gets its first array in one order and the others in another. The table in
-docs/reference/combinations.md is made from `CALLS`; run this file as a script to print it.
+docs/reference/combinations.md is made from `CALLS`; run this file as a script to rewrite it.
 """
 
 import inspect
 import itertools
+import re
 from functools import partial, reduce
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ import cpfast
 from cpfast import plots
 from cpfast.conformal.decisions.region import _OPTIONS as REGION_OPTIONS
 
+PAGE = Path(__file__).parents[2] / "docs/reference/combinations.md"
 RNG = np.random.default_rng(0)
 SAMPLES, LEADS = 30, 4
 PRED, TRUTH, NEW_PRED, NEW_TRUTH = RNG.normal(size=(4, SAMPLES, LEADS)) * [1, 2, 4, 8]
@@ -639,8 +641,8 @@ def table():
 
 
 def test_the_manual_has_this_table():
-    assert table() in (Path(__file__).parents[2] / "docs/reference/combinations.md").read_text()
+    assert table() in PAGE.read_text()
 
 
 if __name__ == "__main__":
-    print(table())
+    PAGE.write_text(re.sub(r"(?ms)^\| call .*^\d+\. [^\n]*", lambda _: table(), PAGE.read_text()))
