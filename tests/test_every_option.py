@@ -49,12 +49,16 @@ class Cubed(cpfast.Score):
 CORRECTIONS = {}
 
 
+def in_order(array):
+    return array.transpose(*DIMS[5]).sortby([*array.indexes])
+
+
 def correction(*arrays):
     """A corrected fit, made once. Its training would differ with the device and the axes' order."""
     named = hasattr(arrays[0], "dims")
     if (key := (named, len(arrays))) not in CORRECTIONS:
         if named:
-            arrays = [each.transpose(*DIMS[5]).sortby([*each.indexes]) for each in arrays]
+            arrays = [*map(in_order, arrays)]
         else:
             arrays = BIASED[: len(arrays)]
         more = {"history": arrays[2]} if len(arrays) > 2 else {}
@@ -64,7 +68,9 @@ def correction(*arrays):
 
 
 def with_features(pred, truth, feature):
-    """A quick fit whose scale follows the feature."""
+    """A quick fit whose centre follows the feature. Its rounding differs with the axes' order."""
+    if hasattr(pred, "dims"):
+        pred, truth, feature = map(in_order, (pred, truth, feature))
     features = feature if hasattr(feature, "dims") else feature[..., None]
     return cpfast.fit_scale(pred, truth + feature, "linear", features=features)
 
@@ -101,13 +107,13 @@ OPTIONS = {
     "scale": option("scale", scale=STD),
     "strata": option("strata", strata=RNG.permutation(SAMPLES) % 3),
     "meshes": option(
-        "meshes",
+        "mesh",
         "cell named command_line band_on_command_line",
         pred=[each.reshape(-1, 2, 2, 1)[: 4 + i % 7] for i, each in enumerate(PRED)],
         truth=[each.reshape(-1, 2, 2, 1)[-4 - i % 7 :] for i, each in enumerate(TRUTH)],
     ),
     "meshes of one size": option(
-        "meshes",
+        "mesh",
         "cell named command_line band_on_command_line",
         inert=" ".join(GUARANTEES),
         meshes=True,
