@@ -132,6 +132,15 @@ def test_a_processor_may_make_a_meshs_input_and_truth(case, size):
     torch.testing.assert_close(band.radius.squeeze(), max(errors).detach())
 
 
+def test_neither_points_nor_batches_in_a_list_are_taken_for_meshes():
+    samples = [{"x": torch.randn(n, 4, 2), "y": torch.randn(n, 2)} for n in range(3, 12)]
+    model, options = lambda x: x.sum(-2), {"alpha": 0.1, "guarantee": "joint"}
+    with pytest.raises(ValueError, match="Pass that number as max_samples"):
+        cpfast.calibrate_model(model, samples, **options)
+    band = cpfast.calibrate_model(model, samples, meshes=True, **options)
+    assert band.radius == max((model(sample["x"]) - sample["y"]).abs().max() for sample in samples)
+
+
 def test_graphs_of_one_size_are_meshes_unless_told_otherwise():
     graphs, model = draw_graphs(9, [6]), Network()
     assert cpfast.calibrate_model(model, graphs, 0.1, meshes=False).radius.shape == (6, 2)

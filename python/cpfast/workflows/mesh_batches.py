@@ -41,7 +41,9 @@ def holds_meshes(data: Any, first: Any, max_samples: int | None, *, steady: bool
     if isinstance(data, dict) or max_samples not in (None, len(data)):
         return False
     items = [meshes_in(x, data, steady=steady) for x in islice(items_of(data), _TELLING_SAMPLES)]
-    return {*map(len, items)} == {1} and len({mesh.points for (mesh,) in items}) > 1
+    if {*map(len, items)} != {1} or items[0][0].example.ndim > (3 if steady else 4):
+        return False
+    return len({mesh.points for (mesh,) in items}) > 1
 
 
 def are_by_node(meshes: Sequence[Mesh]) -> bool:
@@ -130,7 +132,7 @@ class MeshModel(ExitStack):
         if truth.squeeze().shape != pred.squeeze().shape:
             raise ValueError(
                 f"a mesh's prediction has shape {tuple(pred.shape)} but its y has "
-                f"{tuple(mesh['y'].shape)}. They may differ only in axes of length 1. For a "
+                f"{tuple(np.shape(mesh['y']))}. They may differ only in axes of length 1. For a "
                 "rollout, give steps, and a y of [points, steps, channel]."
             )
         return truth.reshape(pred.shape).to(pred.device)

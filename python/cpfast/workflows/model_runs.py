@@ -217,6 +217,7 @@ def _sizes(data: Any, max_samples: int | None, distributed: bool) -> tuple[int, 
     if distributed or not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         raise ValueError(
             f"data does not tell how many different samples there are"
-            f"{' over all ranks' if distributed else ''}. Pass that number as max_samples."
+            f"{' over all ranks' if distributed else ''}. Pass that number as max_samples, or "
+            "for a list of meshes, meshes=True."
         )
     return len(data.dataset), None  # type: ignore[arg-type]

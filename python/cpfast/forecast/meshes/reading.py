@@ -107,7 +107,7 @@ def meshes_in(item: Any, source: object, *, steady: bool) -> list[Mesh]:
         if len({*map(is_graph, item)}) > 1:
             raise TypeError("a graph comes paired with other values. Make them its attributes.")
         if not (is_pair and len(item) == 2) or is_graph(item[0]) or _is_dict(item[0]):
-            return [mesh for part in item for mesh in meshes_in(part, Dataset(), steady=steady)]
+            return [mesh for part in item for mesh in meshes_in(part, item, steady=steady)]
         item = dict(zip("xy", item, strict=True))
     if not isinstance(item, Mapping):
         return _dicts_in({"x": item}, batched=from_loader)
@@ -115,9 +115,10 @@ def meshes_in(item: Any, source: object, *, steady: bool) -> list[Mesh]:
         (item[key] for key in ("x", "input_geom", *item) if _has_arrays(item.get(key))), ()
     )
     shape = getattr(lead, "shape", ())
-    # Beside [batch, points, channel], a rollout's mesh may be [points, time, channel].
-    has_batch = len(shape) > 2 and (shape[0] == 1 or steady or len(shape) > 3)
-    has_batch &= not isinstance(source, Dataset) or shape[:1] == (1,)
+    # Three axes may be [batch, points, channel], or one mesh's [points, time, channel].
+    is_sample = isinstance(source, Dataset | Sequence) or (not steady and len(shape) == 3)
+    is_sample &= getattr(item.get("input_geom"), "ndim", 0) != 3
+    has_batch = len(shape) > 2 and (shape[0] == 1 or not is_sample)
     return _dicts_in(item, batched=from_loader or has_batch or is_list_of_arrays(lead), lead=lead)
 
 
