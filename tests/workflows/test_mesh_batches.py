@@ -180,6 +180,44 @@ def test_windows_of_one_run_on_a_mesh_are_one_cluster():
     assert band.radius == told.radius != apart.radius
 
 
+@pytest.mark.parametrize("kind", ["graphs", "dicts"])
+def test_named_features_are_joined_for_a_fit(kind):
+    torch.manual_seed(0)
+    graphs, model = draw_graphs(30), torch.nn.Linear(3, 2)
+    pred, truth = cpfast.predict(model, graphs), [graph.y for graph in graphs]
+    tables = [torch.column_stack([g.pos, g.area, g.area**0 * g.mach]) for g in graphs]
+    fit = cpfast.fit_scale(pred[:15], truth[:15], "linear", features=tables[:15])
+    options = {"alpha": 0.2, "guarantee": "joint", "fit_scale": fit}
+    expected = cpfast.calibrate(pred[15:], truth[15:], features=tables[15:], **options)
+    if kind == "graphs":
+        loader = pyg.loader.DataLoader(graphs[15:], 4, shuffle=True)
+    else:
+        loader = DataLoader([graph.to_dict() for graph in graphs[15:]], shuffle=True)
+    names = ["pos", "area", "mach"]
+    for data, features in [(loader, names), (loader.dataset, tables[15:])]:
+        band = cpfast.calibrate_model(model, data, features=features, **options)
+        torch.testing.assert_close(band.radius, expected.radius)
+        width = expected.evaluate(pred[15:], truth[15:], features=tables[15:]).mean_width
+        found = evaluate_model(band, model, data, features=features).mean_width
+        assert found == pytest.approx(width, rel=1e-4)
+
+
+@pytest.mark.parametrize("given", ["array", "key", pytest.param("shared", marks=pytest.mark.slow)])
+def test_features_of_grids_follow_their_samples(given):
+    torch.manual_seed(0)
+    x, y, land = torch.randn(3, 60, 1, 6, 5)
+    own = land[0, 0, ..., None] if given == "shared" else land[..., None]
+    first, rest = (own, own) if given == "shared" else own.split(30)
+    method = "learned" if given == "shared" else "linear"
+    fit = cpfast.fit_scale(x[:30], (y + land)[:30], method, features=first)
+    expected = cpfast.calibrate(x[30:], y[30:], 0.2, fit_scale=fit, features=rest)
+    samples = [{"x": x[i], "y": y[i], "land": land[i, ..., None]} for i in range(30, 60)]
+    loader = DataLoader(samples, 7, shuffle=given != "array")
+    features = "land" if given == "key" else rest
+    band = cpfast.calibrate_model(lambda x: x, loader, 0.2, fit_scale=fit, features=features)
+    torch.testing.assert_close(band.radius, expected.radius)
+
+
 def test_a_band_on_car_surfaces_covers_the_promised_area(public_data):
     """Patches of real cars, each with a made-up error that is larger on small triangles."""
     cars = torch.load(public_data / "neuraloperator" / "mini_car.pt", weights_only=True)
