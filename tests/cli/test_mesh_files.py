@@ -111,6 +111,27 @@ def test_points_that_no_cell_has_and_missing_truths_do_not_count(run):
     assert cpfast.Band.load("b.h5").radius.item() == max(own[1:].max() for own in ERRORS[:9])
 
 
+@pytest.mark.filterwarnings("ignore:.*found nothing")
+def test_a_fit_is_that_of_python_and_remembers_its_features(run):
+    line = f"calibrate {PAIR} --alpha 0.2 --fit-scale linear --feature speed"
+    run(f"{line} --out b.h5")
+    features = [np.c_[x, np.full(len(x), i % 4)] for i, x in enumerate(SHAPES.features)]
+    band = cpfast.calibrate(
+        SHAPES.pred, SHAPES.truth, 0.2, guarantee="average", weights=SHAPES.areas,
+        fit_scale="linear", features=features,
+    )  # fmt: skip
+    upper = band.interval(SHAPES.pred[0], features=features[0])[1]
+    cpfast.Band.load("b.h5").save("again.h5")
+    run("predict again.h5 runs/run0.vtp --out one.vtp")
+    np.testing.assert_allclose(pv.read("one.vtp")["guess_upper"], upper, atol=1e-6)
+    assert run(f"{line} --out small.h5 --memory 60kB")["samples"] == 10
+    band.save("python.h5")
+    line = "predict python.h5 runs/run0.vtp:guess --out two.vtp"
+    assert "--feature coordinates" in run(line, code=1)
+    run(f"{line} --feature coordinates --feature normals --feature speed")
+    np.testing.assert_allclose(pv.read("two.vtp")["guess_upper"], upper, atol=1e-6)
+
+
 def test_strata_and_quantiles(run):
     Path("kinds.txt").write_text("a\nb\nb\n" * 5)
     options = "--upper runs:guess --strata kinds.txt"
@@ -209,3 +230,21 @@ def test_a_report(run):
     run("calibrate --alpha 0.2 --out b.h5", "runs:guess shear", "runs:p shear")
     run("evaluate b.h5 runs runs --report report.html")
     assert "guess shear[2]" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["hexbeam.vtk", "uniform.vtk", "rectilinear.vtk", "globe.vtk"])
+def test_the_files_that_pyvista_ships_come_back_whole(run, name):
+    path = Path(pv.__file__).parent / "examples" / name
+    given = pv.read(path)
+    truth, variable = given.copy(), given.array_names[-1]
+    truth[variable] = given[variable] + 2
+    truth.save("truth.vtk")
+    line = "calibrate --guarantee joint --alpha 0.5 --out b.h5 --variable"
+    run(line, variable, path, "truth.vtk")
+    run("predict --out out b.h5", path)
+    found = pv.read(Path("out", name))
+    np.testing.assert_allclose(found[f"{variable}_upper"], truth[variable], rtol=1e-6)
+    assert (type(found), found.n_cells) == (type(given), given.n_cells)
+    np.testing.assert_array_equal(found.points, given.points)
+    for own in given.array_names:
+        np.testing.assert_array_equal(found[own], given[own])
