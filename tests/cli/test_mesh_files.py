@@ -124,7 +124,11 @@ def test_a_fit_is_that_of_python_and_remembers_its_features(run):
     cpfast.Band.load("b.h5").save("again.h5")
     run("predict again.h5 runs/run0.vtp --out one.vtp")
     np.testing.assert_allclose(pv.read("one.vtp")["guess_upper"], upper, atol=1e-6)
-    assert run(f"{line} --out small.h5 --memory 60kB")["samples"] == 10
+    whole, thinned = (
+        run(f"{line} --guarantee joint --memory {size} --out {size}.h5") for size in ("1GB", "60kB")
+    )
+    assert whole["samples"] == thinned["samples"] == 10
+    assert whole["median_radius"] != thinned["median_radius"] < math.inf
     band.save("python.h5")
     line = "predict python.h5 runs/run0.vtp:guess --out two.vtp"
     assert "--feature coordinates" in run(line, code=1)

@@ -65,7 +65,7 @@ def write_dataset(dataset: Any, path: Path, original: Path) -> None:
     if not whole:
         raise OSError(
             f"the results for {original} could not be written whole in {path.parent}: "
-            f"{faults[0] if faults else 'they do not read back'}. Is the disk full?"
+            f"{faults[0].rstrip('.') if faults else 'they do not read back'}. Is the disk full?"
         )
 
 
@@ -89,7 +89,9 @@ def _logged() -> Iterator[list[str]]:
     with LIBRARY_LOCK, pyvista.vtk_verbosity("off"):
         with pyvista.VtkErrorCatcher(send_to_logging=False) as log:
             yield faults
-        faults += [re.sub(r"^.*, line \d+\s+", "", event.alert) for event in log.events]
+        alerts = [re.sub(r"^.*, line \d+\s+", "", event.alert) for event in log.events]
+        # The pipeline's own report holds only addresses.
+        faults += ["VTK gave up" if x.startswith("Algorithm vtk") else x for x in alerts]
 
 
 def _ends(path: Path) -> tuple[bytes, bytes]:
