@@ -14,7 +14,7 @@ def monitor_of_meshes(files: Files, **options: Any) -> tuple[Monitor, MeshInputs
     inputs = open_mesh_inputs(files, unnamed=())
     contents = inputs.pred.contents
     features = (*inputs.pred.feature_names, *contents.variables)
-    reference = inputs.with_features(features).pred.features
+    reference: Any = inputs.with_features(features).pred.features
     monitor = Monitor(reference, meshes=True, **inputs.by_sample, **options)
     state = monitor.__getstate__()
     space, made = state.novelty.space, Provenance(contents, contents.variables, features, None)
