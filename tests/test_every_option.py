@@ -57,10 +57,7 @@ def correction(*arrays):
     """A corrected fit, made once. Its training would differ with the device and the axes' order."""
     named = hasattr(arrays[0], "dims")
     if (key := (named, len(arrays))) not in CORRECTIONS:
-        if named:
-            arrays = [*map(in_order, arrays)]
-        else:
-            arrays = BIASED[: len(arrays)]
+        arrays = [*map(in_order, arrays)] if named else BIASED[: len(arrays)]
         more = {"history": arrays[2]} if len(arrays) > 2 else {}
         CORRECTIONS[key] = cpfast.fit_scale(*arrays[:2], "corrected", iterations=8, **more)
         assert CORRECTIONS[key].method == "corrected"
