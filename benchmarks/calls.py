@@ -233,6 +233,14 @@ CASES: dict[str, Callable[[Data], partial]] = {
         steps=2,
         max_samples=len(d.pred),
     ),
+    "evaluate_model": lambda d: partial(
+        cpfast.evaluate_model,
+        CASES["calibrate_model"](d)(),
+        d.model,
+        torch.cat(d.pair, 1).split(16),
+        history=LEADS,
+        steps=2,
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""How good and how quick a distribution is. docs/guides/decisions.md has the results.
+"""How good and how quick a distribution is. docs/figures/widths.md has the results.
 
     python benchmarks/distributions.py DATA [--only NAME]
 

@@ -3,7 +3,7 @@ its alarm fares on dependent streams.
 
     python benchmarks/monitor.py [FOLDER]
 
-The data is kept in FOLDER, so that a second run is quicker. docs/guides/trust.md has the results.
+The data is kept in FOLDER, so that a second run is quicker. docs/figures/widths.md has the results.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""The area of regions, and what screening keeps. docs/guides/regions.md has the results.
+"""The area of regions, and what screening keeps. docs/figures/widths.md has the results.
 
     python benchmarks/regions.py DATA [--cache FOLDER]
 

@@ -3,7 +3,7 @@
     python benchmarks/sea_temperature.py FOLDER
 
 FOLDER holds CESM-DP-LE.SST.eastern_pacific.nc and FOSI.SST.eastern_pacific.nc, from
-github.com/pangeo-data/climpred-data. docs/guides/drift.md has the results.
+github.com/pangeo-data/climpred-data. docs/figures/records.md has the results.
 """
 
 from pathlib import Path

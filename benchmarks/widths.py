@@ -1,4 +1,4 @@
-"""How narrow each fit makes a band. docs/guides/narrower-bands.md has the results.
+"""How narrow each fit makes a band. docs/figures/widths.md has the results.
 
     python benchmarks/widths.py DATA [--options]
 

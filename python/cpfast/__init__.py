@@ -49,6 +49,7 @@ __all__ = [
     "ensemble",
     "ensemble_metrics",
     "equivariance_error",
+    "evaluate_model",
     "fit_scale",
     "gaussian_metrics",
     "generate_navier_stokes",
@@ -150,7 +151,7 @@ if _typing.TYPE_CHECKING or not _on_the_way_to_the_command_line():
     from cpfast.samples.predictions import Members, Quantiles
     from cpfast.scoring import Score
     from cpfast.streaming.distributed import shard
-    from cpfast.workflows.models import calibrate_model
+    from cpfast.workflows.models import calibrate_model, evaluate_model
 
     __version__ = _metadata.version("cpfast")
 else:

@@ -484,6 +484,7 @@ def _plot_rollout(kind):
 
 @call(
     "calibrate_model",
+    "evaluate_model",
     Tensors="loader",
     DataArrays="loader",
     Lazy="loader",
@@ -495,9 +496,11 @@ def _plot_rollout(kind):
 def _model(kind):
     if isinstance(kind, Meshes):
         data, options = kind.pred(FRAMES.swapaxes(2, 3)), kind.options
-        return [cpfast.calibrate_model(torch.sin, data, 0.2, history=1, **options).radius]
-    data = [torch.tensor(FRAMES)] if kind.__class__ is Arrays else kind.pred(FRAMES)
-    return [cpfast.calibrate_model(lambda x: x, data, 0.2, history=1, max_samples=SAMPLES).radius]
+    else:
+        data = [torch.tensor(FRAMES)] if kind.__class__ is Arrays else kind.pred(FRAMES)
+        options = {"max_samples": SAMPLES}
+    band = cpfast.calibrate_model(torch.sin, data, 0.2, history=1, **options)
+    return [band.radius, cpfast.evaluate_model(band, torch.sin, data, history=1).coverage]
 
 
 @call("pair", Tensors="dates", Tables="dates", Members="dates", Meshes="dates", Files="paths")

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import cpfast
-from cpfast.workflows.models import evaluate_model
+from cpfast import evaluate_model
 from graph_support import Network, draw_graphs, gino_case, pyg
 
 SIZES = [5, 5, 9, 3, 12, 7, 8, 11]

@@ -52,6 +52,8 @@ def calibrate_distribution(
     probability at least 1 − p. That holds for each cell and level by itself, on average over
     calibration sets and forecasts. It says nothing of several cells at once.
 
+    With clusters of different sizes, a level may also move by one over the number of samples.
+
     Args:
         pred: Predictions [n, *field] or `Members`. For several fields, a dict or a Dataset. One
             that is not finite has failed and is left out, so the guarantee is for the others.

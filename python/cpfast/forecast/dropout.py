@@ -46,6 +46,8 @@ def mc_dropout(
     torch's random state are left as they were, also after an exception, and memory does not grow
     with `samples`.
 
+    `scaled_dot_product_attention` gets the rate that it has in training.
+
     Args:
         model: A torch module, as for `rollout`.
         history: `[n, time, channel, *space]`; without `steps`, the `x` of `predict`.

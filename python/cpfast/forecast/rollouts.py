@@ -37,6 +37,9 @@ def rollout(
     from the module as it was given, with any hidden state that it keeps, and the call leaves it so.
     Threads may share it: their calls take turns.
 
+    A prediction that is not finite stays in the result. A model that draws random numbers advances
+    torch's generator. A forked worker runs torch on one thread.
+
     Args:
         model: A torch module or a function. It maps the last `time` frames, oldest first as
             `[batch, time * channel, *space]`, to the next frame, `[batch, channel, *space]`. `wrap`

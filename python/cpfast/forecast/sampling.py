@@ -56,6 +56,9 @@ def sample(
     model draws one value for its whole batch, in which case rollouts run one at a time. The model
     runs in eval mode, and the global random state is left as it was.
 
+    A seeded call borrows and restores torch's global generator for code that is compiled, calls
+    `torch.manual_seed`, or draws under activation checkpointing.
+
     Args:
         model: As for `rollout`. It may draw from the global generators of torch, NumPy or Python.
             Under `wrap`, JAX code gets a `key` and NumPy code an `rng`, if it has that parameter.

@@ -113,6 +113,8 @@ def gaussian_metrics(
 ) -> GaussianMetrics | list[GaussianMetrics | None]:
     """Judge the forecast N(mean, std²) against the truth, by uncertainty-toolbox's definitions.
 
+    It reads its inputs twice, and for floating-point arrays its memory does not grow with them.
+
     Args:
         mean: The forecasts, [n, *field]. Meshes are lists, as for `calibrate`, and each counts
             once, whatever its size.

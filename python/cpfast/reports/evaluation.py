@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from importlib.metadata import version
+from typing import Any
 
 from cpfast.conformal.bands.band import Band, core_of
 from cpfast.conformal.bands.evaluation import Evaluation, measurement_of
@@ -11,7 +12,9 @@ from cpfast.plots.band import draw_band
 from cpfast.plots.band_view import place_of, title_of
 from cpfast.reports.coverage import draw_leads, draw_over_time, draw_places
 from cpfast.reports.page import Finding, Gallery, Page, Picture, TextTable, to_png
+from cpfast.samples.forms import Form
 from cpfast.samples.strata import Label
+from cpfast.workflows.examples import Drawn
 from cpfast.workflows.scorecards import Channel, Evaluated
 
 MOST_CHANNELS = 4  # Of an example. The pictures of further channels' coverage are folded away.
@@ -141,27 +144,33 @@ def _by_lead_means(band: Band) -> str:
 
 def _examples(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
     channels = evaluated.channels[:MOST_CHANNELS]
-    for example in evaluated.examples:
-        place = place_of(example.samples, 0, example.row, "")
+    shown: list[tuple[str, str, Drawn, Form, dict[str, Any]]] = [
+        (x.role, f"at {place_of(x.samples, 0, x.row, '')}", x.batch, x.form, {})
+        for x in evaluated.examples
+    ]
+    for mesh in evaluated.surfaces:
+        choices = {"space": 1, "points": mesh.points, "triangles": mesh.triangles}
+        shown.append((mesh.role, f"on {mesh.name}", mesh.drawn, Form(), choices))
+    for role, place, drawn, form, choices in shown:
         pictures = []
         for channel, own in enumerate(channels):
             quantity = title_of(own.name, {"units": own.units})
-            figure = draw_band(band, example.batch, example.form, quantity, channel=channel)
+            figure = draw_band(band, drawn, form, quantity, channel=channel, **choices)
             which = (
                 f", channel {channel + 1} of {len(evaluated.channels)}" if len(channels) > 1 else ""
             )
             caption = (
-                f"The band and the truth at {place}{which}. Misses are orange. A gap or hatching "
-                "marks a missing value."
+                f"The band and the truth {place}{which}. Misses are orange. "
+                f"{'Plain grey' if choices else 'A gap or hatching'} marks a missing value."
             )
             pictures.append(Picture(caption, to_png(figure)))
-        yield Gallery(example.role, pictures)
+        yield Gallery(role, pictures)
 
 
 def _coverage_galleries(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
     caption = "Coverage from sample to sample. A lasting fall suggests that the data has changed."
     over_time = Picture(caption, to_png(draw_over_time(evaluated, band.alpha)))
-    yield Gallery("Coverage over time", [over_time])
+    yield Gallery(f"Coverage {'by mesh' if evaluated.surfaces else 'over time'}", [over_time])
     for place, channel in enumerate(evaluated.channels[:MOST_DRAWN]):
         if pictures := [*_channel_pictures(band, evaluated, place, channel)]:
             yield Gallery(f"Coverage of {channel.name}", pictures, folded=place >= MOST_CHANNELS)
@@ -210,7 +219,8 @@ def _tables(evaluated: Evaluated) -> Iterator[TextTable]:
         headings, rows = evaluated.table(channel)
         headings = [heading[0].upper() + heading[1:] for heading in headings]
         last = channel is evaluated.channels[-1]
-        yield TextTable(f"{channel.name} by lead", caption if last else "", headings, rows)
+        title = channel.name if evaluated.leads == ["all"] else f"{channel.name} by lead"
+        yield TextTable(title, caption if last else "", headings, rows)
 
 
 def _text(value: float, form: str) -> str:

@@ -23,6 +23,9 @@ class Score(ABC):
     Both methods see tensors [batch, *field] of float32 or float64, on the inputs' device. They
     need not look out for missing truths, failed forecasts, masks or scales.
 
+    A scale divides the score, so `bounds` gets radius · scale. Named arrays come in the order of
+    `Band.dims`.
+
     Examples:
         >>> class Relative(cpfast.Score):
         ...     def __call__(self, pred, truth):

@@ -144,7 +144,7 @@ def evaluate_model(band: Band, model: Model, data: Data, **options: Any) -> Eval
         >>> samples = [{"x": x, "y": x.sin()} for x in torch.rand(30, 8)]
         >>> loader = torch.utils.data.DataLoader(samples, batch_size=8)
         >>> band = cpfast.calibrate_model(torch.sin, loader, alpha=0.1)
-        >>> evaluate_model(band, torch.sin, loader).coverage
+        >>> cpfast.evaluate_model(band, torch.sin, loader).coverage
         1.0
     """
     if not isinstance(band, Band):

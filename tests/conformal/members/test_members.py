@@ -190,7 +190,7 @@ def test_a_band_and_a_calibrator_remember_their_members(tmp_path):
         (np.ones(9), 1, r"axis is 1, but array has shape \(9,\)"),
         (np.ones((9, 4)), "member", "the array has no names"),
         (np.ones((9, 4)), 1.0, "must be an integer"),
-        ([np.ones((4, 3)), np.ones((4, 5))], 1, "For meshes of different sizes"),
+        ([np.ones((4, 3)), np.ones((5, 3))], 1, "For meshes, give each"),
         (None, 1, "Pass a tensor"),
     ],
 )

@@ -127,7 +127,7 @@ def test_the_interval_fits_a_new_mesh_of_any_size():
     np.testing.assert_array_equal(single, (lowers[0], uppers[0]))
     stacked = band.interval(new["pred"][0][None], scale=new["scale"][0][None])
     np.testing.assert_array_equal(stacked, ([lowers[0]], [uppers[0]]))
-    widths = np.concatenate(uppers) - np.concatenate(lowers)
+    widths = np.array([(b - a).mean(0) for a, b in zip(lowers, uppers, strict=True)])
     evaluation = band.evaluate(**new)
     np.testing.assert_allclose(evaluation.width_along(2), widths.mean(0))
     assert "meshes [points, 2]" in repr(band)
@@ -199,8 +199,10 @@ def test_an_option_means_what_it_does_on_padded_grids(guarantee, name, tmp_path)
             band.evaluate(**given),
             band.interval(given["pred"], scale=given["scale"]),
         )
-        first = [each[0][: SIZES[0]].ravel() for each in bounds]
-        found.append(np.concatenate([[evaluation.coverage, evaluation.mean_width], *first]))
+        own = [
+            x[: len(mesh)] for side in bounds for x, mesh in zip(side, meshes["truth"], strict=True)
+        ]
+        found.append(np.concatenate([evaluation.coverage, *own], axis=None))
     np.testing.assert_allclose(*found, 1e-12)
 
 

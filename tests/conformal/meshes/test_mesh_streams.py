@@ -122,13 +122,27 @@ def test_own_weights_come_with_every_batch_or_with_none():
         cpfast.Calibrator(max_samples=30, **settings("joint")).update(**arrays)
 
 
-def test_the_command_line_describes_such_a_band_and_refuses_to_apply_it(tmp_path, monkeypatch):
+def test_the_command_line_describes_such_a_band_and_applies_it_only_to_meshes(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     cpfast.calibrate(**drawn(), **settings("joint")).save("band.h5")
     np.save("pred.npy", np.ones((3, 5, 2)))
     assert "of a mesh" in CliRunner().invoke(main, ["inspect", "band.h5"]).output
-    result = CliRunner().invoke(
-        main, ["predict", "band.h5", "pred.npy", "--out", "out.h5", "--axes", "sample,x,channel"]
-    )
+    result = CliRunner().invoke(main, ["predict", "band.h5", "pred.npy", "--out", "out"])
     assert result.exit_code
-    assert "lists of plain arrays in Python" in result.output
+    assert ".vtu" in result.output
+
+
+@pytest.mark.parametrize("with_areas", [False, True])
+def test_a_mean_width_counts_each_mesh_once_and_its_points_by_area(with_areas):
+    rng = np.random.default_rng(0)
+    truth, scale, areas = ([rng.random((size, 2)) for size in SIZES] for _ in range(3))
+    pred, weights = [0 * x for x in truth], areas if with_areas else None
+    band = cpfast.calibrate(pred, truth, 0.2, guarantee="average", scale=scale, weights=weights)
+    means = [
+        np.average(s, weights=a if with_areas else None) for s, a in zip(scale, areas, strict=True)
+    ]
+    found = band.evaluate(pred, truth, scale=scale, weights=weights)
+    assert found.mean_width == pytest.approx(2 * band.radius.item() * np.mean(means))
+    assert found.to_dataset().width.item() == pytest.approx(found.mean_width)

@@ -17,7 +17,7 @@ from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.bands.evaluation import Evaluation, Recount, target_of
 from cpfast.conformal.bands.part import part_of
 from cpfast.conformal.bands.thresholds import Thresholds
-from cpfast.conformal.bands.weighing import Weighing
+from cpfast.conformal.bands.weighing import Weighing, widths_vary_on_meshes
 from cpfast.conformal.guarantees.groups import check_weights
 from cpfast.conformal.spec import BandSpec
 from cpfast.conformal.tally import Tally
@@ -138,7 +138,7 @@ class Applied:
         return replace(self, by=by).tally()
 
     def _weighing(self, count: Callable[[Batch], Tally]) -> Callable[[Batch], Tally]:
-        if not self.is_weighted and self.by is None:
+        if not (self.is_weighted or widths_vary_on_meshes(self.core.spec)) and self.by is None:
             return count
         core, weights = self.core, self.samples.shared.get("weights")
         if self.is_weighted:

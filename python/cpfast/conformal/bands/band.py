@@ -383,6 +383,9 @@ class Band:
         Both grids are taken as equal cells that fill the same box. Check the result with
         `evaluate`, since a model's errors can be quite different at another resolution.
 
+        A mask takes the nearest cell's value, and an "l2" radius allows for the new number of
+        cells.
+
         Args:
             field_shape: The new length of each of the field's axes. A band with `dims` also takes
                 a dict by name, of lengths or of the new coordinates.

@@ -126,6 +126,8 @@ class Evaluation:
         """The targets that agree with `coverage`, with about 95% confidence.
 
         Unlike `standard_error`, it serves few samples, and a coverage near 0 or 1.
+
+        Tied scores or split tails may make a band cover more than this.
         """
         return self._measured.likely_range
 
@@ -149,7 +151,8 @@ class Evaluation:
         """The mean of upper − lower, or for "l2" the ball's diameter.
 
         An empty interval has width 0, and failed forecasts have none. It is NaN for a score
-        without bounds, and for a file's variables in different units: see `to_dataset`.
+        without bounds, and for a file's variables in different units: see `to_dataset`. Where
+        the width varies over meshes, each mesh counts once, and its points by their weights.
         """
         if mixes_units(self._guarantee):
             return math.nan

@@ -66,6 +66,9 @@ class Weighing:
             tally = replace(tally, samples=events.sum(2), groups=events.sum(1) if spanned else None)
             if self.spec.has_bounds:
                 tally.weighted = torch.stack([x.sum(0) for x in (covered, weight, widths, formed)])
+        elif widths_vary_on_meshes(self.spec):
+            sums = torch.cat([widths, formed]).sum(1, keepdim=True)
+            tally = replace(tally, weighted=torch.cat([tally.cells[:2].view_as(sums), sums]))
         if self.by is None:
             return tally
         if set(self.by) & set(spanned):
@@ -79,6 +82,12 @@ class Weighing:
         terms = (parts, wholes, parts**2, parts * wholes, wholes**2, (wholes > 0).double())
         series = torch.stack([parts, wholes])[..., :: series_stride(parts.shape[2])]
         return replace(tally, moments=torch.stack([x.sum(0) for x in terms]), series=series.clone())
+
+
+def widths_vary_on_meshes(spec: BandSpec) -> bool:
+    """Whether a mean width depends on how the points and the meshes are weighed."""
+    varies = spec.fitted or spec.scorer or spec.schema.scaled or spec.schema.quantiles
+    return spec.schema.meshes and spec.has_bounds and bool(varies)
 
 
 def _along(values: Tensor, by: tuple[int, ...]) -> Tensor:

@@ -54,6 +54,8 @@ def wrap(
     An entry of `static=` or `forcing=` goes by keyword to each of those three that has a parameter
     of its name. All but the model itself works in float32, also if that is in half precision.
 
+    In a pattern of axes, a `t` or `c` of length 1 may be left out.
+
     Args:
         model: A torch module, which may be scripted, frozen or exported, or a function.
         input: An einops pattern for the model's input. `b` is the batch, `t` time, `c` the channel,

@@ -119,6 +119,9 @@ def train_snapshots(
     each channel's std. Gradients flow through every step, and are clipped to norm 1. The caller's
     model and random state are untouched.
 
+    On the same CPU and number of threads, a resumed run equals an unbroken one bit for bit. A run
+    may move to another device.
+
     Args:
         model: A torch module that `rollout` can run.
         trajectories: `[n, time, channel, *space]`, all finite.
