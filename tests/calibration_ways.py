@@ -27,22 +27,25 @@ def streamed(pred, truth, alpha, path=None, **options):
     return halves[0].merge(halves[1]).band()
 
 
-def in_least_memory(pred, truth, alpha, **options):
-    """The budget leaves room for few samples at a time, and for tiles where there can be any."""
-    for kilobytes in 2 ** np.arange(1, 20, 0.5):
+def in_least_memory(pred, truth, alpha, kilobytes=2, **options):
+    """The budget leaves room for few samples at a time, and for tiles where there can be any.
+
+    It is at least `kilobytes`, which spares a large field a batch for each value.
+    """
+    for budget in 1000 * kilobytes * 2 ** np.arange(0, 19, 0.5):
         try:
-            return cpfast.calibrate(pred, truth, alpha, max_memory=int(1000 * kilobytes), **options)
+            return cpfast.calibrate(pred, truth, alpha, max_memory=int(budget), **options)
         except ValueError as error:
             if "more than max_memory" not in str(error):
                 raise
     raise AssertionError
 
 
-def every_way(pred, truth, alpha, path, **options):
+def every_way(pred, truth, alpha, path, kilobytes=2, **options):
     band = cpfast.calibrate(pred, truth, alpha, **options)
     band.save(path / "band.h5", overwrite=True)
     yield band
     yield cpfast.Band.load(path / "band.h5", score=options.get("score"))
     yield streamed(pred, truth, alpha, path, **options)
     if not isinstance(truth, list):
-        yield in_least_memory(pred, truth, alpha, **options)
+        yield in_least_memory(pred, truth, alpha, kilobytes, **options)

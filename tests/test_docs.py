@@ -28,7 +28,8 @@ def examples(page, language="python"):
 
 def marked(page):
     shows_version_2 = re.search(r"^from neuralop\b|\.fast\b", "".join(examples(page)), re.MULTILINE)
-    return pytest.param(page, marks=[pytest.mark.neuraloperator2] if shows_version_2 else [])
+    marks = [pytest.mark.neuraloperator2] if shows_version_2 else []
+    return pytest.param(page, marks=marks if page.parent == ROOT else [*marks, pytest.mark.slow])
 
 
 @pytest.mark.parametrize("page", [*map(marked, filter(examples, PAGES))], ids=name_of)
@@ -42,6 +43,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, request):
         exec(compile(example, name_of(page), "exec"), names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script", [each for page in SHELL_PAGES for each in examples(page, "sh")], ids=itertools.count()
 )

@@ -33,6 +33,7 @@ def test_bfloat16_which_numpy_lacks():
     assert cpfast.Transform.identity(ndim=1)(Foreign(values[None])).tolist() == [[1.5, -2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("max_memory", [None, "64MB"])
 def test_jax_on_all_its_devices(dtype, max_memory, monkeypatch):

@@ -68,6 +68,7 @@ def upper_bound(path):
         return file.upper.load()
 
 
+@pytest.mark.slow
 @settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(seed=st.integers(0, 2**32))
 def test_any_disguise_and_split_gives_the_same_band_on_both_sides(run, seed):

@@ -37,6 +37,7 @@ def truth(run):
     return truth
 
 
+@pytest.mark.slow
 def test_each_variable_level_and_lead_has_its_own_units(run, truth, monkeypatch):
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     np.save("area.npy", area := np.array([[1.0], [2], [4]]) * np.ones(4))
@@ -71,6 +72,7 @@ def test_a_lead_without_values_is_left_out_and_leads_keep_their_labels(run, trut
     assert "7 days" in run(line, as_json=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dates", [False, True])
 def test_the_titles_of_maps_do_not_overprint(truth, dates):
     field = truth.t.isel(level=0)

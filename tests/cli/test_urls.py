@@ -87,7 +87,7 @@ def bucket(server):
     return f"s3://{name}"
 
 
-@pytest.fixture(params=["memory", "s3"])
+@pytest.fixture(params=["memory", pytest.param("s3", marks=pytest.mark.slow)])
 def root(request):
     if request.param == "s3":
         return request.getfixturevalue("bucket")
@@ -137,6 +137,7 @@ def test_what_is_replaced_is_never_mixed_or_stale(root):
             store[:]
 
 
+@pytest.mark.slow
 def test_a_read_that_fails_is_retried_and_is_never_taken_for_missing_values(run, server, bucket):
     chunks = {"t": {"chunks": (10, 2, 3)}}
     for name, array in (("pred", PRED), ("truth", TRUTH)):

@@ -109,6 +109,7 @@ def test_each_of_several_fields_is_read_within_a_budget():
     np.testing.assert_equal({key: own.at(1).radius for key, own in shifted.items()}, bands.radius)
 
 
+@pytest.mark.slow
 def test_a_corrected_centre_serves_all_strata_and_has_no_parts():
     truth = RNG.normal(size=(120, 2, 1, 8))
     labels, noise = np.arange(120) % 2, RNG.uniform(-1, 1, truth.shape)

@@ -49,7 +49,9 @@ def trial(kind, guarantee, rng):
 
 
 @pytest.mark.parametrize("guarantee", GUARANTEES)
-@pytest.mark.parametrize("kind", ["long test", "short test", "clusters", "dated"])
+@pytest.mark.parametrize(
+    "kind", ["long test", "short test", "clusters", pytest.param("dated", marks=pytest.mark.slow)]
+)
 def test_a_sound_bands_target_lies_in_its_range_which_is_not_much_too_wide(kind, guarantee):
     rng = np.random.default_rng(0)
     results = [trial(kind, guarantee, rng) for _ in range(50)]

@@ -77,6 +77,7 @@ def test_seasonal_means_pair_with_the_month_that_they_are_for(public_data):
             assert (truth.sel(time=str(date), step=step * HOUR) == month).all()
 
 
+@pytest.mark.slow
 def test_a_folder_of_runs_with_fields_at_two_heights(tmp_path):
     for run in range(20):
         fields = [

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import xarray as xr
 from torch import nn
@@ -104,6 +105,11 @@ CASES = calls.CASES | {
     "generate_navier_stokes": lambda d: partial(generated, d.device),
     "train_snapshots": lambda d: partial(trained, Persistence().to(d.device), d.pred[:4]),
 }
+
+
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] if "corrected" in name else []) for name in CASES
+]
 
 
 def with_arrays(call, convert):

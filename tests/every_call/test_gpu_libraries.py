@@ -8,7 +8,7 @@ import torch
 
 import cpfast
 from cpfast.arrays.convert import as_tensor
-from every_call.public_calls import CASES, Data, with_arrays
+from every_call.public_calls import CASES, NAMES, Data, with_arrays
 from stand_in import libraries
 from stand_in.libraries import Card, CupyArray, JaxArray
 
@@ -34,7 +34,7 @@ def cupy_waits(stand_in, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["managed", "sharded"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_no_kernel_reads_an_argument_after_its_call(stand_in, name, form):
     lent = []
 

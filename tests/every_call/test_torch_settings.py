@@ -11,7 +11,7 @@ import torch
 from torch.utils._device import _device_constructors
 
 import cpfast
-from every_call.public_calls import CASES, Data, contents
+from every_call.public_calls import CASES, NAMES, Data, contents
 
 # Training follows the precision that was asked for, and any fit keeps the guarantee.
 TRAINS_ON_THE_DEVICE = {"calibrate, corrected"}
@@ -70,7 +70,7 @@ def _cublas_workspace(monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_call_under_every_setting_at_once(name, device):
     data = Data(device)
     call, usual = CASES[name](data), CASES[name](data)

@@ -206,6 +206,7 @@ def test_a_residual_survives_a_model_that_overwrites_its_input():
     assert torch.equal(rollout(model, history, 1), history[:, -1:])
 
 
+@pytest.mark.slow
 def test_a_compiled_wrapped_model_runs():
     (model, _, step), history = ukaea(), frames()
     assert_agree(

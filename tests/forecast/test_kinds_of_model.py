@@ -101,6 +101,7 @@ def test_the_error_of_a_numpy_function_names_wrap(function, around):
         rollout(around(function), torch.ones(2, 1, 1, 4), 1)
 
 
+@pytest.mark.slow
 def test_an_equinox_model_takes_one_sample_or_a_batch():
     equinox, jax = pytest.importorskip("equinox"), pytest.importorskip("jax")
     layer = equinox.nn.Conv1d(1, 1, 3, padding=1, key=jax.random.key(0))
@@ -113,7 +114,7 @@ def test_an_equinox_model_takes_one_sample_or_a_batch():
         rollout(layer, history, 1)
 
 
-@pytest.mark.parametrize("library", ["numpy", "jax"])
+@pytest.mark.parametrize("library", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
 def test_a_seed_reaches_other_libraries(library):
     noises = {
         "numpy": lambda x, rng: x + rng.normal(size=x.shape[1:]),

@@ -111,6 +111,7 @@ def test_dropout_in_a_trunk_is_not_shared(n, size, seed, drop):
     assert n == 1 or not forecast.mean[0].equal(forecast.mean[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trunk", [True, False])
 def test_nor_is_it_in_a_compiled_model(trunk):
     rows = []

@@ -17,7 +17,7 @@ from cpfast.kernels.operations.dropout import Activation, dropout, split
 from cpfast.kernels.operations.pointwise import Norm, Stage, is_fused, pointwise, pointwise_by_torch
 from cpfast.kernels.operations.spectral import spectral, spectral_ways
 from cpfast.kernels.trials import noise
-from kernel_support import Backend
+from kernel_support import Backend, slow_on
 
 
 def kept(key, draw, place, rate):
@@ -99,6 +99,7 @@ def padded(backend, values):
     return laid_out(backend.put(functional.pad(values, (0, width - values.shape[-1]))))
 
 
+@slow_on("cuda")
 @given(points=st.integers(1, 80), channels=st.integers(1, 35), hidden=st.integers(1, 35))
 def test_a_chain_equals_its_layers(backend, points, channels, hidden):
     x, start, keys = (
@@ -365,6 +366,7 @@ def spectra(draw):
     return [*axes, Modes(sizes[-1], draw(st.integers(1, sizes[-1] // 2 + 1)))]
 
 
+@slow_on("emulated", "cuda")
 @given(axes=spectra(), rows=st.integers(1, 4), channels=st.sampled_from([1, 3, 8, 17]))
 def test_the_spectral_convolution_equals_numpys(backend, axes, rows, channels):
     space, dims = [axis.size for axis in axes], range(1, len(axes) + 1)

@@ -58,6 +58,7 @@ def test_every_operator_is_tried_here():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", operator_arguments("cpu"))
 def test_opcheck(device, name):
     results = torch.library.opcheck(
@@ -98,6 +99,7 @@ def test_an_operator_queues_on_the_current_stream_without_waiting(name):
     torch.testing.assert_close((found, late), (expected, plain), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_into_one_graph(device):
     def pipeline(pred, truth):
         source = Source(ScoreKind.ABSOLUTE, truth, pred)

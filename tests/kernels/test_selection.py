@@ -17,6 +17,7 @@ from kernel_support import (
     numpy_scores,
     order_statistic,
     random_source,
+    slow_on,
     sources,
     values,
 )
@@ -71,6 +72,7 @@ def test_select_matches_a_sort(backend, drawn, rules):
     check_select(backend, drawn[0], rules)
 
 
+@slow_on("emulated")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_select_at_the_edge_of_every_depth(backend, dtype):
     rng = np.random.default_rng(0)
@@ -94,6 +96,7 @@ def test_select_takes_more_ranks_than_one_call_holds(backend):
     check_select(backend, source, [Rank(k) for k in range(1, 22)])
 
 
+@slow_on("emulated")
 @pytest.mark.parametrize(
     ("shape", "pattern"),
     [
@@ -134,6 +137,7 @@ def test_pooled_matches_a_sort(backend, drawn, rule, per_row, extras):
     check_pooled(backend, source, group, rule, per_row, cell_weights, row_weights)
 
 
+@slow_on("emulated")
 @pytest.mark.parametrize("pattern", ["normal", "ties", "descending", "special", "bits"])
 @pytest.mark.parametrize("per_row", [False, True])
 def test_pooled_on_large_pools(backend, pattern, per_row):
@@ -179,6 +183,7 @@ def test_ranks_with_huge_terms_are_exact_in_the_kernels(backend):
     assert kernels.select(backend.put(source), rules)[0].ravel().tolist() == [90, 90, 91]
 
 
+@slow_on("emulated")
 @pytest.mark.parametrize("rows", [1, 15, 16, 17, 145])
 @pytest.mark.parametrize("cols", [4, 132])
 @pytest.mark.parametrize("pattern", ["special", "ascending"])
@@ -189,6 +194,7 @@ def test_select_on_contiguous_float32(backend, rows, cols, pattern):
         check_select(backend, Source(ScoreKind.ABSOLUTE, truth, pred), [Rank(rows + 1 - depth)])
 
 
+@slow_on("emulated")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_select_when_a_few_values_of_long_rows_are_not_finite(backend, dtype):
     rng = np.random.default_rng(0)

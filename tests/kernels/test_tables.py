@@ -17,6 +17,7 @@ from kernel_support import (
     emulated_module,
     numpy_scores,
     random_source,
+    slow_on,
     sources,
     values,
 )
@@ -48,6 +49,7 @@ def test_sort_matches_numpy(backend, drawn):
     check_sort(backend, drawn[0])
 
 
+@slow_on("emulated")
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_sort_at_every_level_of_the_network(backend, dtype):
     rng = np.random.default_rng(0)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
 
@@ -63,18 +64,35 @@ def stored(out, name, array="mean"):
         return file[array][...]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _short_fits():
+    """How well a scale is fitted has its own tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cpfast.fits.network._STEPS", 20)
+        yield
+
+
+@contextmanager
+def without_figures():
+    """Drawing is most of a tiny study's time, so only two tests draw."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "savefig", lambda *_, **__: None)
+        patch.setattr(report, "draw_band", lambda *_: [])
+        patch.setattr(report, "draw_trials", lambda *_: [])
+        yield
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
-    return out, study(out, *GENERATED)
+    with without_figures():
+        return out, study(out, *GENERATED)
 
 
 @pytest.fixture
-def no_figures(monkeypatch):
-    """Drawing is most of a tiny study's time, and `finished` covers it."""
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
-    monkeypatch.setattr(report, "draw_band", lambda *_: [])
-    monkeypatch.setattr(report, "draw_trials", lambda *_: [])
+def no_figures():
+    with without_figures():
+        yield
 
 
 def truths(out, split):
@@ -151,6 +169,7 @@ def test_the_distribution_of_table_1_follows_from_the_stored_rollouts(finished):
     assert {name: float(row[name]) for name in expected} == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_monitor_flags_a_turn_of_one_split_alone(finished, tmp_path, no_figures):
     assert results(finished[0])["operators"]["fno"]["rotation"]["test"]["flagged"] is None
     stripes = walks(6, 6, samples=64) + 9 * (np.arange(6) % 2)
@@ -164,7 +183,7 @@ def test_the_monitor_flags_a_turn_of_one_split_alone(finished, tmp_path, no_figu
     assert re.search(r"test only.* 100%", run.stdout)
 
 
-def test_the_output_has_the_baseline_the_tables_and_a_self_contained_report(finished):
+def test_the_output_has_the_baseline_the_tables_and_a_report(finished):
     out, run = finished
     test = truths(out, "test")
     assert results(out)["persistence"]["mae"] == pytest.approx(
@@ -175,12 +194,19 @@ def test_the_output_has_the_baseline_the_tables_and_a_self_contained_report(fini
     for text in ("Table I.", "Table II.", "by lead", "persistence"):
         assert text in run.stdout
         assert text in page
-    assert page.count("data:image/png;base64,iVBOR") == 15
     covered = results(out)["operators"]["fno"]["methods"]["conformal"]["coverage"]
     finding = f"The band held {covered:.1%} of the test values"
-    assert page.index(finding) < page.index("<img") < page.index("<table")
+    assert finding in page
     assert finding in run.stdout
     assert "Warning: generate_navier_stokes: a grid of 16 × 16 does not resolve" in run.stderr
+
+
+@pytest.mark.slow
+def test_the_report_holds_its_figures_between_its_findings_and_its_tables(finished, tmp_path):
+    study(out := shutil.copytree(finished[0], tmp_path / "copy"), *GENERATED)
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert page.count("data:image/png;base64,iVBOR") == 15
+    assert page.index("The band held") < page.index("<img") < page.index("<table")
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 
 
@@ -220,6 +246,7 @@ def test_the_table_of_widths_follows_from_the_stored_rollouts(finished):
     assert "Guarantee against width" in (out / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_to_the_same_results(finished, tmp_path, no_figures):
     run_python(KILLED, "study", f"--out={tmp_path}", *GENERATED, exit_code=-signal.SIGKILL)
     assert len(stored(tmp_path, "fno/training.h5", "log")) == 3
@@ -243,6 +270,7 @@ def test_other_settings_are_refused_in_one_line(finished):
     assert "seed is 0 there and 1 here" in message
 
 
+@pytest.mark.slow
 def test_a_folder_from_before_the_viscosity_setting_keeps_its_presets(tmp_path, no_figures):
     out = shutil.copytree(
         Path(__file__).parents[1] / "fixtures/study_first_presets", tmp_path / "a"
@@ -260,6 +288,7 @@ def walks(*frame, samples=23):
     return np.random.default_rng(0).normal(size=(samples, 4, *frame)).cumsum(1)
 
 
+@pytest.mark.slow
 def test_channels_missing_cells_and_an_oblong_grid(tmp_path):
     values = walks(2, 6, 5)
     values[..., 0, :2] = np.nan
@@ -320,6 +349,7 @@ def test_a_static_channel_and_a_field_near_the_limit_of_float32(tmp_path, no_fig
     assert mae == pytest.approx(np.abs(errors[:, :, 0]).mean(), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("space", "protocols"), [((9,), 0), ((5, 5, 4), 4)])
 def test_every_operator_in_one_and_three_dimensions(tmp_path, no_figures, space, protocols):
     np.save(tmp_path / "u.npy", walks(*space))

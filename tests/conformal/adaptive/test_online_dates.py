@@ -285,6 +285,7 @@ def test_forecasts_that_waited_without_dates_meet_dated_frames():
     xr.testing.assert_equal(mixed.band.radius, counted.band.radius)
 
 
+@pytest.mark.slow
 def test_persistence_on_the_german_record(public_data):
     record = xr.load_dataset(public_data / "climpred" / "Observations_Germany.nc").t2m[: 3 * 365]
     leads, first = np.array([1, 2, 5, 10]), 365

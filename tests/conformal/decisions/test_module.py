@@ -106,6 +106,7 @@ def test_the_widths_gradient_is_that_of_interval(name):
     assert (width(0.01) - width(-0.01)) / 0.02 == pytest.approx(norm, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["upper", "period", "linear", "learned", "corrected"])
 def test_its_export_runs_under_onnx_runtime_at_any_batch_size(name, tmp_path):

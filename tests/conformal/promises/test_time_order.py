@@ -24,7 +24,9 @@ def dated(values, dates=DAYS, dim="init"):
 
 
 @pytest.mark.parametrize("rho", [0, 0.5, 0.8, 0.9])
-@pytest.mark.parametrize(("cells", "runs"), [(2000, 2), (1, 250)])
+@pytest.mark.parametrize(
+    ("cells", "runs"), [(2000, 2), pytest.param(1, 250, marks=pytest.mark.slow)]
+)
 def test_a_95_percent_band_covers_about_that(rho, cells, runs):
     sets = errors(rho, runs, cells).swapaxes(0, 1)
     radii = np.array([cpfast.calibrate(0 * x, x).radius for x in map(dated, sets)])
@@ -57,7 +59,7 @@ def test_every_way_and_order_gives_the_same_raised_rank(options, tmp_path):
     truth[:10, 1, 2] = np.nan
     undated = truth.drop_vars("init")
     plain = cpfast.calibrate(0 * undated, undated, 0.2, **options)
-    first, *others = every_way(0 * truth, truth, 0.2, tmp_path, **options)
+    first, *others = every_way(0 * truth, truth, 0.2, tmp_path, kilobytes=16, **options)
     assert "about 80%" in repr(first)
     assert "at least" not in repr(first)
     assert "independent ones" in repr(first)

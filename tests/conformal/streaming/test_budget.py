@@ -153,7 +153,7 @@ class Chunked(Watched):
         return super().__getitem__(key)
 
 
-@pytest.mark.parametrize("members", [0, 3])
+@pytest.mark.parametrize("members", [0, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "chunks", [(1, 4, 30, 40), (16, 1, 30, 40), (200, 2, 5, 5), (7, 3, 11, 13)]
 )

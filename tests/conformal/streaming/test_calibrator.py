@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import cpfast
 from cpfast import Calibrator, Quantiles, calibrate
 from cpfast.conformal.guarantees import pool
-from kernel_support import values
+from kernel_support import slow_on, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*needs at least")
 
@@ -68,6 +68,7 @@ def random_case(rng, guarantee, put):
     return n, options, arguments
 
 
+@slow_on("emulated", "cuda")
 @pytest.mark.parametrize("guarantee", GUARANTEES)
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**32))

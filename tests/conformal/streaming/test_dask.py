@@ -52,6 +52,10 @@ def _scheduler(request):
         request.getfixturevalue("client")
 
 
+def on_cluster(value):
+    return pytest.param("cluster", value, marks=pytest.mark.slow)
+
+
 def chunked(value):
     if isinstance(value, Members):
         return Members(da.from_array(value.array, (17, 3, *CHUNKS[1:])))
@@ -115,7 +119,7 @@ OPTIONS = {
 @pytest.mark.usefixtures("_scheduler")
 @pytest.mark.parametrize(
     ("_scheduler", "name"),
-    [*(("threads", name) for name in OPTIONS), ("cluster", "members"), ("cluster", "fitted")],
+    [*(("threads", name) for name in OPTIONS), on_cluster("members"), on_cluster("fitted")],
     indirect=["_scheduler"],
 )
 def test_every_option_gives_the_results_in_memory(name):
@@ -150,7 +154,7 @@ def test_weighted_groups_are_tiles_that_give_the_whole_field_s_band(name):
     from calibration_ways import in_least_memory
 
     expected = calibrate(PRED, GAPPY, 0.2, **OPTIONS[name])
-    assert_same(in_least_memory(PRED, GAPPY, 0.2, **OPTIONS[name]), expected)
+    assert_same(in_least_memory(PRED, GAPPY, 0.2, kilobytes=4, **OPTIONS[name]), expected)
     shifted = [
         cpfast.calibrate_shifted(pred, GAPPY, 0.3, ratio=STD[:, 0, 0, 0], **OPTIONS[name])
         for pred in (chunked(PRED), PRED)
@@ -159,6 +163,7 @@ def test_weighted_groups_are_tiles_that_give_the_whole_field_s_band(name):
     assert_array_equal(found, whole)
 
 
+@pytest.mark.slow
 def test_dated_samples_in_another_order_are_read_once_by_the_workers(client, tmp_path):
     drift = np.cumsum(RNG.normal(size=(240, 1, 1, 1)), 0) + RNG.normal(size=(240, 3, 6, 5)) / 9
     pred, truth = dated(0 * drift), dated(drift)[::-1, ..., [3, 1, 0, 2, 4]].T
@@ -188,7 +193,7 @@ def test_fields_together_and_bounds_in_the_forecast_s_own_order():
 @pytest.mark.usefixtures("_scheduler")
 @pytest.mark.parametrize(
     ("_scheduler", "along"),
-    [("threads", None), ("threads", 0), ("cluster", 1)],
+    [("threads", None), ("threads", 0), on_cluster(1)],
     indirect=["_scheduler"],
 )
 def test_the_metrics_are_those_in_memory(along):
@@ -203,6 +208,7 @@ def test_the_metrics_are_those_in_memory(along):
     both(cpfast.ensemble_metrics, Members(ENSEMBLE), GAPPY, weights=AREAS * (STD[0] > 1.5))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("client")
 def test_a_distribution_is_the_one_in_memory():
     strata = np.arange(60) % 2
@@ -219,12 +225,14 @@ def test_a_distribution_is_the_one_in_memory():
         assert_allclose(getattr(ours, name), getattr(theirs, name), 1e-6, 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("client")
 def test_a_worker_s_refusal_names_the_call():
     with pytest.raises(ValueError, match=r"^calibrate: scale has negative values"):
         calibrate(chunked(PRED), chunked(TRUTH), scale=chunked(STD - 1.01))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"max_memory": "2MB"}])
 def test_the_client_receives_little_more_than_the_band(client, monkeypatch, options):
     received, gather = [], client.gather
@@ -239,6 +247,7 @@ def test_the_client_receives_little_more_than_the_band(client, monkeypatch, opti
     assert band.radius.nbytes < sum(received) < 3 * band.radius.nbytes
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_changes_nothing(client, tmp_path):
     pred = logged(PRED, CHUNKS, tmp_path / "pred", fatal=True)
     assert_same(calibrate(pred, chunked(GAPPY), 0.2), calibrate(PRED, GAPPY, 0.2))

@@ -3,6 +3,7 @@ from array import array
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from scipy import stats
 
 from cpfast.monitoring.alarm import EXPONENTS, Alarm
@@ -38,6 +39,7 @@ def test_the_wealth_is_the_mixture_over_all_starts_and_bets():
     assert math.isclose(math.exp(alarm.log_wealth), grown + 1 - sum(stakes))
 
 
+@pytest.mark.slow
 def test_false_alarms_keep_to_their_bound_where_fixed_p_values_would_not():
     """A fifth of references of four are exceeded by a third of all later samples."""
     rng, raised = np.random.default_rng(2), 0

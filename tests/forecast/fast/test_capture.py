@@ -28,6 +28,7 @@ from handwritten import (
     Handwritten,
     Style,
 )
+from kernel_support import slow_on
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(tensorly|tltorch|neuralop)")
 SPACE = (9, 12)
@@ -85,6 +86,7 @@ def variations(draw):
     return style, space, one_of([None, 1, 2, 3])
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(variations())
 def test_every_variation_agrees_with_torch(variation):
@@ -103,6 +105,7 @@ def test_a_near_miss_is_left_to_torch(product):
     assert "no spectral convolution" in path.reason
 
 
+@slow_on("emulated", "cuda")
 @pytest.mark.parametrize(
     ("style", "space"),
     [

@@ -18,7 +18,7 @@ from handwritten import Handwritten, Style
 
 pytestmark = pytest.mark.neuraloperator2
 LONG = 10
-KINDS = ["known", "uno", "nested", "captured"]
+KINDS = ["known", pytest.param("uno", marks=pytest.mark.slow), "nested", "captured"]
 
 
 class Clock:
@@ -197,6 +197,7 @@ def test_only_a_batch_size_with_many_steps_is_timed(clock, options, timed):
     assert bool(clock.readings) == bool(timed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["known", "nested", "captured"])
 def test_a_pinned_job_repeats_whatever_has_been_timed(clock, kind):
     model = build(kind)
@@ -300,6 +301,7 @@ def out_of_memory(*_):
     raise torch.cuda.OutOfMemoryError("no room")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["known", "nested", "captured"])
 @pytest.mark.parametrize("when", ["timed", "chosen"])
 def test_a_model_that_runs_out_of_memory_loses(clock, kind, when, monkeypatch):

@@ -415,7 +415,9 @@ def composed(seed, self, x):
     return sum(fields[1:], fields[0]) / len(fields)
 
 
-@pytest.mark.parametrize("first", range(0, 120, 40))
+@pytest.mark.parametrize(
+    "first", [0, pytest.param(40, marks=pytest.mark.slow), pytest.param(80, marks=pytest.mark.slow)]
+)
 def test_composed_models_agree_with_the_plain_path(first):
     captured = 0
     for seed in range(first, first + 40):

@@ -97,7 +97,8 @@ def test_short_windows_start_anywhere():
 
 
 @pytest.mark.parametrize(
-    ("name", "offset", "unit"), [("fno", 1e5, 1e3), ("tfno", 0, 1e-6), ("uno", 0, 1)]
+    ("name", "offset", "unit"),
+    [("fno", 1e5, 1e3), ("tfno", 0, 1e-6), pytest.param("uno", 0, 1, marks=pytest.mark.slow)],
 )
 def test_a_few_epochs_beat_persistence_in_any_units(name, offset, unit):
     data, test = offset + unit * waves(32), offset + unit * waves(8, 1)
@@ -136,7 +137,10 @@ def test_snapshots_take_dropout_and_save_as_plain_weights(tmp_path):
     assert np.array_equal(rollout(first, history, 2), rollout(second, history, 2))
 
 
-@pytest.mark.parametrize(("name", "stop"), [("fno", 2), ("tfno", 3), ("uno", 1), ("fno", 6)])
+@pytest.mark.parametrize(
+    ("name", "stop"),
+    [("fno", 2), ("tfno", 3), pytest.param("uno", 1, marks=pytest.mark.slow), ("fno", 6)],
+)
 def test_an_interrupted_run_resumes_to_the_same_bits(name, stop, tmp_path):
     path, resumed_epochs = tmp_path / "run.h5", []
     with pytest.raises(KeyboardInterrupt):
@@ -151,6 +155,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(name, stop, tmp_path):
     assert all(file.stat().st_ino == inode for file, inode in written.items())
 
 
+@pytest.mark.slow
 def test_a_kill_between_the_snapshot_and_its_epoch_loses_nothing(tmp_path):
     path = tmp_path / "run.h5"
     # The sixth write is the state of epoch 4; it follows three epochs and two snapshots.
