@@ -65,10 +65,11 @@ def stored(out, name, array="mean"):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _short_fits():
-    """How well a scale is fitted has its own tests."""
+def _short_loops():
+    """The fits have their own tests, and later splits repeat the first."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("cpfast.fits.network._STEPS", 20)
+        patch.setattr("cpfast.study.scoring.WIDTH_SPLITS", 3)
         yield
 
 
