@@ -6,6 +6,8 @@ from pathlib import Path
 
 # Idle OpenMP threads that spin starve the other test workers. Must be set before torch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# On the tests' small arrays a second thread only costs time. See `two_threads`.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Containers often turn the bytecode cache off, and then every process compiles torch anew.
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
@@ -78,8 +80,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs neuraloperator 2")
 
 
+@pytest.fixture
+def two_threads():
+    """So that the kernels divide their work."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=backend_params())
-def backend(request, gpu):
+def backend(request, gpu, two_threads):
     """Sends the kernels' work to each implementation in turn."""
     chosen = Backend.named(request.param)
     with chosen.forced():

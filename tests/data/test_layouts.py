@@ -34,6 +34,7 @@ def test_any_index_reads_what_numpy_would(written, draw):
         np.testing.assert_array_equal(data[samples, 1:].numpy(), expected[samples, 1:], strict=True)
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_forked_workers_and_pickled_copies_read_an_open_file(written):
     path, expected, options = written

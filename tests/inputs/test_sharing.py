@@ -53,6 +53,7 @@ def advanced(name, state):
     return read(state)
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("name", STATES)
 def test_a_copy_or_a_workers_state_shares_nothing(name):

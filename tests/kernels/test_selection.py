@@ -229,6 +229,7 @@ def _misleading(rng, rows, cols):
     return np.choose(chosen, kinds)
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize(
     ("dtype", "kind"),
     [
