@@ -2,7 +2,7 @@
 
 The floor is the time that the card's memory takes for the bytes that must be read and written.
 With --jumps it finds the sizes at which other kernels take over, and compares the two sides.
-docs/cuda.md states the model's error.
+docs/gpu.md states the model's error.
 """
 
 import argparse

@@ -1,5 +1,4 @@
-// A model of the time that a launch takes on its busiest multiprocessor. docs/cuda.md has its
-// error.
+// A model of the time that a launch takes on its busiest multiprocessor. docs/gpu.md has its error.
 #pragma once
 
 #include "counters.h"
