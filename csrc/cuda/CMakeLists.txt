@@ -39,6 +39,27 @@ elseif(NOT CMAKE_CUDA_ARCHITECTURES)
     endif()
   endforeach()
 endif()
+
+# nvcc's front end takes most of its time, and writes the same PTX for every architecture from 80 to
+# 90, and again from 100 on. So the oldest that is wanted in each range makes the PTX for the rest.
+# This leaves names such as "native" and "90a" to CMake.
+set(targets "")
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "^([0-9]+(-real)?(;|$))+$")
+  set(sorted ${CMAKE_CUDA_ARCHITECTURES})
+  list(SORT sorted COMPARE NATURAL)
+  set(virtual 0)
+  foreach(architecture IN LISTS sorted)
+    string(REPLACE "-real" "" real ${architecture})
+    if(virtual LESS 80 OR (virtual LESS 100 AND real GREATER_EQUAL 100))
+      set(virtual ${real})
+    endif()
+    list(APPEND targets --generate-code=arch=compute_${virtual},code=sm_${real})
+    if(architecture STREQUAL real)
+      list(APPEND targets --generate-code=arch=compute_${virtual},code=compute_${virtual})
+    endif()
+  endforeach()
+endif()
+
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 message(STATUS "cpfast CUDA architectures: ${CMAKE_CUDA_ARCHITECTURES}")
@@ -47,6 +68,9 @@ include(sources.cmake)
 pybind11_add_module(_cuda NO_EXTRAS ${cuda_kernels} ${cuda_host} device.cu ../bindings/cuda.cpp)
 target_link_libraries(_cuda PRIVATE cpfast_options)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+if(targets)
+  set_target_properties(_cuda PROPERTIES CUDA_ARCHITECTURES OFF)
+endif()
 # Our copy of the runtime must not stand in for torch's, nor the reverse.
 target_link_options(_cuda PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
 
@@ -55,7 +79,7 @@ set_source_files_properties(device.cu PROPERTIES
   COMPILE_DEFINITIONS "CPFAST_ARCHITECTURES=\"${architectures}\"")
 
 # A fused multiply-add would round differently from the CPU kernels.
-set(options --fmad=false -Xcompiler=-Wall,-Wextra)
+set(options ${targets} --fmad=false -Xcompiler=-Wall,-Wextra)
 # CUDA 12.8 has this too, but drivers before 12.4 could not read the result.
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   list(APPEND options --compress-mode=size)
