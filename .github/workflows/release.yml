@@ -40,6 +40,24 @@ jobs:
           path: wheelhouse/*.whl
           if-no-files-found: error
 
+  # These have not run yet. The kernels have been built for Arm and with Clang, but only on Linux.
+  macos-wheels:
+    runs-on: macos-15
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: pypa/cibuildwheel@v3.2.1
+        env:
+          CIBW_BUILD: cp3{11,12,13}-macosx_arm64
+          CIBW_ENVIRONMENT: CPFAST_CUDA=OFF
+          CIBW_REPAIR_WHEEL_COMMAND: delocate-wheel --require-archs {delocate_archs} -w {dest_dir} {wheel}
+      - uses: actions/upload-artifact@v5
+        with:
+          name: wheels-macos
+          path: wheelhouse/*.whl
+          if-no-files-found: error
+
   manual:
     runs-on: ubuntu-24.04
     steps:

@@ -72,6 +72,11 @@ struct Backend {
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  if (!*cpu::supported_kernels()) {
+    throw py::import_error(
+        "this build of cpfast needs an instruction set that this processor lacks. `make demo` "
+        "builds for one processor only, and `pip install .` for all.");
+  }
   bindings::bind_operations<Backend>(module);
   bindings::bind_parts<Backend>(module);
   bindings::bind_tables<Backend>(module);
@@ -91,9 +96,5 @@ PYBIND11_MODULE(_cpu, module) {
         {"select", {"network", "bytes", "bisect", "bracket", "radix"}},
         {"select_pooled", {"bisect", "bracket", "radix"}}};
   });
-#ifdef _OPENMP
   module.attr("threaded") = true;
-#else
-  module.attr("threaded") = false;
-#endif
 }

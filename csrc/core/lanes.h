@@ -11,6 +11,9 @@
 
 #ifdef __CUDACC__
 #define CPFAST_INLINE __host__ __device__ __forceinline__
+#elif defined(__SANITIZE_ADDRESS__) || !defined(__OPTIMIZE__)
+// Builds that only check the code compile each function once, which is several times quicker.
+#define CPFAST_INLINE inline
 #else
 #define CPFAST_INLINE inline __attribute__((always_inline))
 #endif

@@ -51,7 +51,7 @@ class Distributions {
     for (int i = 0; i < n; ++i) {
       const Real<L> crps =
           crps_from<L>(truth[i], within[i], pred[i], at_low[i].left, at_truth[i], at_high[i].right);
-      truth[i] = (truth[i] == truth[i]) & (count_ > 0) ? crps : Real<L>{};
+      truth[i] = ((truth[i] == truth[i]) & (count_ > 0)) ? crps : Real<L>{};
     }
   }
 
@@ -75,7 +75,7 @@ class Distributions {
     const auto add = [&](int row, C direction) {
       const Real<L> outward = load(entries + row * L::width) * direction;
       const Real<L> at = Real<L>{} + static_cast<C>(row);
-      const Real<L> place = (outward > 0) & (at < count) ? outward : Real<L>{};
+      const Real<L> place = ((outward > 0) & (at < count)) ? outward : Real<L>{};
       recent = recent + steps_at<L>(at, count, share, place);
       if (row % kSummedAtOnce == 0) total = total + recent, recent = Sides<L>{};
       return total + recent;

@@ -19,23 +19,27 @@ extern const cpu::Kernels kernels;
 
 const cpu::Kernels* const* cpu::supported_kernels() {
   static const auto table = [] {
-#if defined(__aarch64__)
-    return std::array<const Kernels*, 2>{&neon::kernels};
-#else
-    std::array<const Kernels*, 4> found{&baseline::kernels};
-#if defined(__x86_64__)
-    // These must list every extension that CMakeLists.txt turns on, but for F16C, which older
-    // compilers cannot ask about and every processor with AVX2 has.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found[1] = &avx2::kernels;
-      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-        found[2] = &avx512::kernels;
-      }
+    // The conditions must list every extension that CMakeLists.txt turns on, but for F16C, which
+    // older compilers cannot ask about and every processor with AVX2 has.
+    std::array<const Kernels*, 4> found{};
+    auto next = found.begin();
+#ifdef CPFAST_WITH_NEON
+    *next++ = &neon::kernels;
+#endif
+#ifdef CPFAST_WITH_BASELINE
+    *next++ = &baseline::kernels;
+#endif
+#ifdef CPFAST_WITH_AVX2
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) *next++ = &avx2::kernels;
+#endif
+#ifdef CPFAST_WITH_AVX512
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      *next++ = &avx512::kernels;
     }
 #endif
     return found;
-#endif
   }();
   return table.data();
 }

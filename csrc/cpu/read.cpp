@@ -127,7 +127,9 @@ const C* read_masked(const Matrix& matrix, const Matrix& mask, const Segment& se
   C* to = scratch.values;
   // All bits set is a NaN, and an `or` vectorises where a choice between floats does not.
   const auto apply = [&](int64_t stride) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (int64_t i = 0; i < size; ++i) {
       to[i] = bit_cast<C>(bit_cast<KeyOf<C>>(values[i]) | -KeyOf<C>(counts[i * stride] == 0));
     }

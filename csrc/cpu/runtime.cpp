@@ -2,15 +2,20 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <exception>
 #include <new>
+
+#ifndef _OPENMP
+#include "cpu/pool.h"
+#endif
 
 namespace cpfast::cpu {
 namespace {
 
 constexpr std::align_val_t kCacheLine{64};
 
-// GNU OpenMP hangs in a child whose parent had started its threads.
+// A child has none of its parent's threads, and would wait for them forever.
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
@@ -18,18 +23,23 @@ bool forked = false;
 
 void run_parts(int parts, void (*work)(const void*, int), const void* closure) {
   std::exception_ptr failure;
-#ifdef _OPENMP
-#pragma omp parallel for num_threads(parts) schedule(static, 1) if (!forked)
-#endif
-  for (int part = 0; part < parts; ++part) {
+  std::atomic<bool> failed = false;
+  const auto run = [&](int part) {
     try {
       work(closure, part);
     } catch (...) {
-#ifdef _OPENMP
-#pragma omp critical(cpfast_failure)
-#endif
-      failure = std::current_exception();
+      if (!failed.exchange(true)) failure = std::current_exception();
     }
+  };
+  if (forked) {
+    for (int part = 0; part < parts; ++part) run(part);
+  } else {
+#ifdef _OPENMP
+#pragma omp parallel for num_threads(parts) schedule(static, 1)
+    for (int part = 0; part < parts; ++part) run(part);
+#else
+    Pool::shared().run(parts, run);
+#endif
   }
   if (failure) std::rethrow_exception(failure);
 }

@@ -1,7 +1,7 @@
 // SIMD vectors of the width that this build was given, as compiler vector extensions.
 #pragma once
 
-#if defined(__x86_64__)
+#if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>

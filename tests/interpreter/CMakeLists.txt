@@ -12,8 +12,7 @@ set_target_properties(interpreted PROPERTIES
   LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
 
 # It runs only where it is built. Without these, x86 calls a function for each lane's fmaf.
-file(STRINGS /proc/cpuinfo host_has_avx2 REGEX " fma .* avx2" LIMIT_COUNT 1)
-if(host_has_avx2)
+if(avx2 IN_LIST CPFAST_RUNNABLE_SETS)
   target_compile_options(interpreted PRIVATE -mavx2 -mfma)
 endif()
 

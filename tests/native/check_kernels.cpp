@@ -256,7 +256,7 @@ bool passes(const Kernels& kernels, unsigned seed, int64_t rows, int64_t cols) {
     check_crps(kernels, problem, 1 + seed % 9, seed % 4 < 2 ? -0.5 : -INFINITY);
     return true;
   } catch (const Failure&) {
-    std::printf("  %s, seed %u, [%ld, %ld] of %zu bytes\n", kernels.name, seed, rows, cols,
+    std::printf("  %s, seed %u, [%d, %d] of %zu bytes\n", kernels.name, seed, int(rows), int(cols),
                 sizeof(C));
     return false;
   }
@@ -275,7 +275,7 @@ int main() {
   for (int64_t rows : {1, 2, 7, 8, 17, 64, 65, 150, 330}) {
     for (int64_t cols : {1, 3, 8, 15, 16, 33, 64}) shapes.emplace_back(rows, cols);
   }
-  int failures = 0;
+  int failures = !check::threads_pass();
   for (const auto* kernels : builds) {
     int failed = 0;
     unsigned seed = 0;

@@ -24,4 +24,6 @@ inline void expect(const char* what, double actual, double expected, double tole
 // Checks dropout, pointwise and spectral on the shapes that `seed` picks.
 bool layers_pass(const cpfast::cpu::Kernels& kernels, unsigned seed);
 
+bool threads_pass();
+
 }  // namespace check

@@ -102,11 +102,17 @@ class Problem {
     };
     if (dtype == DType::float64) return store(value);
     if (dtype == DType::float32) return store(static_cast<float>(value));
-#ifdef __aarch64__
-    if (dtype == DType::float16) return store(static_cast<__fp16>(value));
-#else
-    if (dtype == DType::float16) return store(static_cast<_Float16>(value));
-#endif
+    if (dtype == DType::float16) {  // by hand, since not every compiler has such a type
+      const int sign = std::signbit(value) << 15;
+      if (!std::isfinite(value)) {
+        store(static_cast<uint16_t>(sign | (std::isnan(value) ? 0x7e00 : 0x7c00)));
+        return value;
+      }
+      const int exponent = std::ilogb(std::fmax(std::abs(value), 0x1p-14));
+      const double units = std::nearbyint(std::ldexp(value, 10 - exponent));
+      store(static_cast<uint16_t>(sign + ((exponent + 14) << 10) + std::abs(units)));
+      return std::ldexp(units, exponent - 10);
+    }
     float single = static_cast<float>(value);
     std::memset(&single, 0, 2);
     std::memcpy(at, reinterpret_cast<char*>(&single) + 2, 2);
