@@ -3,18 +3,22 @@
 import numpy as np
 import pytest
 
-from cpfast.workflows.outputs import write_dataset
+from cpfast.workflows.outputs import names_zarr, staged
 
 xr = pytest.importorskip("xarray")
 pytest.importorskip("dask")
+
+
+def write_dataset(dataset, path, *, overwrite):
+    with staged(path, overwrite=overwrite) as partial:
+        dataset.to_zarr(partial, zarr_format=2) if names_zarr(path) else dataset.to_netcdf(partial)
 
 
 def bounds(shift=0.0):
     values = np.arange(35.0).reshape(7, 5) / 7 + shift
     days = np.datetime64("2020-01-01", "ns") + np.arange(7) * np.timedelta64(1, "D")
     lower = xr.DataArray(values, {"time": days, "place": [*"abcde"]}, attrs={"units": "K"})
-    lower.encoding = {"dtype": "i2", "scale_factor": 0.5, "chunks": (3, 3)}
-    return xr.Dataset({"lower": lower}, attrs={"alpha": 0.1}).chunk(time=(1, 4, 2))
+    return xr.Dataset({"lower": lower}, attrs={"alpha": 0.1}).chunk(time=4)
 
 
 def failing():

@@ -163,3 +163,67 @@ def test_a_mask_and_a_record_stamped_at_midday(run, record):
         loop.observe(record[: day + 1].where(mask))
         check_bounds(f"{day}.nc", loop.issue(pred[day]))
     assert facts["coverage"] == loop.coverage
+
+
+def test_the_band_and_the_state_remember_the_lead_offset(run, record):
+    pred, loop = started(record)
+    early = record.assign_coords(time=record.time - np.timedelta64(1, "D"))
+    pred[:55].to_netcdf("past.nc")
+    early.to_netcdf("early.nc")
+    for day in (60, 61):
+        morning(run, pred, early, day, *["--lead-offset", "-1 day"] * (day == 60))
+        loop.observe(record[: day + 1])
+        check_bounds(f"{day}.nc", loop.issue(pred[day]))
+    assert "made with -24h" in morning(run, pred, early, 62, "--lead-offset", "0h", code=1)
+    wanted = cpfast.Band.load("band.h5").evaluate(*cpfast.pair(pred[:55], record)).coverage
+    files = "past.nc early.nc --valid-time"
+    run(f"calibrate {files} --lead-offset -24h --alpha 0.1 --out kept.h5")
+    for more in ("", "--lead-offset -1440min"):
+        assert run(f"evaluate kept.h5 {files} {more}")["coverage"] == wanted
+    assert "made with -24h" in run(f"evaluate kept.h5 {files} --lead-offset 1D", code=1)
+    facts = run("online new.h5 past.nc early.nc --band kept.h5 --samples :1 --out new.nc")
+    first = cpfast.Band.load("band.h5").evaluate(*cpfast.pair(pred[:1], record))
+    assert facts["coverage"] == first.coverage
+    assert run("inspect new.h5")["summary"].startswith("OnlineBand(tracking 0.9")
+
+
+def test_a_record_of_several_files_with_more_levels_and_area(run, record):
+    pred, loop = started(record[:, :, 1:].assign_coords(level=500))
+    wide = xr.concat([record + 9, record], xr.DataArray([850, 500], dims="level"))
+    Path("record").mkdir()
+    wide[:, :62].to_netcdf("record/b.nc")
+    wide[:, 62:].to_netcdf("record/a.nc")
+    pred[60:64].to_netcdf("new.nc")
+    run("online state.h5 new.nc record --band band.h5 --out bounds.nc")
+    loop.observe(truths := record[:, :, 1:])
+    bounds = [(loop.issue(pred[day]), loop.observe(truths))[0] for day in range(60, 64)]
+    check_bounds("bounds.nc", np.swapaxes(bounds, 0, 1))
+
+
+def test_a_late_forecast_gets_no_bounds_and_does_not_count(run, record):
+    pred, _ = started(record)
+    for day in (61, 63):
+        facts = morning(run, pred, record, day)
+    assert "learnt from later truths" in morning(run, pred, record, 60, code=1)
+    pred[[60, 64]].to_netcdf("both.nc")
+    both = run("online state.h5 both.nc record.nc --out both_bounds.nc")
+    assert (both["issued"], both["coverage"]) == (1, facts["coverage"])
+    assert "1 of the forecasts" in run.stderr
+
+
+def test_seasonal_grib_learns_from_the_month_that_it_is_for(run, public_data):
+    path = public_data / "cfgrib/forecast_monthly_ukmo.grib"
+    opened = xr.load_dataset(path, engine="cfgrib", indexpath="").t2m
+    months = np.arange("2015-12", "2016-08", dtype="M8[M]").astype("M8[ns]")
+    # Only January is far from the forecasts, and the first of them is for January to March.
+    record = opened.mean(["number", "time", "step"]).expand_dims(time=months)
+    (record + 1e4 * (record.time == months[1])).rename("t2m").to_netcdf("record.nc")
+    record.to_netcdf("calm.nc")
+    run(f"calibrate {path} calm.nc --valid-time --members number --alpha 0.5 --out band.h5")
+    assert "truths are missing" not in run.stderr
+    line = f"{path} record.nc --members number --samples 0:1"
+    wanted = run(f"evaluate band.h5 {line} --valid-time")["coverage"]
+    assert run(f"online state.h5 {line} --band band.h5 --out o.nc")["coverage"] == wanted
+    online = OnlineBand.load("state.h5")
+    first = opened[:, 0].notnull().any(["number", "latitude", "longitude"]).values.argmax()
+    assert online.coverage_by_cell[first].max() == 0 < wanted

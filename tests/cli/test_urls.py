@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cpfast import Band, calibrate, open_trajectories, pair
-from cpfast.workflows.outputs import write_dataset
+from cpfast.workflows.outputs import names_zarr, staged
 
 xr, _ = pytest.importorskip("xarray"), pytest.importorskip("zarr")
 
@@ -92,6 +92,11 @@ def root(request):
     if request.param == "s3":
         return request.getfixturevalue("bucket")
     return f"memory://{uuid.uuid4().hex}"
+
+
+def write_dataset(dataset, path, *, overwrite):
+    with staged(path, overwrite=overwrite) as partial:
+        dataset.to_zarr(partial, zarr_format=2) if names_zarr(path) else dataset.to_netcdf(partial)
 
 
 def names_in(url):

@@ -52,7 +52,7 @@ def test_era5_is_read_and_nothing_is_left_beside_it(public_data, tmp_path):
     shutil.copy(public_data / "cfgrib/era5-levels-members.grib", path)
     with open_trajectories(tmp_path) as data:
         assert data.axes[3:] == ("number", "isobaricInhPa", "latitude", "longitude")
-        values, channels = data[0].numpy(), data.channels
+        values, channels = data[:, 0].numpy(), data.channels
     keys = ("dataDate", "dataTime", "shortName", "number", "level")
     for (date, time, name, member, level), field in messages(path, *keys):
         frame = 2 * (date - 20170101) + time // 1200

@@ -66,8 +66,8 @@ class _Commands(StrictGroup):
         study,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="Exit codes: 0 done, 1 failed, 2 wrong usage, 3 coverage too low or alarm on, "
-    "130 interrupted.",
+    epilog="A share may be 0.05, 0,05, 5% or 1/20.\n\nExit codes: 0 done, 1 failed, 2 wrong usage, "
+    "3 coverage too low or alarm on, 130 interrupted.",
 )
 @click.version_option(package_name="cpfast")
 @click.option("--traceback", is_flag=True, help="On a failure, show Python's traceback.")

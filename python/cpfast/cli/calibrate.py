@@ -87,6 +87,7 @@ def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -
     import torch
 
     from cpfast.conformal.bands.band import core_of
+    from cpfast.conformal.bands.scorecard import mixes_units
     from cpfast.workflows.from_files import calibrate_files
     from cpfast.workflows.mesh_bands import calibrate_meshes
     from cpfast.workflows.mesh_inputs import names_meshes
@@ -101,6 +102,9 @@ def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -
     band, given = work(files, reading, out, over=",".join(over) or None, **options)
     radii = torch.stack([*core_of(band).radii])
     finite = radii[radii.isfinite()]
+    median = float(finite.median()) if len(finite) else math.inf
+    spec = core_of(band).spec
+    mixed = not (spec.schema.scaled or spec.scorer) and mixes_units(spec.guarantee)
     facts = {
         "out": str(out),
         "guarantee": band.guarantee,
@@ -108,10 +112,11 @@ def calibrate(out: Path, over: tuple[str, ...], as_json: bool, **options: Any) -
         "confidence": band.confidence,
         "samples": given.samples.count,
         "field_shape": band.field_shape,
-        "median_radius": float(finite.median()) if len(finite) else math.inf,
+        "median_radius": None if mixed else median,
         "infinite_radii": int(radii.isinf().sum()),
         "unobserved_radii": int(radii.isnan().sum()),
         "tiles": len(given.state_bytes),
         "state_bytes": max(given.state_bytes),
     }
-    report(as_json, facts, repr(band), f"Median radius {facts['median_radius']:.4g}. Saved {out}")
+    saved = f"Saved {out}" if mixed else f"Median radius {median:.4g}. Saved {out}"
+    report(as_json, facts, repr(band), saved)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from cpfast.labels.dimensions import CHANNEL as CHANNEL
-from cpfast.labels.dimensions import LEVELS, MEMBERS, SPACE
+from cpfast.labels.dimensions import INITS, LEVELS, MEMBERS, SPACE
 from cpfast.labels.dimensions import ROLES as ROLES
 from cpfast.labels.dimensions import SAMPLE as SAMPLE
 from cpfast.labels.dimensions import TIME as TIME
@@ -58,7 +58,9 @@ def from_dimensions(dimensions: Sequence[str], usual: Sequence[str]) -> tuple[st
 
     `usual` has the names that their coordinates' attributes give them, which settle some doubts.
     """
-    for names in (dimensions, usual):
+    # Beside a single lead, the usual name of "time" is a start's.
+    own = [u if u in INITS else d for d, u in zip(dimensions, usual, strict=True)]
+    for names in (own, usual):
         axes = with_roles(names)
         others = {name.lower() for name in axes if name not in ROLES}
         # An unknown name is space only if it cannot be the sample or the time axis.

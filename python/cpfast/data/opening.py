@@ -35,6 +35,9 @@ def open_trajectories(
     NumPy, netCDF, GRIB and zarr. A steady problem has two frames: its input, then its output. Where
     the file does not say what its variables and axes are, a `ValueError` lists what it holds.
 
+    At most eight files of a folder are open at once. Scalar start times label its samples, and
+    other scalars that differ are left out.
+
     Args:
         path: A file, a zarr store, or a folder whose files' samples are joined in order of name.
             Files that hold the same cells in another order are read in the first one's. It may be a

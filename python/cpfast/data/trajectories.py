@@ -35,8 +35,8 @@ class Trajectories(Dataset[Tensor]):
     """Samples [n, time, channel, *space] that stay on disk until they are indexed.
 
     Made by `open_trajectories`. Indexing works as on a tensor, along any axis, and reads only what
-    is asked for into a new CPU tensor. It is a `Dataset`. Threads may share it, and so may forked
-    or spawned workers.
+    is asked for into a new CPU tensor. An index may have a list or a boolean mask on one axis. It
+    is a `Dataset`. Threads may share it, and so may forked or spawned workers.
 
     Attributes:
         path: The file or folder.

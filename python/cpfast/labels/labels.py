@@ -27,6 +27,8 @@ FITTED = "fitted"
 """An attribute of that coordinate, if the mean holds some of the samples' own truths."""
 CLIMATOLOGY_OF = "climatology_of_"
 """With a variable's name, that coordinate in a Dataset, whose variables have one each."""
+LEAD_OFFSET = "lead_offset"
+"""What truths from a record, and so their band, state to have been added to each lead."""
 
 _CHUNK_BYTES = 2**20
 
@@ -288,7 +290,7 @@ def stated_by(
 ) -> dict[str, Coordinate]:
     """From a name and attributes, or from those of each position along `dim`."""
     stated = {}
-    for key in ("units", "standard_name", "variable"):
+    for key in ("units", "standard_name", "variable", LEAD_OFFSET):
         given = [name if key == "variable" else attrs.get(key) for name, attrs in variables]
         texts = [*map(_stated_text, given)]
         if len({*texts}) > 1:

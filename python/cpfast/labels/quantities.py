@@ -7,11 +7,11 @@ import numpy as np
 
 from cpfast.labels.comparing import same_unit
 from cpfast.labels.dimensions import LEADS, LEVELS, SAMPLE_NAMES, SPACE, usual_name, usual_names
-from cpfast.labels.labels import CLIMATOLOGY, Coordinate, Labels
+from cpfast.labels.labels import CLIMATOLOGY, LEAD_OFFSET, Coordinate, Labels
 from cpfast.labels.matching import Match, first_difference
 from cpfast.labels.times import units_of
 
-QUANTITY = ("units", "standard_name")
+QUANTITY = ("units", "standard_name", LEAD_OFFSET)
 """What a forecast and its truth must have in common. Their variables may have different names."""
 
 
@@ -101,6 +101,8 @@ def _advice(key: str) -> str:
             "cpfast converts nothing, since an anomaly and an absolute value convert differently. "
             "Convert one of them, or if only the label is wrong, set its attrs['units']."
         )
+    if key == LEAD_OFFSET:
+        return "Take the truths from the record with the same one."
     cure = ".rename" if key == "variable" else f".assign_attrs({key}=...)"
     return f"If they are the same quantity all the same, say so with {cure}."
 

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cpfast.labels.dimensions import INITS, LEADS, SAMPLE, TIME, meanings, usual_name
-from cpfast.labels.labels import Coordinate, Labels
+from cpfast.labels.labels import LEAD_OFFSET, Coordinate, Labels
 from cpfast.labels.times import in_utc, months_in, seconds_in, units_of, with_dates
 
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 DAY = 86400e6
+_HOUR, _NO_OFFSET = DAY / 24, "none"
 # The year comes first, or it has four digits and the month has its name.
 _CLEAR_DATE = re.compile(r"\d{4}(\D|$|(0[1-9]|1[0-2])\d\d)|(?=.*[a-z]{3}).*\d{4}", re.IGNORECASE)
 # pandas takes a bare number for nanoseconds, and drops the comma of "1,5h".
@@ -214,10 +215,8 @@ def time_of(name: str, labels: Labels) -> str:
     return "valid_time" if valid and valid.dims == coords[found[0]].dims else found[0]
 
 
-def valid_times(
-    init: Timeline, lead: Coordinate, offset: Any, record: Timeline
-) -> NDArray[np.float64]:
-    """init + lead + offset on the record's timeline, as [init, lead]."""
+def valid_times(init: Timeline, lead: Coordinate, record: Timeline) -> NDArray[np.float64]:
+    """init + lead on the record's timeline, as [init, lead]."""
     leads, unit = np.asarray(lead.values).reshape(-1), units_of(lead)
     starts = init.numbers.reshape(-1, 1)
     if leads.dtype.kind not in "iufm":
@@ -226,28 +225,31 @@ def valid_times(
             "or numbers with units."
         )
     if init.kind == "numbers":
-        if offset is not None or leads.dtype.kind == "m":
-            raise ValueError(
-                f"the start times are plain numbers, such as {init.values.flat[0]}, so "
-                "no duration can be added to them. Make them dates, or give the leads as numbers "
-                "in their unit and no lead_offset."
-            )
+        if leads.dtype.kind == "m":
+            raise no_duration(init)
         return starts + _as_written(leads) * _unit_ratio(unit, init.unit or record.unit)
-    shift = _microseconds(offset)
     if leads.dtype.kind == "m":
-        return starts + Timeline.of("lead", lead).numbers.reshape(-1) + shift
+        return starts + Timeline.of("lead", lead).numbers.reshape(-1)
     if not (months := months_in(unit)):
-        return starts + _as_written(leads) * _microseconds_in(unit) + shift
+        return starts + _as_written(leads) * _microseconds_in(unit)
     counts = _as_written(leads) * months
     if init.kind == "360_day dates":
-        return starts + counts * 30 * DAY + shift
+        return starts + counts * 30 * DAY
     if init.kind == "durations" or not np.allclose(counts, counts.round(), rtol=0, atol=1e-3):
         raise ValueError(
             f"the leads are {leads[:3]} {unit}, and months differ in length. Give whole "
             "months after a date, or leads in days."
         )
     ends = init.at_month_ends() and record.at_month_ends()
-    return np.stack([_months_later(init, round(n), ends) for n in counts], 1) + shift
+    return np.stack([_months_later(init, round(n), ends) for n in counts], 1)
+
+
+def no_duration(line: Timeline) -> ValueError:
+    return ValueError(
+        f"the start times are plain numbers, such as {line.values.flat[0]}, so "
+        "no duration can be added to them. Make them dates, or give the leads as numbers "
+        "in their unit and no lead_offset."
+    )
 
 
 def _months_later(init: Timeline, months: int, ends: bool) -> NDArray[np.float64]:
@@ -270,7 +272,34 @@ def _months_later(init: Timeline, months: int, ends: bool) -> NDArray[np.float64
     return numbers
 
 
-def _microseconds(offset: Any) -> float:
+def offset_text(offset: Any) -> str:
+    """One spelling for a lead offset. None is not 0, which lets stamps overrule periods."""
+    if offset is None:
+        return _NO_OFFSET
+    shift = shift_of(offset) + 0.0
+    return f"{shift / 1e6:.15g}s" if shift % _HOUR else f"{shift / _HOUR:.15g}h"
+
+
+def stated_offset(labels: Labels | None) -> str | None:
+    """As `offset_text` gave it, or None if the labels do not say."""
+    stated = labels and labels.stated.get(LEAD_OFFSET)
+    return str(stated.values.flat[0]) if stated else None
+
+
+def offset_to_use(given: str | None, kept: str | None, keeper: str = "band") -> str | None:
+    """`kept` is the text that a band or a state has, if any. Another offset is refused."""
+    if kept is None:
+        return given
+    if given is not None and offset_text(given) != kept:
+        raise ValueError(
+            f"--lead-offset is {given}, but the {keeper} was made with {kept}, and other truths "
+            "would be taken. Leave it out."
+        )
+    return None if kept == _NO_OFFSET else kept
+
+
+def shift_of(offset: Any) -> float:
+    """A lead offset in microseconds."""
     import pandas
 
     try:

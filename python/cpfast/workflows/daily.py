@@ -4,7 +4,6 @@ The bounds are written before the state. So a run that is killed between the two
 state, and the next run writes them again.
 """
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,23 +11,19 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
 
-from cpfast.arrays.lazy import LazyArray, Positions, as_key
-from cpfast.conformal.adaptive.online import OnlineBand, first_core, turn_of
+from cpfast.arrays.lazy import LazyArray
+from cpfast.conformal.adaptive.online import OnlineBand, first_core, keep_offset, turn_of
 from cpfast.conformal.bands.datasets import bound_attributes
 from cpfast.conformal.guarantees.base import percent
 from cpfast.data.opening import describe, open_record
-from cpfast.labels.dimensions import SAMPLE
-from cpfast.labels.labels import CLIMATOLOGY, Labels
-from cpfast.labels.times import with_dates
-from cpfast.labels.valid_times import _microseconds, time_of
-from cpfast.samples.aligning import aligned
+from cpfast.data.pairing.records import Pairing
+from cpfast.errors import warn
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.streaming.accumulator import fingerprint
 from cpfast.workflows.files import Files
 from cpfast.workflows.from_files import check_options, load_band
-from cpfast.workflows.inputs import Inputs, open_inputs
+from cpfast.workflows.inputs import Inputs, open_inputs, truth_for
 from cpfast.workflows.paths import check_dataset_output, check_output, split_argument
 from cpfast.workflows.results import create_results
 
@@ -64,9 +59,9 @@ def step_files(
         ):
             schema, before = first_core(online).spec.schema, online.time
             check_options(schema, inputs.arguments, "band")
-            if files.lead_offset is not None:
-                parts = [_moved_back(str(path), part, files.lead_offset) for part in parts]
-            record = [_as_frames(str(path), part, schema.labels) for part in parts]
+            keep_offset(online, files.lead_offset)
+            frame = inputs.labels.only(inputs.labels.dims[2:])
+            record = truth_for(schema.labels, Pairing.of_each_time(frame, parts, str(path)))
             issued = _cycle(online, inputs, record, out, overwrite=overwrite)
         online.save(state, overwrite=True)
     return Stepped(online, issued, online.time - before)
@@ -81,7 +76,7 @@ def _open_state(state: Path, band: Path | None, files: Files) -> OnlineBand:
 
 
 def _cycle(
-    online: OnlineBand, inputs: Inputs, record: list[LazyArray], out: str, *, overwrite: bool
+    online: OnlineBand, inputs: Inputs, record: LazyArray, out: str, *, overwrite: bool
 ) -> int:
     """Observe the record and issue each new forecast in time order, as a loop over days would."""
     dim, count = next(iter(inputs.labels.sizes.items()))
@@ -89,21 +84,26 @@ def _cycle(
     mask = arguments.pop("mask", None)
     forecasts = [_forecast(arguments, row) for row in range(count)]
     turns = [turn_of(online, **forecast) for forecast in forecasts]
-    rows = [row for row in range(count) if turns[row].is_new]
+    rows = [row for row in range(count) if turns[row].is_new and not turns[row].is_late]
     # Bounds that are there were written when these forecasts were new, and are not made again.
     written = _step_in(out)
     if not rows and (count == 1 or written is None):
         rows = [row for row in range(count) if turns[row].is_newest]
     if not rows and not _includes(written, [turn.start for turn in turns]):
         raise ValueError(
-            "the state has gone past every forecast in PRED, and has learnt from their truths, so "
-            "it cannot give their bounds again. Use those that were written then."
+            "the state has gone past every forecast in PRED, and has learnt from later truths, so "
+            "it cannot give their bounds again, or for the first time. Use any that were written "
+            "then, or --band with a new state."
         )
     rows.sort(key=lambda row: turns[row].start)
     if len({turns[row].start for row in rows}) < len(rows):
         raise ValueError("PRED has several forecasts with one start. Choose one with --samples.")
-    for part in record:
-        online.observe(cast(Any, part), mask=mask)
+    if late := sum(turn.is_late for turn in turns):
+        warn(
+            f"{late} of the forecasts in PRED came after the state had learnt from later truths, "
+            "and get no bounds."
+        )
+    online.observe(cast(Any, record), mask=mask)
     if not rows:
         return 0
     core = first_core(online)
@@ -126,8 +126,7 @@ def _cycle(
         for place, row in enumerate(rows):
             for name, side in zip(_BOUNDS, online.issue(**forecasts[row]), strict=True):
                 write(name, slice(place, place + 1), np.asarray(side))
-            for part in record:
-                online.observe(cast(Any, part), mask=mask)
+            online.observe(cast(Any, record), mask=mask)
     return len(rows)
 
 
@@ -142,42 +141,6 @@ def _forecast(arguments: dict[str, Any], row: int) -> dict[str, Any]:
         return value[row : row + 1].present()
 
     return {name: one(value) for name, value in arguments.items()}
-
-
-def _moved_back(name: str, part: LazyArray, offset: str) -> LazyArray:
-    """A truth at start + lead + offset gets the date start + lead."""
-    labels, shift = part.labels, np.timedelta64(round(_microseconds(offset)), "us")
-    times = with_dates(labels.coords[key := time_of(name, labels)])
-    if times.values.dtype.kind not in "MO":
-        raise ValueError(f"--lead-offset is a duration, but {key!r} of {name} holds no dates.")
-    values = times.values - (shift if times.values.dtype.kind == "M" else shift.item())
-    coords = labels.coords | {key: times._replace(values=np.asarray(values))}
-    return replace(part, labels=replace(labels, coords=coords))
-
-
-def _as_frames(name: str, part: LazyArray, band: Labels | None) -> LazyArray:
-    """With its times as the samples, and less the band's climatology."""
-    own = part.labels
-    times = own.coords[time_of(name, own)].dims
-    dims = [*times, *(dim for dim in own.dims[2:] if dim not in times)]
-    frames = part.transposed(dims)
-    read_as = frames.labels.read_as | dict.fromkeys(times, SAMPLE)
-    frames = replace(frames, labels=replace(frames.labels, read_as=read_as))
-    if band is None or (found := band.climatology()) is None:
-        return frames
-    stored = LazyArray.from_values(found[0], found[1].values)
-    mean = np.broadcast_to(
-        aligned(CLIMATOLOGY, stored, frames.labels, False, broadcast=True).read(), frames.shape
-    )
-
-    def read(positions: Sequence[Positions], _: object) -> NDArray[Any]:
-        values = frames.select(dict(zip(dims, map(as_key, positions), strict=True))).read()
-        return np.asarray(values - mean[np.ix_(*map(np.array, positions))], frames.dtype)
-
-    cells = [dim for dim in dims[len(times) :] if dim not in own.added]
-    first = mean[(0,) * len(times)].reshape([own.sizes[dim] for dim in cells])
-    coords = frames.labels.coords | {CLIMATOLOGY: found[1]._replace(dims=(*cells,), values=first)}
-    return LazyArray.from_reader(replace(frames.labels, coords=coords), frames.dtype, read)
 
 
 def _step_in(out: str) -> list[str] | None:

@@ -12,6 +12,7 @@ from cpfast.data.opening import open_record
 from cpfast.data.pairing.records import Pairing
 from cpfast.errors import warn
 from cpfast.labels.labels import Labels
+from cpfast.labels.valid_times import offset_text, offset_to_use, stated_offset
 from cpfast.samples.aligning import aligned
 from cpfast.samples.predictions import Members, Quantiles
 from cpfast.workflows.cell_arrays import read_cell_array
@@ -39,7 +40,7 @@ class Inputs(NamedTuple):
 
 @contextmanager
 def open_inputs(files: Files, band: Labels | None = None) -> Iterator[Inputs]:
-    """`band` has the labels of a band that they are for, whose climatology a record then loses."""
+    """`band` has the labels of a band that they are for, whose offset and climatology apply."""
     if names_meshes(files):
         raise ValueError(
             f"{files.pred} holds meshes, which have no cells in common, and this needs a grid. "
@@ -162,13 +163,18 @@ def _check_shape(
 
 
 def _truth(files: Files, pred: Labels, record: list[LazyArray], band: Labels | None) -> LazyArray:
-    pairing = Pairing.of(
-        pred, record, lead_offset=files.lead_offset, name=str(files.truth), by_position=True
-    )
+    offset = offset_to_use(files.lead_offset, stated_offset(band))
+    pairing = Pairing.of(pred, record, lead_offset=offset, name=str(files.truth), by_position=True)
+    pairing = pairing.stating_offset(offset_text(offset))
     if missing := pairing.missing():
         warn(missing)
     if files.climatology:
         return pairing.truth(pairing.climatology(*files.climatology, "--climatology"))
+    return truth_for(band, pairing)
+
+
+def truth_for(band: Labels | None, pairing: Pairing) -> LazyArray:
+    """Less the band's climatology, if it has one."""
     if band is None or (found := band.climatology()) is None:
         return pairing.truth()
     stored = LazyArray.from_values(found[0], found[1].values)

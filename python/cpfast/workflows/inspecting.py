@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from cpfast.conformal.adaptive.online import OnlineBand
 from cpfast.conformal.bands.band import Band
 from cpfast.conformal.calibration.calibrator import Calibrator
+from cpfast.conformal.decisions.region import Region
 from cpfast.data import open_trajectories
 from cpfast.data.choice import as_names
 from cpfast.data.errors import DataError
 from cpfast.data.meshes.mesh import KINDS
 from cpfast.data.meshes.opening import mesh_files_in
 from cpfast.data.opening import describe
+from cpfast.distributions.distribution import Distribution
 from cpfast.monitoring.monitor import Monitor
 from cpfast.scoring import WrongScoreError
 from cpfast.storage.entries import open_file
@@ -24,7 +27,10 @@ from cpfast.workflows.mesh_inputs import names_meshes, split_meshes
 _STORED: dict[str, Any] = {
     "cpfast.band": Band,
     "cpfast.calibrator": Calibrator,
+    "cpfast.distribution": Distribution,
     "cpfast.monitor": Monitor,
+    "cpfast.online": OnlineBand,
+    "cpfast.region": Region,
 }
 _MOST_LISTED = 24
 
@@ -95,7 +101,8 @@ def _summary(kind: str, facts: dict[str, Any]) -> str:
 
 def _without_score(kind: str, path: str) -> str:
     """What the settings alone say, for a file that cannot be loaded without a user's code."""
-    with open_file(path, kind.removeprefix("cpfast.")) as file:
+    with open_file(path, kind.removeprefix("cpfast.")) as stored:
+        file = stored.get("band", stored)
         settings = dict(file.attrs)
         if "fields" in settings:
             return f"FieldBands of {settings['fields']}. To use them, give Band.load their score=."

@@ -19,28 +19,6 @@ _ZARR_ROOTS = (".zgroup", ".zmetadata", "zarr.json")
 _OTHER_FORMATS = (".grib", ".grib2", ".grb", ".grb2", ".npy", ".npz", ".pt", ".mat", ".csv", ".zip")
 
 
-def write_dataset(dataset: Any, path: PathLike, *, overwrite: bool) -> None:
-    """Write an xarray Dataset to a path or a URL, a chunk at a time if dask holds it."""
-    dataset = storable(dataset)
-    with staged(path, overwrite=overwrite) as partial:
-        if names_zarr(path):
-            # Version 2 is the one that every reader of zarr knows.
-            dataset.to_zarr(partial, mode="w-", zarr_format=2)
-        else:
-            dataset.to_netcdf(partial, engine="netcdf4")
-
-
-def storable(dataset: Any) -> Any:
-    """Without the inputs' packing, which would round bounds, and in chunks that zarr takes."""
-    stacked = [dim for dim in dataset.dims if dim in dataset.xindexes]
-    stacked = [dim for dim in stacked if dataset.xindexes.is_multi(dim)]
-    dataset = dataset.reset_index(stacked).drop_encoding()
-    for name, variable in dataset.variables.items():
-        if variable.chunks:
-            dataset[name] = variable.chunk({d: max(n) for d, n in variable.chunksizes.items()})
-    return dataset
-
-
 def names_zarr(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".zarr"
 

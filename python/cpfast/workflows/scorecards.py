@@ -174,9 +174,9 @@ def _leads(labels: Labels) -> tuple[list[Any], str | None]:
 
 
 def _with_error(value: float, error: float, *, share: bool) -> str:
-    """A dash stands where nothing was observed."""
+    """A dash stands where nothing was observed. An error past the last digit is rounding."""
     if math.isnan(value):
         return "–"
     if share:
         return f"{value:.2%}" + (f" ± {error:.2%}" if error > 0 else "")
-    return f"{value:.4g}" + (f" ± {float(f'{error:.2g}'):g}" if error > 0 else "")
+    return f"{value:.4g}" + (f" ± {float(f'{error:.2g}'):g}" if error > 5e-5 * abs(value) else "")

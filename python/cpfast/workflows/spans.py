@@ -23,7 +23,13 @@ def positions_of(span: slice | None, labels: Labels, axis: int) -> slice:
                 )
         return span
     if not (known := dates[dates != ""].tolist()):
-        raise ValueError(f"{option} gives dates, but {dim!r} has none. Give positions, as in 0:10.")
+        is_record = not axis and any(any(_iso_dates(labels, x)) for x in labels.dims[1:2])
+        advice = (
+            "Use --valid-time if the truth is one long record, or give" if is_record else "Give"
+        )
+        raise ValueError(
+            f"{option} gives dates, but {dim!r} has none. {advice} positions, as in 0:10."
+        )
     # ISO dates sort as text in any calendar, and "~" sorts after whatever completes one.
     first, last = ((end or "").replace(" ", "T") for end in ends)
     chosen = np.flatnonzero((dates != "") & (dates >= first) & (dates <= f"{last}~"))

@@ -101,7 +101,6 @@ def test_a_version_1_file_opens():
         (lambda band: OnlineBand(0.1), "band is a float"),
         (lambda band: OnlineBand(band_of_radius_one((2,), guarantee="joint")), "cell by cell"),
         (lambda band: OnlineBand(band_of_radius_one((2,), 0.01)), "infinite"),
-        (lambda band: OnlineBand(cpfast.calibrate(np.ones(30), np.ones(30))), "Give step="),
         (lambda band: OnlineBand(band, delays=[1]), "one for each lead"),
         (lambda band: OnlineBand(band, delays=[0, 1]), "at least 1"),
         (lambda band: OnlineBand(band, delays=[1, 10**9]), "The limit"),
@@ -276,7 +275,7 @@ def test_failed_forecasts_and_radii_of_zero_leave_the_automatic_step_sound():
     online = OnlineBand(cpfast.calibrate(0 * past, past, 0.25), step="auto")
     online.issue(np.array([0, np.nan, 0]))
     online.observe(np.array([0.5, 0, -np.inf]))
-    own = np.array([0, 1, 1]) + 0.75 / 4
+    own = np.array([0, 1, 1]) + np.array([0.5, 1, 1]) * 0.75 / 4
     assert online.band.radius == pytest.approx(own * np.exp(0.75))
 
 

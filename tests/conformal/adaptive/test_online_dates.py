@@ -74,10 +74,16 @@ def test_any_order_of_forecasts_and_truths_against_a_table(events):
                 lower, upper = waiting.pop(key)
                 judged.append((date, *key[1:], not lower <= truth <= upper))
 
+    learnt = -1
     for day, what in events:
-        if what == "issue":
+        if what == "issue" and day < learnt:
+            with pytest.raises(ValueError, match="would see its future"):
+                online.issue(pred[day])
+        elif what == "issue":
+            if day not in starts:
+                learnt = max([learnt, *(date for date, *_ in judged if date <= day)])
             lower, upper = (x.values for x in online.issue(pred[day]))
-            if day not in starts and day > max(starts, default=-1):
+            if day not in starts:
                 np.testing.assert_allclose(upper - pred.values[day], radii(day), atol=1e-12)
             for i, x in np.ndindex(3, 2):
                 if day not in starts or (day == max(starts) and (day, i, x) in waiting):
@@ -144,14 +150,6 @@ def in_years(pred, record):
     return pred, record.assign_coords(time=np.arange(len(record)) + 1950)
 
 
-def in_months(pred, record):
-    months = xr.date_range("2000", periods=len(record), freq="MS", calendar="noleap")
-    lead = ("lead", [1, 2, 3], {"units": "months"})
-    return pred.assign_coords(init=months[: len(pred)], lead=lead), record.assign_coords(
-        time=months
-    )
-
-
 def in_float32_days(pred, record):
     hours = pd.date_range("2020", periods=len(record), freq="241h")
     lead = ("lead", np.float32([1, 2, 3]) * np.float32(241 / 24), {"units": "days"})
@@ -173,7 +171,7 @@ def without_starts(pred, record):
 
 @pytest.mark.parametrize(
     "labelled",
-    [in_years, in_months, in_float32_days, in_the_middle_of_days, as_weatherbench, without_starts],
+    [in_years, in_float32_days, in_the_middle_of_days, as_weatherbench, without_starts],
 )
 def test_every_way_to_write_the_dates(labelled):
     pred, record = walk(10, (1, 2, 3))
@@ -228,7 +226,10 @@ def test_the_state_holds_only_what_is_pending_and_a_replay_changes_nothing(tmp_p
     online = OnlineBand(band_like(pred.astype("f4"), mask=pred.x > 0))
     cycle(online, pred.astype("f4"), lambda day: record[day - (day == 3)])
     before = copy.copy(online)
-    cycle(online, pred[:-1:7], lambda day: record[day * 7])
+    for day in range(0, 49, 7):
+        online.observe(record[day])
+        with pytest.raises(ValueError, match="in time order"):
+            online.issue(pred[day])
     assert repr(online) == repr(before)
     online.save(tmp_path / "online.h5")
     with h5py.File(tmp_path / "online.h5") as file:

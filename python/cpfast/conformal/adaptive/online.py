@@ -12,7 +12,14 @@ from torch import Tensor
 
 from cpfast.arguments import as_count
 from cpfast.arrays.convert import Data, Result
-from cpfast.conformal.adaptive.dates import Dates, dates_of, has_leads, lead_axis
+from cpfast.conformal.adaptive.dates import (
+    Dates,
+    dates_of,
+    found_in,
+    has_leads,
+    lead_axis,
+    spans_of_forecast,
+)
 from cpfast.conformal.adaptive.online_file import (
     read_pending,
     read_queues,
@@ -20,7 +27,7 @@ from cpfast.conformal.adaptive.online_file import (
     write_pending,
     write_tracker,
 )
-from cpfast.conformal.adaptive.pending import Entry, Pending, in_turns
+from cpfast.conformal.adaptive.pending import Entry, Pending, Truth, in_turns
 from cpfast.conformal.adaptive.tracker import Tracker
 from cpfast.conformal.bands.applying import Applied
 from cpfast.conformal.bands.band import Band, core_of
@@ -35,9 +42,10 @@ from cpfast.conformal.bands.core import BandCore
 from cpfast.errors import public, warn
 from cpfast.forks import Guarded, lock_of
 from cpfast.labels.labels import check_climatology, has_names
+from cpfast.labels.periods import SPAN_ROWS
 from cpfast.labels.quantities import QUANTITY
 from cpfast.labels.tables import is_table
-from cpfast.labels.valid_times import Timeline
+from cpfast.labels.valid_times import Timeline, offset_text, offset_to_use, stated_offset
 from cpfast.samples.aligning import as_lazy
 from cpfast.samples.call import is_labelled
 from cpfast.samples.forms import Form, LabelledForm, form_of
@@ -58,8 +66,9 @@ class OnlineBand(Guarded):
     """A "cell" band that adapts to forecasts in time order, with no need for exchangeability.
 
     `issue` each forecast, and `observe` the truths as they come. A radius rises by step · (1 − α)
-    with each miss and falls by step · α with each hit. Arrays with dates are matched by them, and
-    a forecast's bounds depend on no truth from after its start. Threads may share it.
+    with each miss and falls by step · α with each hit. Arrays with dates are matched as `pair`
+    matches them, with any `lead_offset` that the band was calibrated with. A forecast's bounds
+    depend on no truth from after its start. Threads may share it.
 
     The guarantee holds in the long run, for any sequence, and says nothing of a single forecast.
     Suppose that a cell's scores and its first radius r lie between 0 and B, and that at most d of
@@ -127,6 +136,7 @@ class OnlineBand(Guarded):
             ~torch.cat([x.by_lead(x.radius[:1]) for x in self._trackers]).isnan()
         )
         self._line: Timeline | None = None
+        self._offset = stated_offset(labels)
 
     @property
     def band(self) -> Band:
@@ -171,7 +181,8 @@ class OnlineBand(Guarded):
         """Give bounds for one forecast, and keep them until its truths come.
 
         The newest forecast may be issued again, which replaces it wherever no truth has come.
-        Without dates, that is until the next `observe`. Issuing an older one again changes nothing.
+        Without dates, that is until the next `observe`. An older one is refused once the radii have
+        learnt from a truth after its start.
 
         Args:
             pred: One forecast, of the field's shape. Its dates are its start plus its leads, as
@@ -195,6 +206,7 @@ class OnlineBand(Guarded):
         if dates and np.isnan(dates.valid).any():
             raise ValueError("pred has a missing start or lead, so no truth could meet it.")
         batch, start = applied.whole(), dates.start if dates else math.nan
+        spans = spans_of_forecast(pred, samples.form, self._axis).T.tolist() if dates else []
         (label,) = by_stratum(batch, batch.strata)
         stratum = [*self._strata].index(label)
         with lock_of(self):
@@ -206,6 +218,11 @@ class OnlineBand(Guarded):
                     "still carry its input's date. Label it with the date that it is for, or give "
                     "it coordinates 'init' and 'lead'."
                 )
+            if start < pending.learnt:
+                raise ValueError(
+                    "pred starts before a truth that the radii have learnt from, so its bounds "
+                    "would see its future. Issue forecasts in time order."
+                )
             if not dates or pending.is_new(start):
                 self._learn(pending.release(start if dates else math.inf))
             bounds, values = self._trackers[stratum].issue(batch)
@@ -213,7 +230,10 @@ class OnlineBand(Guarded):
             delays = self._delays or [int(self._axis is None)] * len(values)
             due = [delay and pending.time + delay for delay in delays]
             leads = enumerate(zip(valid, due, values, strict=True))
-            pending.add([Entry(stratum, lead, start, *rest) for lead, rest in leads])
+            entries = [Entry(stratum, lead, start, *rest) for lead, rest in leads]
+            for lead, span in enumerate(spans):
+                entries[lead] = entries[lead]._replace(span=(*span,))
+            pending.add(entries)
         lower, upper = map(samples.form.restore, bounds)
         return lower, upper
 
@@ -268,6 +288,8 @@ class OnlineBand(Guarded):
                 file.attrs["lead_axis"] = self._axis
             if self._line is not None:
                 file.attrs.update(timeline=self._line.kind, time_unit=self._line.unit)
+            if self._offset is not None:
+                file.attrs["lead_offset"] = self._offset
             if self._delays is not None:
                 write_tensor(file, "delays", torch.tensor(self._delays, device="cpu"))
             groups = create_groups(file, self._strata).values()
@@ -326,6 +348,8 @@ class OnlineBand(Guarded):
                 if queued
                 else read_pending(file, blank, 2 + parts)
             )
+            if "lead_offset" in attrs:
+                online._offset = str(attrs["lead_offset"])
             if "timeline" in attrs:
                 kind, unit = str(attrs["timeline"]), str(attrs["time_unit"])
                 online._line = Timeline(kind, np.empty(0), np.empty(0), unit)
@@ -375,18 +399,26 @@ class OnlineBand(Guarded):
         return seen.to(self._pending.tracked.device, batch.dtype)
 
     def _observe_dated(self, samples: Samples, dates: Dates, paired: bool) -> None:
-        pending, valid = self._pending, dates.valid
-        if not len(present := valid[~np.isnan(valid)]):
+        pending, offset = self._pending, offset_to_use(None, self._offset)
+        if np.isnan(dates.valid).all():
             raise ValueError("every time of truth is missing, so it matches no forecast.")
+        awaited = [(x.date, *x.span) for x in pending.waiting if not math.isnan(x.date)]
+        columns = np.reshape(awaited, (-1, 1 + SPAN_ROWS)).T
+        dates, places = found_in(samples.form, dates, columns, offset, pending.observed)
+        valid, newest = dates.valid, int(np.nanargmax(dates.valid))
         # Of a long record, only what is awaited is read.
-        wanted = np.isin(valid, [present.max(), *(entry.date for entry in pending.waiting)])
-        rows = np.flatnonzero(wanted.any(1))
+        leads = valid.shape[1]
+        rows = np.unique([newest // leads, *(place // leads for place, _, _ in places)])
         seen = self._read(
             samples if len(rows) == len(valid) else samples.rows(torch.from_numpy(rows))
         )
         seen = self._trackers[0].by_lead(seen) if paired else seen.reshape(len(rows), 1, -1)
-        frames = [(float(valid[rows[i], j]), seen[i, j]) for i, j in np.argwhere(wanted[rows])]
-        self._learn(pending.take_dated(present.tolist(), frames))
+
+        def frame(place: int) -> Tensor:
+            return seen[int(rows.searchsorted(place // leads)), place % leads]
+
+        truths = [Truth(date, known, frame(place)) for place, date, known in places]
+        self._learn(pending.take_dated(valid[~np.isnan(valid)].tolist(), frame(newest), truths))
         passed = any(entry.date < pending.observed[-1] for entry in pending.waiting)
         if passed and not pending.arrived and not _counts(self._trackers).any():
             warn(
@@ -409,6 +441,8 @@ class Turn(NamedTuple):
     start: float
     is_new: bool
     is_newest: bool
+    is_late: bool
+    """Whether it is new, but the radii have learnt from a truth after its start."""
 
 
 def turn_of(online: OnlineBand, pred: Prediction, **options: Any) -> Turn:
@@ -419,8 +453,14 @@ def turn_of(online: OnlineBand, pred: Prediction, **options: Any) -> Turn:
             "pred has no dates, so a second run could not be told from a new day. Give it a start "
             "and leads, or a coordinate 'valid_time'."
         )
-    pending = online._pending
-    return Turn(dates.start, pending.is_new(dates.start), pending.starts[-1:] == [dates.start])
+    pending, start = online._pending, dates.start
+    is_new = pending.is_new(start)
+    return Turn(start, is_new, pending.starts[-1:] == [start], is_new and start < pending.learnt)
+
+
+def keep_offset(online: OnlineBand, given: str | None) -> None:
+    """If its band does not state a lead offset, the first run settles it."""
+    online._offset = offset_text(offset_to_use(given, online._offset, "state"))
 
 
 def first_core(online: OnlineBand) -> BandCore:

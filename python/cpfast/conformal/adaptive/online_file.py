@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cpfast.conformal.adaptive.pending import Entry, Pending
 from cpfast.conformal.adaptive.tracker import Tracker
+from cpfast.labels.periods import SPAN_ROWS
 from cpfast.storage.entries import read_tensor, write_tensor
 
 _COLUMNS = 6  # An entry's numbers, and how many cells it has.
@@ -44,10 +45,13 @@ def write_pending(file: h5py.Group, pending: Pending) -> None:
         group["table"] = np.array(numbers, float).reshape(-1, _COLUMNS)
         if entries:
             write_tensor(group, "values", torch.cat([entry.values for entry in entries], 1))
+        if any(entry.has_span for entry in entries):
+            group["spans"] = np.array([entry.span for entry in entries])
         if cells := [entry.cells for entry in entries if entry.cells is not None]:
             write_tensor(group, "cells", torch.cat(cells))
     for name in _TIMES:
         file[name] = np.array(getattr(pending, name), float)
+    file.attrs["learnt"] = pending.learnt
     if pending.newest is not None:
         write_tensor(file, "newest", pending.newest)
 
@@ -64,7 +68,8 @@ def read_pending(file: h5py.Group, blank: Pending, arrays: int) -> Pending:
     newest = (
         read_tensor(file, "newest", tracked.shape[2:], "f").to(tracked.device) if observed else None
     )
-    return Pending(tracked, blank.time, waiting, arrived, starts, observed, newest)
+    learnt = float(file.attrs.get("learnt", max(starts, default=-math.inf)))
+    return Pending(tracked, blank.time, waiting, arrived, starts, observed, newest, learnt)
 
 
 def read_queues(
@@ -98,7 +103,7 @@ def _read_entries(group: h5py.Group, tracked: Tensor, arrays: int) -> list[Entry
         cells = read_tensor(group, "cells", (sum(lengths),), "i").to(cells)
         if not bool(((cells >= 0) & (cells < whole)).all()):
             raise OSError("it holds a forecast of a cell that its band lacks")
-    return [
+    entries = [
         Entry(
             int(stratum), int(lead), start, date, int(due), own.clone(), some if len(some) else None
         )
@@ -106,3 +111,7 @@ def _read_entries(group: h5py.Group, tracked: Tensor, arrays: int) -> list[Entry
             table, values.split(sizes, 1), cells.split(lengths), strict=True
         )
     ]
+    if "spans" not in group:
+        return entries
+    spans = read_tensor(group, "spans", (len(table), SPAN_ROWS), "f").tolist()
+    return [entry._replace(span=(*span,)) for entry, span in zip(entries, spans, strict=True)]

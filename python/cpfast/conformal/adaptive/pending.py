@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cpfast.labels.periods import SPAN_ROWS
+
 REMEMBERED = 30
 """How many of the latest starts and dates are kept, and so for how long a truth may be late."""
 
@@ -26,13 +28,28 @@ class Entry(NamedTuple):
     """[arrays, cells]: the bounds, what the step needs of the forecast, and at last the truth."""
     cells: Tensor | None = None
     """Which cells of the frame those are, if the others have had their truths."""
+    span: tuple[float, ...] = (math.nan,) * SPAN_ROWS
+    """The period or the month that it is for, as in `Spans`."""
 
     @property
     def places(self) -> Tensor | slice:
         return slice(None) if self.cells is None else self.cells
 
-    def meeting(self, frame: Tensor) -> "Entry":
-        return self._replace(values=torch.cat([self.values, frame[None, self.places]]))
+    @property
+    def has_span(self) -> bool:
+        return not all(map(math.isnan, self.span))
+
+    def meeting(self, frame: Tensor, known: float = math.nan) -> "Entry":
+        """Its date becomes the one at which its truth was `known`."""
+        return self._replace(date=known, values=torch.cat([self.values, frame[None, self.places]]))
+
+
+class Truth(NamedTuple):
+    date: float
+    """That of the entries which it is for."""
+    known: float
+    """The same, or later if it is over a period that ends later."""
+    frame: Tensor
 
 
 @dataclass(eq=False)
@@ -49,6 +66,8 @@ class Pending:
     observed: list[float] = field(default_factory=list)
     newest: Tensor | None = None
     """The frame of the last observed date, which is the truth of lead 0 if that comes after it."""
+    learnt: float = -math.inf
+    """The latest date of a truth that has moved the radii."""
 
     def add(self, entries: Sequence[Entry]) -> None:
         """Take a forecast, with an entry for each lead. Only the newest one can be replaced."""
@@ -60,9 +79,10 @@ class Pending:
             ] + [*entries]
         elif self.is_new(start):
             self.starts = sorted([*self.starts, start])[-REMEMBERED:]
-            self.waiting += entries
-            if self.newest is not None:
-                self._match([(self.observed[-1], self.newest)])
+            self.waiting += [entry for entry in entries if entry.span[0] != entry.span[1]]
+            # Only a record can show which of its frames is a period's or a month's.
+            if self.newest is not None and not any(entry.has_span for entry in entries):
+                self._match([Truth(self.observed[-1], self.observed[-1], self.newest)])
         elif start == self.starts[-1]:
             for place, old in enumerate(self.waiting):
                 if old.start == start:
@@ -86,13 +106,13 @@ class Pending:
         return due
 
     def take_dated(
-        self, dates: Iterable[float], frames: Sequence[tuple[float, Tensor]]
+        self, dates: Sequence[float], frame: Tensor, truths: Iterable[Truth]
     ) -> list[Entry]:
-        """Take truths, of which `frames` has the newest and all that are awaited.
+        """Take the dates that have come, the `frame` of the last, and the truths that are awaited.
 
         It gives the entries without dates that are due, since those count each new date.
         """
-        new, (date, frame) = _unknown(dates, self.observed), max(frames, key=lambda x: x[0])
+        new = _unknown(dates, self.observed)
         counted = [entry for entry in self.waiting if math.isnan(entry.date)]
         if counted and len(new) > 1:
             raise ValueError(
@@ -101,9 +121,9 @@ class Pending:
             )
         self.time += len(new)
         self.observed = sorted([*self.observed, *new])[-REMEMBERED:]
-        if date == self.observed[-1]:
+        if max(dates) == self.observed[-1]:
             self.newest = frame.clone()
-        self._match(frames)
+        self._match(truths)
         # A truth is given up only when both the forecasts and the truths have left it far behind.
         oldest = min(
             x[0] if len(x) == REMEMBERED else -math.inf for x in (self.starts, self.observed)
@@ -119,13 +139,14 @@ class Pending:
         """Give up the arrived entries that a forecast from `start` may know of."""
         known = [entry for entry in self.arrived if entry.date <= start]
         self.arrived = [entry for entry in self.arrived if entry.date > start]
+        self.learnt = max([self.learnt, *(entry.date for entry in known)])
         return known
 
-    def _match(self, frames: Iterable[tuple[float, Tensor]]) -> None:
+    def _match(self, truths: Iterable[Truth]) -> None:
         by_date = defaultdict(list)
         for entry in self.waiting:
             by_date[entry.date].append(entry)
-        for date, frame in frames:
+        for date, known, frame in truths:
             gaps = frame.isnan()
             entries, by_date[date] = by_date[date], []
             whole = not (entries and gaps.any())
@@ -133,7 +154,7 @@ class Pending:
                 if not whole and (absent := gaps[entry.places]).all():
                     by_date[date].append(entry)
                     continue
-                self.arrived.append(entry.meeting(frame))
+                self.arrived.append(entry.meeting(frame, known))
                 if whole:
                     continue
                 late = (absent & self.tracked[entry.stratum, entry.lead, entry.places]).nonzero()

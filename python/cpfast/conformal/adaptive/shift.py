@@ -206,7 +206,9 @@ def calibrate_shifted(
     """Calibrate a band for inputs that come from another distribution than these did.
 
     The band keeps `guarantee` for the new inputs if the ratios are right, and if the truth follows
-    from the input in the same way as before. With estimated ratios it is approximate.
+    from the input in the same way as before. With estimated ratios it is approximate. Under
+    "average", each cell's part of a ratio is rounded up, which can raise the radius to the next
+    score.
 
     Args:
         pred: Predictions for the calibration samples, [n, *field].

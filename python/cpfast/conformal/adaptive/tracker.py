@@ -30,7 +30,7 @@ class Tracker:
     radius: Tensor
     """Each cell's own, for each side."""
     step: Tensor
-    """If it is automatic, the largest score so far."""
+    """If it is automatic, the largest score so far, which may still be 0."""
     counts: Tensor
     """The covered and the observed truths."""
     shared: Tensor | None
@@ -95,12 +95,17 @@ class Tracker:
             # One wild score at most doubles the step, and a failed forecast leaves it.
             sides = (cast(kernels.Source, side) for side in self.core.spec.sources(batch))
             scores = torch.stack([*map(kernels.scores, sides)]).view(step.shape).double()
-            size = scores.abs().nan_to_num(0.0, 0.0).clamp(step, 2 * step)
+            size = scores.abs().nan_to_num(0.0, 0.0)
+            size = size.clamp(step, 2 * step).where(step > 0, size)
             step = size / counts[1].double().sqrt()
         if (shared := self.shared) is not None:
             # The mean excess over the field, by the root of the mean count of truths.
-            step, totals = _OWN_SHARE * step, excess.reshape(len(hits), -1).sum(1)
-            shared = shared + totals / (tracked.sum().double() * counts[1].sum()).clamp(1).sqrt()
+            # A cell whose scores have all been 0 cannot miss, and must not narrow the others.
+            step, moving = _OWN_SHARE * step, (size > 0) & tracked
+            totals, cells, truths = (
+                (x * moving).reshape(len(hits), -1).sum(1).double() for x in (excess, 1, counts[1])
+            )
+            shared = shared + totals / (cells * truths).clamp(1).sqrt()
             shared = shared.clamp(-math.log(_LARGEST_FACTOR), math.log(_LARGEST_FACTOR))
         radius = self.radius + (step * excess).where(counted, 0.0)
         return replace(self, radius=radius, step=size, counts=counts, shared=shared)
@@ -126,11 +131,7 @@ def _check_step(step: float | Data | str, radii: Tensor) -> Tensor:
     if isinstance(step, str):
         if step != "auto":
             raise ValueError(f"step is {step!r}. It must be a number, an array or 'auto'.")
-        sizes = radii.abs().where(radii != 0, torch.nan)
-        steps = sizes.where(~sizes.isnan(), sizes.nanmean())
-        if bool(steps.isnan().any()):
-            raise ValueError("every radius is 0, which suggests no step. Give step= a number.")
-        return steps
+        return radii.abs().nan_to_num(0.0)
     given = as_tensor(step, "step").cpu().double().to(radii.device)
     steps = broadcast("step", given, radii.shape[1:]).expand_as(radii).clone()
     if not bool(((steps > 0) & steps.isfinite() | radii.isnan()).all()):

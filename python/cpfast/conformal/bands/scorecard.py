@@ -78,6 +78,22 @@ def mixes_units(guarantee: Guarantee, kept: Iterable[int] = ()) -> bool:
     return not all(unit == first or same_unit(unit, first) for unit in others)
 
 
+def check_groups_have_one_unit(guarantee: Guarantee) -> None:
+    """For a band with no fit or score, either of which takes the units out, as a scale does."""
+    over, labels = guarantee.over, labels_of_field(guarantee)
+    kept = {*range(1, len(labels.dims) + 1)} - {*over}
+    if not guarantee.schema.scaled and mixes_units(guarantee, kept):
+        units = labels.stated["units"]
+        dims = [dim for axis, dim in enumerate(labels.dims, 1) if axis in over]
+        others = ",".join(dim for dim in dims if dim not in units.dims)
+        cure = f"Give each its own with --over {others}" if others else "Use guarantee 'cell'"
+        raise ValueError(
+            f"a group of guarantee {guarantee.name!r} has one radius, but its variables are "
+            f"in {', '.join(map(repr, dict.fromkeys(units.values.tolist())))}. {cure}, or give a "
+            "scale, or read one variable at a time."
+        )
+
+
 def scorecard_of(
     guarantee: Guarantee, tally: Tally, measured: Measurement, by: tuple[int, ...], *, widths: bool
 ) -> Scorecard:

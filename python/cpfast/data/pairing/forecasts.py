@@ -27,7 +27,7 @@ from cpfast.labels.labels import (
 from cpfast.labels.matching import match
 from cpfast.labels.periods import periods_from_bounds, periods_of_monthly_grib
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
-from cpfast.labels.valid_times import holds_dates, init_and_lead
+from cpfast.labels.valid_times import holds_dates, init_and_lead, offset_text
 
 
 class _Part(NamedTuple):
@@ -54,7 +54,9 @@ def pair(
 
     A time that the record lacks is a missing truth, NaN, and a warning names any lead that is left
     with none. Monthly means go by their month, and sums or means with CF bounds must be over the
-    same periods. The record may have more levels or area. Arrays that dask backs stay lazy.
+    same periods. A record without bounds is taken to have periods no longer than its step. If the
+    starts and the record are all at months' ends, so are the valid times. The record may have more
+    levels or area. Arrays that dask backs stay lazy.
 
     Args:
         forecast: A DataArray with coordinates for its start times and its leads. It may also be a
@@ -68,7 +70,8 @@ def pair(
             truth keeps it, or a signature of a seasonal one, as its coordinate "climatology", which
             in a Dataset is "climatology_of_NAME".
         lead_offset: Added to each lead. It is a duration, or text with a unit, such as
-            "-12h" where leads are the middles of days and the record stamps their starts.
+            "-12h" where leads are the middles of days and the record stamps their starts. The
+            truth has it as an attribute, and a band keeps it.
 
     Returns:
         `(pred, truth)` as DataArrays, as Datasets if the forecast has several variables, or as
@@ -130,6 +133,8 @@ def _truth(pred: Any, records: Sequence[Any], climatology: Any, lead_offset: Any
         [*map(lazy, records)],
         lead_offset=lead_offset,
     )
+    if lead_offset is not None:
+        pairing = pairing.stating_offset(offset_text(lead_offset))
     if is_data_array(climatology) and (cycle := cycle_of(pairing, climatology, lazy)):
         truth = pairing.truth(cycle.signature(), cycle)
     else:

@@ -21,15 +21,25 @@ from cpfast.labels.dimensions import (
     same_dims,
     usual_name,
 )
-from cpfast.labels.labels import CLIMATOLOGY, FITTED, Coordinate, Labels, taken
+from cpfast.labels.labels import CLIMATOLOGY, FITTED, LEAD_OFFSET, Coordinate, Labels, taken
 from cpfast.labels.matching import Match, match, part_of_field
-from cpfast.labels.periods import RecordPeriods, is_side
+from cpfast.labels.periods import SIDES, RecordPeriods, is_side, sides_of, spans_of
 from cpfast.labels.quantities import PLACES, QUANTITY, check_same_quantity, check_same_scalars
-from cpfast.labels.valid_times import DAY, RecordTimes, Timeline, init_and_lead, time_of
+from cpfast.labels.times import with_dates
+from cpfast.labels.valid_times import (
+    DAY,
+    RecordTimes,
+    Timeline,
+    init_and_lead,
+    shift_of,
+    time_of,
+    valid_times,
+)
 
 _MEAN_BYTES = 2**22
 """How much of a record is read at a time for its mean."""
 _ANOMALY = "_anomaly"  # As CF ends a standard name.
+_VALID = "valid_time"
 _IN_PLACE = Match({}, {})
 _SIGNED = 12
 """How many of a cycle's entries go into its signature."""
@@ -55,6 +65,8 @@ class Pairing:
     name: str
     anomalies: bool
     """Whether the forecast's standard name says that a climatology was taken off it."""
+    needed: NDArray[np.bool_]
+    """Like `places`: false where a forecast is for no period, and so can have no truth."""
 
     @classmethod
     def of(
@@ -80,11 +92,14 @@ class Pairing:
                 "see .convert_calendar."
             )
         periods = RecordPeriods.of(name, times, [part.labels for part in record], keys)
-        valid, places = periods.find(forecast, init_key, lead_key, starts, lead_offset)
+        valid = valid_times(starts, lead, times.line)
+        spans = spans_of(forecast, init_key, lead_key, starts, times.line, valid)
+        places, needed = periods.find(valid, spans, lead_offset), spans[0] != spans[1]
+        valid = valid + shift_of(lead_offset)
         _check_found(name, f"{init_key} + {lead_key}", lead, valid, places, times)
         dims = tuple(dict.fromkeys((*init.dims, *lead.dims)))
         if init.dims and init.dims == lead.dims:  # They are stacked into one dimension.
-            places = places.diagonal()
+            places, needed = places.diagonal(), needed.diagonal()
         frames = [
             part.labels.only([dim for dim in part.labels.dims if dim not in stamp.dims])
             for part, stamp in zip(record, stamps, strict=True)
@@ -99,9 +114,41 @@ class Pairing:
         labels = forecast.only([dim for dim in forecast.dims if dim not in members])
         labels = replace(labels, stated=_stated(name, parts))
         places = places.reshape([forecast.sizes[dim] for dim in dims])
-        standard = forecast.stated.get("standard_name")
-        anomalies = standard is not None and np.char.endswith(standard.values, _ANOMALY).all()
-        return cls(labels, dims, places, parts, times, name, bool(anomalies))
+        needed = needed.reshape(places.shape)
+        return cls(labels, dims, places, parts, times, name, _are_anomalies(forecast), needed)
+
+    @classmethod
+    def of_each_time(cls, frame: Labels, record: Sequence[LazyArray], name: str) -> "Pairing":
+        """As for a forecast at each of the record's times. Its truth is the record, on `frame`."""
+        keys = [time_of(name, part.labels) for part in record]
+        parts = [*zip((part.labels for part in record), keys, strict=True)]
+        times, first = RecordTimes.of(name, [x.coords[key] for x, key in parts]), parts[0]
+        attrs = with_dates(first[0].coords[first[1]]).attrs
+        coords = {_VALID: Coordinate((_VALID,), times.line.values, attrs)}
+        if all(sides := [sides_of(*part) for part in parts]):
+            for side, own in zip(SIDES, zip(*sides, strict=True), strict=True):
+                values = np.concatenate([x.values.reshape(-1) for x in own])[times.places]
+                coords[_VALID + side] = Coordinate((_VALID,), values, own[0].attrs)
+        frames = [
+            _as_frames(name, part, part.labels.coords[key].dims, frame, True)
+            for part, key in zip(record, keys, strict=True)
+        ]
+        labels = Labels(
+            {_VALID: len(times.places)} | frame.sizes,
+            {key: x for key, x in frame.coords.items() if x.dims} | coords,
+            {_VALID: SAMPLE} | frame.read_as,
+            frame.added,
+            _stated(name, frames),
+        )
+        needed = np.ones(len(times.places), bool)
+        return cls(
+            labels, (_VALID,), times.places, frames, times, name, _are_anomalies(frame), needed
+        )
+
+    def stating_offset(self, text: str) -> "Pairing":
+        """The same, with a truth that tells its band of the lead offset."""
+        stated = self.labels.stated | {LEAD_OFFSET: Coordinate((), np.array(text), {})}
+        return replace(self, labels=replace(self.labels, stated=stated))
 
     @property
     def frame(self) -> Labels:
@@ -113,10 +160,10 @@ class Pairing:
 
     def missing(self) -> str | None:
         """A sentence that counts the missing truths, if there are any."""
-        if not (count := int((self.places < 0).sum())):
+        if not (count := int((self.needed & (self.places < 0)).sum())):
             return None
         return (
-            f"{count} of {self.places.size} truths are missing from {self.name}, which runs "
+            f"{count} of {self.needed.sum()} truths are missing from {self.name}, which runs "
             f"{self.times.span}."
         )
 
@@ -261,6 +308,11 @@ class Pairing:
         out = np.concatenate(pieces)
         del pieces  # Before a second copy is made.
         return out if np.array_equal(distinct, places) else taken(out, {0: back})
+
+
+def _are_anomalies(forecast: Labels) -> bool:
+    standard = forecast.stated.get("standard_name")
+    return standard is not None and bool(np.char.endswith(standard.values, _ANOMALY).all())
 
 
 def _stated(name: str, parts: Sequence[LazyArray]) -> dict[str, Coordinate]:

@@ -26,6 +26,7 @@ from cpfast.data.sources.base import (
     stored_dtype,
 )
 from cpfast.data.sources.hdf5 import Hdf5
+from cpfast.labels.dimensions import LEADS
 from cpfast.labels.labels import Coordinate, coordinate_of
 from cpfast.labels.periods import periods_from_bounds, periods_of_monthly_grib
 from cpfast.labels.times import with_dates, with_durations
@@ -40,6 +41,10 @@ _CHUNK_CACHE_BYTES = 2**26  # For each array, as in the netCDF library.
 def unnamed(count: int) -> list[str]:
     """Names for axes that have none, since xarray needs one for each."""
     return [f"{_UNNAMED}{axis}" for axis in range(count)]
+
+
+def _is_duration(variable: Any) -> bool:
+    return variable.dtype.kind == "m" or "units" in variable.attrs
 
 
 class Group(NamedTuple):
@@ -140,9 +145,17 @@ class NetCdf(Source):
 
     def _usual_names(self, name: str) -> tuple[str, ...]:
         found = self._coordinate_variables(name)
+        one_lead = any(
+            not x.dims and described_name(key, x.attrs) in LEADS and _is_duration(x)
+            for key, x in found.items()
+        )
 
         def usual(dim: str) -> str:
             if dim in found:
+                # CF's standard name "time" is the valid time.
+                says_valid = found[dim].attrs.get("standard_name") == "time"
+                if one_lead and dim.lower() == "time" and not says_valid:
+                    return "init"
                 return described_name(dim, found[dim].attrs)
             # Other coordinates along it say what it is, if they agree.
             along = {described_name(dim, v.attrs) for v in found.values() if v.dims == (dim,)}
