@@ -48,7 +48,7 @@ def daily_sums():
 
 
 def in_a_zone():
-    pred, record = in_months(MONTHS[:12] + 14 * DAY)
+    pred, record = in_months(MONTHS[:12].tz_localize("Asia/Tokyo") + 14 * DAY)
     return pred.assign_coords(init=MONTHS[:8].tz_localize("Asia/Tokyo")), record
 
 
@@ -75,7 +75,7 @@ def test_each_forecast_meets_its_period_and_learns_only_once_that_has_ended(make
         if i == 3:
             online.save(tmp_path / "state.h5")
             online = OnlineBand.load(tmp_path / "state.h5")
-        online.observe(record if whole else record[i])
+        online.observe(record if whole else record[[i]])
     assert online.coverage == 1
     assert radii == pytest.approx(1 - 0.1 * np.arange(-1, 7).clip(0))
 

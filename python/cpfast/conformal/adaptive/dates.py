@@ -68,7 +68,7 @@ def dates_of(name: str, form: Form, axis: int | None) -> Dates | None:
 def spans_of_forecast(pred: Any, form: Form, axis: int | None) -> Spans:
     """By lead, for one forecast that has dates."""
     assert isinstance(form, LabelledForm)
-    array = pred.array if isinstance(pred, Members) else pred
+    array: Any = pred.array if isinstance(pred, Members) else pred
     array = array.lower if isinstance(array, Quantiles) else array
     months = periods_of_monthly_grib(form.given.coords, array.attrs if is_data_array(array) else {})
     labels = replace(form.given, coords=months | form.given.coords)
@@ -79,7 +79,7 @@ def spans_of_forecast(pred: Any, form: Form, axis: int | None) -> Spans:
         line = Timeline.of(f"{init!r} of pred", labels.coords[init])
     valid = dates.valid.reshape(1, -1) if init and lead else dates.valid
     spans = spans_of(labels, init, lead, line, line, valid).reshape(SPAN_ROWS, -1)
-    return np.concatenate([_placed(row, dims, form, axis) for row in spans])  # type: ignore[misc]
+    return np.concatenate([_placed(row, dims, form, axis) for row in spans])
 
 
 class Found(NamedTuple):
@@ -103,23 +103,26 @@ def found_in(
     A record is searched as `pair` does it. Truths that have been paired go by their valid times.
     """
     assert isinstance(form, LabelledForm)
-    labels, valid = form.given, dates.valid.reshape(-1)
-    if dates.key is None or dates.valid.shape[1] > 1 or has_leads(labels) or stated_offset(labels):
-        ends = dict(zip(awaited[0].tolist(), np.fmax(awaited[0], awaited[2]).tolist(), strict=True))
+    labels, valid, key = form.given, dates.valid.reshape(-1), dates.key
+    if key is None or dates.valid.shape[1] > 1 or has_leads(labels) or stated_offset(labels):
+        until = dict(
+            zip(awaited[0].tolist(), np.fmax(awaited[0], awaited[2]).tolist(), strict=True)
+        )
         dated = enumerate(valid.tolist())
-        return Found(dates, [(i, date, ends[date]) for i, date in dated if date in ends])
-    times = RecordTimes.of("truth", [labels.coords[dates.key]])
+        return Found(dates, [(i, date, until[date]) for i, date in dated if date in until])
+    times = RecordTimes.of("truth", [labels.coords[key]])
     known = valid - (0.0 if offset is None else shift_of(offset))
     dates = dates._replace(valid=known.reshape(-1, 1))
     step = np.diff(np.union1d(observed, known[times.places])).min(initial=np.inf)
-    record = RecordPeriods.of("truth", times, [labels], [dates.key], step)
+    record = RecordPeriods.of("truth", times, [labels], [key], step)
     found = record.find(awaited[0], awaited[1:], offset)
-    in_months = not np.isnan(awaited[-1]).all() and record.is_monthly
-    periods = record.months if record.stated is None and in_months else record.stated
-    if periods is not None:  # A mean is known only at its period's end.
-        known = known.copy()
-        known[times.places] = np.fmax(known[times.places], periods[1])
-    latest = np.fmax.reduce([awaited[0], awaited[2], known[found]])
+    ends = np.full(len(valid), np.nan)  # A mean is known only at its period's end.
+    if record.stated is not None:
+        ends[times.places] = record.stated[1]
+    elif record.months is not None and record.is_monthly and not np.isnan(awaited[-1]).all():
+        stamps = times.line.numbers
+        ends[times.places] = record.months[1] - times.line.on_clock(stamps) + stamps
+    latest = np.fmax.reduce([awaited[0], awaited[2], known[found], ends[found]])
     rows = zip(found.tolist(), awaited[0].tolist(), latest.tolist(), strict=True)
     return Found(dates, sorted({row for row in rows if row[0] >= 0}))
 

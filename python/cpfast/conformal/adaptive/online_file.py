@@ -69,6 +69,8 @@ def read_pending(file: h5py.Group, blank: Pending, arrays: int) -> Pending:
         read_tensor(file, "newest", tracked.shape[2:], "f").to(tracked.device) if observed else None
     )
     learnt = float(file.attrs.get("learnt", max(starts, default=-math.inf)))
+    if not learnt < math.inf:
+        raise OSError(f"learnt is {learnt}, where a date belongs")
     return Pending(tracked, blank.time, waiting, arrived, starts, observed, newest, learnt)
 
 
