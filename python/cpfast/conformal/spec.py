@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cpfast.arguments import Share, as_confidence, as_share
 from cpfast.arrays.convert import Data
+from cpfast.conformal.bands.scorecard import check_groups_have_one_unit
 from cpfast.conformal.coinciding import (
     floor_of,
     floored,
@@ -383,6 +384,8 @@ class BandOptions(NamedTuple):
         guarantee = kind(
             schema, axes, None, weights, self.fraction, self.tails, self.confidence, self.gaps
         )
+        if self.scorer is None and self.fit_scale is None:
+            check_groups_have_one_unit(guarantee)
         spec = BandSpec(guarantee.with_mask(mask), self.scorer, None, self.domain_for(schema))
         return spec if self.fitted is None else spec.with_fit(self.fitted)
 

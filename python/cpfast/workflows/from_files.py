@@ -8,7 +8,6 @@ from typing import Any
 
 from cpfast.arguments import as_share
 from cpfast.conformal.bands.band import Band, FieldBands
-from cpfast.conformal.bands.scorecard import check_groups_have_one_unit
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
 from cpfast.progress import progress_bar
 from cpfast.samples.budget import Budget
@@ -54,8 +53,6 @@ def calibrate_files(
     with open_inputs(files) as inputs, reading.budget("calibrate", inputs.size) as budget:
         axes = _axis_numbers(over, inputs)
         given = CalibrationSet.of(max_memory=budget, over=axes, **inputs.arguments, **options)
-        if given.spec.scorer is None:
-            check_groups_have_one_unit(given.spec.guarantee)
         band = Band(*given.cores([share]))
     band.save(out, overwrite=overwrite)
     return band, given
