@@ -1,6 +1,7 @@
 """Fitting a scale's parameters. A poor fit widens a band, but cannot break its guarantee."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -257,7 +258,7 @@ class Fitting:
         width = count_inputs(space, self._batch.scale is not None, features)
         with torch.inference_mode(False):
             inputs, errors, samples = self._entries(
-                lambda block, *given: inputs_of(block, *given, features, fitted),
+                partial(inputs_of, features=features, fitted=fitted),
                 width,
                 fitted["level"] * fitted["pattern"],
             )

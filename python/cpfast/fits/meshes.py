@@ -7,7 +7,7 @@ know of its mesh, so its scale does not depend on the other points of its row.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,7 +97,9 @@ def by_rows(batch: Batch, space: Space, apply: Callable[[Batch], Batch], moves: 
     """The meshes with the scale that `apply` gives their rows, and if it `moves`, the centre."""
     dtype = compute_dtype([x for name in _FORECAST for x in getattr(batch, name) or ()])
     names = ["scale", *(name for name in _FORECAST[:2] if moves and getattr(batch, name))]
-    found = {name: [x.new_empty(x.shape, dtype=dtype) for x in batch.pred] for name in names}
+    found: dict[str, Any] = {
+        name: [x.new_empty(x.shape, dtype=dtype) for x in batch.pred] for name in names
+    }
     row, last = space.field[0], -1
     for runs in _runs([len(mesh) for mesh in batch.pred], row, space.batch(batch.device)):
         parts = []

@@ -198,12 +198,13 @@ class OwnArrays:
 
 
 def _keys(option: object) -> Sequence[str]:
-    keys = option if isinstance(option, list | tuple) else [option]
+    keys: Sequence[Any] = option if isinstance(option, list | tuple) else [option]
     return keys if all(isinstance(key, str) for key in keys) else []
 
 
 def _has_samples(features: Any, pred: Any) -> bool:
-    return len(shape := getattr(features, "shape", ())) == pred[0].ndim + 2 and shape[0] > 1
+    shape: Sequence[int] = getattr(features, "shape", ())
+    return len(shape) == pred[0].ndim + 2 and shape[0] > 1
 
 
 def _column(name: str, batch: Any, key: str) -> list[Any]:

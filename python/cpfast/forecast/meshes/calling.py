@@ -130,7 +130,7 @@ class MeshStepper(Stepper):
 
     def _call(self, graph: Any, sample: dict[str, Any], given: dict[str, Any]) -> Any:
         shell, receiver = self.convention.shell, self.convention.receiver
-        x = sample.get("x")
+        x: Any = sample.get("x")
         if graph is None:
             fields = fields_for(receiver, sample)
             if x is None and (names := self.convention.names):

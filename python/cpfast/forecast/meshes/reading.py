@@ -36,7 +36,7 @@ class Mesh:
         """An entry, without the axis of the batch."""
         if (value := self.entries.get(name)) is None:
             raise ValueError(f"a mesh has no {name!r}. Its keys are {[*self.entries]}.")
-        return value[0] if self.graph is None and getattr(value, "ndim", 0) else value
+        return value[0] if self.graph is None and _has_axes(value) else value
 
     def changed(self, **entries: Any) -> "Mesh":
         """With other entries, which have no axis for the batch."""
@@ -49,7 +49,7 @@ class Mesh:
     def example(self) -> Any:
         """Its `x`, or else another of its arrays, as the user gave it."""
         arrays = leaves([self.entries.get("x"), self.entries.get("pos"), self.entries])
-        if not (arrays := [array for array in arrays if getattr(array, "ndim", 0)]):
+        if not (arrays := [array for array in arrays if _has_axes(array)]):
             raise ValueError(f"a mesh has no array. Its keys are {[*self.entries]}.")
         return arrays[0]
 
@@ -114,7 +114,7 @@ def meshes_in(item: Any, source: object, *, steady: bool) -> list[Mesh]:
     lead: Any = next(
         (item[key] for key in ("x", "input_geom", *item) if _has_arrays(item.get(key))), ()
     )
-    shape = getattr(lead, "shape", ())
+    shape: Sequence[int] = getattr(lead, "shape", ())
     # Three axes may be [batch, points, channel], or one mesh's [points, time, channel].
     is_sample = isinstance(source, Dataset | Sequence) or (not steady and len(shape) == 3)
     is_sample &= getattr(item.get("input_geom"), "ndim", 0) != 3
@@ -140,8 +140,12 @@ def _is_dict(value: object) -> bool:
     return isinstance(value, Mapping) and not has_names(value)
 
 
+def _has_axes(value: object) -> bool:
+    return bool(getattr(value, "ndim", 0))
+
+
 def _has_arrays(value: object) -> bool:
-    return bool(getattr(value, "ndim", 0)) or is_list_of_arrays(value)
+    return _has_axes(value) or is_list_of_arrays(value)
 
 
 def _dicts_in(given: Mapping[str, Any], *, batched: bool, lead: Any = None) -> list[Mesh]:
@@ -164,7 +168,7 @@ def _row(row: int, count: int, value: Any) -> Any:
     """What has no entry for each of a batch's `count` samples is shared by them."""
     if isinstance(value, Mapping):
         return {key: _row(row, count, part) for key, part in value.items()}
-    is_row = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    is_row = isinstance(value, list | tuple) or _has_axes(value)
     return _with_batch_axis(value[row]) if is_row and len(value) == count else value
 
 

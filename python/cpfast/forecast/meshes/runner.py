@@ -108,8 +108,8 @@ class MeshRunner(Runner):
     def _stepper(self, model: Model, device: torch.device) -> Stepper:
         usual, convention = super()._stepper(model, device), Convention.of(model, self._adapt)
         dtype = dtype_of(convention.shell.model) or usual.dtype
-        own = {"adapt": self._adapt or keywords.call, "dtype": dtype, "convention": convention}
-        return MeshStepper(**vars(usual) | own)
+        own: dict[str, Any] = {"adapt": self._adapt or keywords.call, "dtype": dtype}
+        return MeshStepper(**vars(usual) | own, convention=convention)
 
     def _gather(
         self, count: int, parts: Iterable[tuple[slice, list[Tensor]]], members: tuple[int, ...] = ()
