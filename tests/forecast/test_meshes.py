@@ -100,6 +100,28 @@ def test_small_graphs_are_joined_unless_that_is_switched_off():
     assert sizes == [1] * 40
 
 
+@pytest.mark.parametrize("size", [None, 9])
+def test_mixing_shows_when_the_first_graphs_share_one_geometry(size):
+    places = torch.rand(2, 6, 3)
+    graphs = [pyg.data.Data(torch.randn(6, 3), pos=places[i // 12]) for i in range(24)]
+
+    def model(data):
+        return data.x + data.pos - data.pos.mean(0)
+
+    close(predict(model, graphs, batch_size=size), alone(model, graphs))
+
+
+@pytest.mark.parametrize("channel", [0, 1])
+def test_mixing_shows_beside_a_large_pressure(channel):
+    def model(data):
+        out = data.x[:, :2] + torch.tensor([1e5, 0])
+        out[:, channel] -= data.x[:, channel].mean()
+        return out
+
+    graphs = draw_graphs(12)
+    close(predict(model, graphs), alone(model, graphs), rtol=0, atol=0)
+
+
 def test_graphs_come_in_many_containers():
     graphs, model = draw_graphs(4, sizes=[6]), Network().eval()
     expected = alone(model, graphs)

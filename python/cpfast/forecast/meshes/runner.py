@@ -23,7 +23,8 @@ from cpfast.samples.meshes import check_meshes_flag
 
 # So many graphs are tried both alone and joined, once a job has shown enough to repay that.
 _TRIED_GRAPHS, _LEAST_GRAPHS = 3, 8
-_ROUNDING = 1e-5  # Of the largest output.
+_ROUNDING = 1e-5  # Of how far a channel's outputs are from their mean.
+_LAST_BITS = 2**-22  # Of the outputs themselves.
 
 
 def runner_for(data: Any, steps: int | Steady, **options: Unpack[Options]) -> Runner:
@@ -54,6 +55,17 @@ def shuffles(data: object) -> bool:
     )
 
 
+def _first_unlike(values: Sequence[Any]) -> int:
+    """The place of the first that may differ from `values[0]`, or else 0."""
+
+    def same(one: Any, other: Any) -> bool:
+        if type(one) is type(other) is Tensor and one.layout == other.layout == torch.strided:
+            return one.device == other.device and torch.equal(one, other)
+        return isinstance(one, int | float | str) and type(one) is type(other) and one == other
+
+    return next((i for i in range(1, len(values)) if not same(values[0], values[i])), 0)
+
+
 class MeshRunner(Runner):
     """Runs one mesh at a time, so that none depends on another. Small graphs may be joined.
 
@@ -78,6 +90,8 @@ class MeshRunner(Runner):
         self._may_join = first.graph is not None and unhindered
         self._by_nodes: bool | None = None
         """Once joined graphs have been tried, whether the output has a row for each node."""
+        self._varied: set[str] = set()
+        """The attributes in which tried graphs differed. Mixing the others would not have shown."""
         self.push(lambda error, *_: None if error else self.inputs.check_used(self._seen))
 
     def over(self, meshes: Iterable[Mesh]) -> Self:
@@ -128,10 +142,21 @@ class MeshRunner(Runner):
 
     def _joins(self, group: Sequence[Mesh]) -> bool:
         """Whether the graphs can go through the models at once, and each get its own result."""
-        if len(group) < 2 or any(mesh.entries.keys() != group[0].entries.keys() for mesh in group):
+        first = group[0].entries
+        if len(group) < 2 or any(mesh.entries.keys() != first.keys() for mesh in group):
             return False
-        if self._may_join and self._by_nodes is None and self._seen + len(group) >= _LEAST_GRAPHS:
-            found = {self._tried(stepper, group[:_TRIED_GRAPHS]) for stepper in self._steppers}
+        if not self._may_join or self._seen + len(group) < _LEAST_GRAPHS:
+            return False
+        unlike = {
+            key: row
+            for key in first.keys() - self._varied - {"y"}
+            if (row := _first_unlike([mesh.entries[key] for mesh in group]))
+        }
+        if unlike or self._by_nodes is None:
+            self._varied |= unlike.keys()
+            rows = {*range(min(_TRIED_GRAPHS, len(group))), *unlike.values()}
+            tried = [group[row] for row in sorted(rows)]
+            found = {self._tried(stepper, tried) for stepper in self._steppers}
             self._by_nodes = found.pop() if len(found) == 1 else None
             self._may_join = self._by_nodes is not None
         return self._by_nodes is not None
@@ -148,7 +173,11 @@ class MeshRunner(Runner):
         by_nodes = rows == [mesh.points for mesh in meshes]
         if joined.shape[2:] != expected.shape or by_nodes == ({*rows} == {1}):
             return None
-        return by_nodes if (joined - expected).norm() <= _ROUNDING * expected.norm() else None
+        # By channel, since a pressure of 100,000 Pa would hide any change in itself or in another.
+        expected, error = expected.double(), joined[0, 0].double() - expected
+        allowed = _ROUNDING * (expected - expected.mean(0)).norm(dim=0)
+        allowed += _LAST_BITS * expected.norm(dim=0)
+        return by_nodes if (error.norm(dim=0) <= allowed).all() else None
 
     def _batch_of(self, meshes: Sequence[Mesh], index: int) -> Batch:
         return self.inputs.added_to(Batch(self.history, meshes=meshes), index)
