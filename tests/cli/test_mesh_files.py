@@ -109,6 +109,66 @@ def test_points_that_no_cell_has_and_missing_truths_do_not_count(run):
         mesh.save(f"own/{i}.vtp")
     run("calibrate own:guess own:p --guarantee joint --gaps observed --alpha 0.1 --out b.h5")
     assert cpfast.Band.load("b.h5").radius.item() == max(own[1:].max() for own in ERRORS[:9])
+    run("predict b.h5 own/0.vtp --out out.vtp")
+    assert np.isnan(pv.read("out.vtp")["guess_upper"]).nonzero()[0] == [len(SHAPES.pred[0])]
+
+
+def test_a_band_holds_only_within_its_mask(run):
+    Path("own").mkdir()
+    for i in range(4):
+        mesh = result(i, "runs")
+        mesh["calm"] = (ERRORS[i] < np.median(ERRORS[i])).astype("u1")
+        mesh.save(f"own/{i}.vtk")
+    run("calibrate own:guess own:p --mask own:calm --guarantee joint --alpha 0.2 --out b.h5")
+    radius = max(own[own < np.median(own)].max() for own in ERRORS[:4])
+    run("predict b.h5 own --samples 3: --out out")
+    upper = np.where(mesh["calm"], SHAPES.pred[3] + radius, np.nan)
+    np.testing.assert_allclose(pv.read("out/3.vtk")["guess_upper"], upper)
+    assert run("evaluate b.h5 own own")["coverage"] == 1
+    assert "['point/calm'] as mask" in run("evaluate b.h5 own own --mask own:std", code=1)
+    assert "only within its --mask" in run("predict b.h5 runs --out other", code=1)
+
+
+def test_calibration_files_are_not_held_out(run):
+    Path("kinds.txt").write_text("a\n" * 6 + "b\n" * 9)
+    run(f"calibrate {PAIR} --samples :9 --alpha 0.4 --strata kinds.txt --out b.h5")
+    found = run("evaluate b.h5 runs runs --samples 2: --strata kinds.txt")
+    assert (found["verdict"], found["reused_samples"]) == ("not held out", 7)
+    assert [own["reused_samples"] for own in found["by_stratum"]] == [4, 3]
+    assert run("evaluate b.h5 runs runs --samples 9: --strata kinds.txt")["reused_samples"] == 0
+
+
+def test_each_array_keeps_its_role(run):
+    run(f"calibrate {PAIR} --scale runs:std --alpha 0.2 --out b.h5")
+    line = "evaluate b.h5 runs:p runs:guess --scale runs:std"
+    assert "['point/guess'] as pred" in run(line, code=1)
+    mesh = result(0, "runs")
+    mesh["variance"] = mesh["std"] ** 2
+    mesh.save("a.vtp")
+    assert "['point/std'] as scale" in run(
+        "predict b.h5 a.vtp --scale a.vtp:variance --out o", code=1
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*found nothing")
+@pytest.mark.parametrize("options", ["--fit-scale linear", "--guarantee l2", ""])
+def test_another_unit_of_length_is_refused_where_it_matters(run, options):
+    run(f"calibrate {PAIR} --alpha 0.2 --out b.h5 {options}")
+    for factor in (1000, 0.01):
+        result(0, "runs").scale(factor).save("mm.vtp")
+        found = run("evaluate b.h5 mm.vtp mm.vtp", code=bool(options))
+        assert "in the same unit" in found if options else found["samples"] == 1
+
+
+def test_an_empty_interval_has_no_width(run):
+    Path("own").mkdir()
+    for i in range(5):
+        mesh = result(i, "runs")
+        mesh["low"], mesh["high"] = (mesh["p"] + side * (1 if i else 0.25) for side in (-1, 1))
+        mesh.save(f"own/{i}.vtk")
+    run("calibrate own:low own:p --upper own:high --samples 1: --alpha 0.2 --out b.h5")
+    run("predict b.h5 own --upper own:high --samples :1 --out out")
+    assert not pv.read("out/0.vtk")["low_width"].any()
 
 
 @pytest.mark.filterwarnings("ignore:.*found nothing")

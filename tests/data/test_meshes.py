@@ -232,3 +232,39 @@ def test_the_sequences_go_where_lists_do():
     errors = zip(SHAPES.pred, SHAPES.truth, SHAPES.areas, strict=True)
     norms = sorted(np.sqrt(areas @ (a - b) ** 2) for a, b, areas in errors)
     assert band.radius.item() == pytest.approx(norms[10])
+
+
+def with_units(folder, **units):
+    for i in range(6):
+        mesh = surface(i)
+        mesh["guess"], mesh.field_data["speed"] = SHAPES.pred[i].copy(), [float(i)]
+        for name, own in units.items():
+            array = (mesh.GetFieldData() if name == "speed" else mesh.GetPointData()).GetArray(name)
+            array.GetInformation().Set(array.UNITS_LABEL(), own)
+        saved(mesh, f"{folder}/{i}.vtp")
+    return folder
+
+
+def test_a_band_remembers_the_names_and_units_of_what_was_opened():
+    def opened(folder, features=("speed", "normals")):
+        meshes = open_meshes(folder, "guess", features=features)
+        return {"pred": meshes.values, "features": meshes.features}
+
+    truth = open_meshes(with_units("si", guess="Pa", speed="m/s"), "wall p").values
+    options = {"alpha": 0.4, "guarantee": "joint", "fit_scale": "linear"}
+    cpfast.calibrate(truth=truth, **opened("si"), **options).save("band.h5")
+    band, lists = cpfast.Band.load("band.h5"), {k: [*x] for k, x in opened("si").items()}
+    found = band.interval(**opened(with_units("spelt", guess="pascal")))
+    np.testing.assert_array_equal(found[1][0], band.interval(**lists)[1][0])
+    for given, message in [
+        (opened("si", ["normals", "speed"]), "in the same order"),
+        (opened(with_units("bar", guess="bar")), "in 'bar', and not in 'Pa'"),
+        (opened(with_units("knots", speed="knot")), "in 'knot', and not in 'm/s'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            band.interval(**given)
+    with pytest.raises(ValueError, match="in 'bar', and not in 'Pa'"):
+        cpfast.calibrate(truth=open_meshes("bar", "guess").values, **opened("si"), **options)
+    Path("knots/5.vtp").replace("si/5.vtp")
+    with pytest.raises(ValueError, match=r"5\.vtp has 'field/speed' in 'knot'"):
+        opened("si")["features"][5]

@@ -50,13 +50,20 @@ class Target:
     strata: tuple[Label, ...] | None = None
     comparisons: int = 1
     """How many coverages are judged side by side. They share the risk of a false alarm."""
+    reused: Mapping[Label | None, int] | None = None
+    """How many undated test samples are known from the calibration: by stratum, or None for all."""
 
     def by_stratum(self, comparisons: int) -> dict[Label, "Target"]:
         if self.strata is None or self.samples is None or self.independent is None:
             return {}
         plain = replace(self, strata=None, comparisons=comparisons)
         return {
-            label: replace(plain, samples=samples, independent=independent)
+            label: replace(
+                plain,
+                samples=samples,
+                independent=independent,
+                reused=self.reused and {None: self.reused.get(label, 0)},
+            )
             for label, samples, independent in zip(
                 self.strata, self.samples, self.independent, strict=True
             )
@@ -94,7 +101,7 @@ class Measurement:
         held, seen = tally.samples.cpu().double().numpy()
         observed, dates = seen > 0, None
         held, seen = held[observed], seen[observed]
-        self.samples, self.reused = len(seen), 0
+        self.samples, self.reused = len(seen), target.reused[None] if target.reused else 0
         units = np.arange(len(seen))
         if tally.identities is not None:
             keys, stamps = tally.identities.numpy()[:, observed]
@@ -161,7 +168,8 @@ class Measurement:
         if self.independent < self.units / 2:
             words += f" (as good as about {self.independent:.0f} independent)"
         if self.reused:
-            words += f", {self.reused:,} of them at the dates of calibration samples"
+            how = "among the" if self._target.reused else "at the dates of"
+            words += f", {self.reused:,} of them {how} calibration samples"
         return words
 
     # Parts of the field, for a scorecard.

@@ -32,7 +32,7 @@ _FINDINGS: dict[Verdict, Finding] = {
     ),
     "not held out": Finding(
         "These samples cannot show whether the band keeps its target of {}.",
-        " A band covers its own calibration samples too well, so test it on other dates.",
+        " A band covers its own calibration samples too well, so test it on others.",
     ),
 }
 
@@ -99,11 +99,15 @@ def _findings(band: Band, evaluated: Evaluated) -> Iterator[Finding]:
 def _channels(evaluated: Evaluated) -> Finding:
     rows = [row for row in evaluated.rows if not math.isnan(row["coverage"])]
     low, high = (pick(rows, key=lambda row: row["coverage"]) for pick in (min, max))
+    kinds, lead = "components", ""
+    if not evaluated.surfaces:
+        kinds = "variables and levels and their leads"
+        lead = f" at lead {evaluated.lead_in_words(low['lead'])}"
     return Finding(
-        f"Over the {len(evaluated.channels)} variables and levels and their leads, coverage runs "
+        f"Over the {len(evaluated.channels)} {kinds}, coverage runs "
         f"from {low['coverage']:.1%} to {high['coverage']:.1%}.",
-        f"It is lowest for {low['channel']} at lead {evaluated.lead_in_words(low['lead'])}. The "
-        "tables give each one's width in its own units.",
+        f"It is lowest for {low['channel']}{lead}. The tables give each one's width in its own "
+        "units.",
     )
 
 
@@ -162,6 +166,7 @@ def _examples(band: Band, evaluated: Evaluated) -> Iterator[Gallery]:
             caption = (
                 f"The band and the truth {place}{which}. Misses are orange. "
                 f"{'Plain grey' if choices else 'A gap or hatching'} marks a missing value."
+                f"{' The title counts misses whatever their areas.' if choices else ''}"
             )
             pictures.append(Picture(caption, to_png(figure)))
         yield Gallery(role, pictures)

@@ -17,6 +17,7 @@ from cpfast.samples.call import Call
 from cpfast.samples.forms import Form, LabelledForm
 from cpfast.samples.grids import broadcast
 from cpfast.samples.identities import identities
+from cpfast.samples.mesh_labels import mesh_labels
 from cpfast.samples.meshes import check_meshes_flag
 from cpfast.samples.predictions import Forecast, Members, Quantiles
 from cpfast.samples.schema import Schema
@@ -183,8 +184,9 @@ def gather(
         form, source, shared, part = call.as_grids()
     count, *sizes = source.shape
     own_weights = "weights" in arrays and "weights" not in shared
+    labels = mesh_labels(arrays, sizes, expect) if source.meshes else form.labels
     schema = Schema(
-        tuple(sizes), form.labels, source.meshes,
+        tuple(sizes), labels, source.meshes,
         own_weights=own_weights, tensors=isinstance(form.example, Tensor),
         listed=call.listed, **kinds,
     )  # fmt: skip

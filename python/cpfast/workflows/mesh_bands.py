@@ -1,7 +1,7 @@
 """From mesh files to a band, and that band together with further files."""
 
+from collections import Counter
 from dataclasses import replace
-from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -15,10 +15,12 @@ from cpfast.conformal.bands.core import BandCore
 from cpfast.conformal.calibration.calibration_set import CalibrationSet
 from cpfast.conformal.guarantees import guarantee_named
 from cpfast.data.choice import Names
+from cpfast.data.meshes.mesh import Mesh
 from cpfast.fits.fitted import schema_of
 from cpfast.samples.batch import Batch
 from cpfast.samples.budget import Budget
 from cpfast.samples.stored_meshes import StoredMeshes
+from cpfast.samples.strata import Label
 from cpfast.workflows.files import Files
 from cpfast.workflows.from_files import Reading, check_options
 from cpfast.workflows.mesh_inputs import (
@@ -35,6 +37,7 @@ from cpfast.workflows.paths import check_output
 
 _TAKING_FEATURES = ("linear", "learned", "corrected")
 _FIT_COPIES = 2
+_OTHER_UNIT = 10  # A mesh this many times beyond the band's in size is in another unit of length.
 
 
 def calibrate_meshes(
@@ -58,12 +61,23 @@ def calibrate_meshes(
         inputs = inputs.with_features(features)
     weights = _weights_named(files)
     areas = weights == AREAS and "weights" in guarantee_named(options["guarantee"]).takes
+    extents: set[float] = set()
+    if "coordinates" in features or (areas and options["guarantee"] == "l2"):
+        inputs = inputs.watched(lambda mesh: extents.add(mesh.extent))
     arguments = inputs.arguments(areas=areas, features=bool(features))
     arguments |= options | {"over": over and 1, "meshes": True}
     with reading.budget("calibrate", inputs.size) as budget:
         given = _calibration_set(arguments, budget)
-        core = _core(given, share, inputs, features, weights if "weights" in arguments else None)
-    band = Band(core)
+        (core,) = given.cores([share])
+    names = {name: own.contents.variables for name, own in inputs.meshes.items()}
+    made = Provenance(
+        inputs.pred.contents, names["truth"], features,
+        weights if "weights" in arguments else None, names.get("mask", ()),
+        (min(extents), max(extents)) if extents else (), inputs.truth_keys,
+    )  # fmt: skip
+    schema = core.spec.schema
+    schema = replace(schema, labels=made.added_to(schema.labels, schema.field))
+    band = Band(replace(core, spec=core.spec.changed(schema=schema)))
     band.save(out, overwrite=overwrite)
     return band, given
 
@@ -87,6 +101,8 @@ class BandOnMeshes(NamedTuple):
                     f"the band remembers its features, {[*earlier.features]}. Leave --feature out."
                 )
             features = earlier.features
+            if earlier.extents:
+                inputs = inputs.watched(partial(_check_extent, *earlier.extents))
             if files.truth and (earlier.weights or EQUAL) != _weights_named(files, earlier):
                 raise ValueError(
                     f"the band's weights were {earlier.weights or EQUAL}, so "
@@ -103,6 +119,16 @@ class BandOnMeshes(NamedTuple):
         check_options(schema, inputs.arguments(**arguments), "band")
         return cls(core, inputs, arguments)
 
+    def reused(self) -> Counter[Label | None]:
+        """How many truths the band was calibrated on, in each stratum and, under None, in all."""
+        earlier = Provenance.of(self.core.spec.schema.labels)
+        known = {*(() if earlier is None else earlier.truths)}
+        rows = [row for row, key in enumerate(self.inputs.truth_keys) if key in known]
+        counts = Counter[Label | None]({None: len(rows)})
+        if (strata := self.inputs.by_sample.get("strata")) is not None:
+            counts.update(strata.labels[strata.codes[row]] for row in rows)
+        return counts
+
     def applied(self, rows: slice = slice(None), budget: Budget | None = None) -> Applied:
         arguments = self.inputs.rows(rows).arguments(**self.arguments)
         return Applied.of(self.core, max_memory=budget, **arguments)
@@ -114,13 +140,12 @@ def _weights_named(files: Files, earlier: Provenance | None = None) -> str:
     return EQUAL if earlier is not None and earlier.weights is None else AREAS
 
 
-def _core(
-    given: CalibrationSet, alpha: Fraction, inputs: MeshInputs, features: Names, weights: str | None
-) -> BandCore:
-    (core,), truth = given.cores([alpha]), inputs.meshes["truth"].contents.variables
-    schema, made = core.spec.schema, Provenance(inputs.pred.contents, truth, features, weights)
-    schema = replace(schema, labels=made.as_labels(schema.field))
-    return replace(core, spec=core.spec.changed(schema=schema))
+def _check_extent(least: float, largest: float, mesh: Mesh) -> None:
+    if not least / _OTHER_UNIT <= mesh.extent <= largest * _OTHER_UNIT:
+        raise ValueError(
+            f"{mesh.path} is {mesh.extent:.3g} across, and the band's meshes were {least:.3g} to "
+            f"{largest:.3g}. The band depends on the coordinates, so give them in the same unit."
+        )
 
 
 def _calibration_set(arguments: dict[str, Any], budget: Budget) -> CalibrationSet:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,9 @@ from cpfast.data.meshes.mesh import GEOMETRY, Location, Mesh, short_name
 from cpfast.data.meshes.opening import ByMesh, Contents, MeshFiles, mesh_files_in
 from cpfast.data.sources import OTHER_SUFFIXES, SUFFIXES
 from cpfast.data.urls import is_url
-from cpfast.labels.labels import Coordinate, Labels
+from cpfast.labels.labels import Labels
+from cpfast.samples.identities import keys
+from cpfast.samples.mesh_labels import stating
 from cpfast.samples.predictions import Quantiles
 from cpfast.workflows.files import Files
 from cpfast.workflows.spans import positions_of
@@ -40,12 +42,14 @@ class Provenance(NamedTuple):
     truth: Names
     features: Names
     weights: str | None
+    mask: Names = ()
+    extents: tuple[float, ...] = ()
+    """The least and the largest mesh's, if the unit of length matters."""
+    truths: tuple[int, ...] = ()
+    """As `MeshInputs.truth_keys`."""
 
-    def as_labels(self, field: Sequence[int]) -> Labels:
-        sizes = {f"axis {axis}": size for axis, size in enumerate(field, 1)}
-        text = json.dumps(self._asdict() | {"pred": self.pred._asdict()})
-        stated = {_KEY: Coordinate((), np.array(text), {})}
-        return Labels(sizes, {}, {dim: dim for dim in sizes}, stated=stated)
+    def added_to(self, labels: Labels | None, field: Sequence[int]) -> Labels:
+        return stating(labels, field, _KEY, self._asdict() | {"pred": self.pred._asdict()})
 
     @classmethod
     def of(cls, labels: Labels | None) -> "Provenance | None":
@@ -79,6 +83,22 @@ class MeshInputs(NamedTuple):
         """As a batch counts its entries, with one for all of a mesh's points."""
         return len(self.pred) * sum(self.pred.contents.components)
 
+    @property
+    def truth_keys(self) -> tuple[int, ...]:
+        """A number for each file of truths, from its name, its size and when it was written."""
+        stamps = self.meshes["truth"].stamps
+        return (*keys((stamp.path.name, *stamp.identity[1:]) for stamp in stamps).tolist(),)
+
+    @property
+    def counted(self) -> ByMesh:
+        """False outside any mask, and for the points that belong to no cell."""
+        if (mask := self.meshes.get("mask")) is None:
+            return ByMesh(self.pred, partial(Mesh.used, at=self.pred.contents.location))
+        return replace(mask.values, take=partial(_counted, mask.contents))
+
+    def watched(self, watch: Callable[[Mesh], object]) -> "MeshInputs":
+        return self._replace(meshes=self.meshes | {"pred": replace(self.pred, watch=watch)})
+
     def rows(self, rows: slice) -> "MeshInputs":
         return MeshInputs(*({name: own[rows] for name, own in part.items()} for part in self))
 
@@ -88,7 +108,7 @@ class MeshInputs(NamedTuple):
             for name in features:
                 if short_name(name, pred.contents.location) in truth.contents.variables:
                     raise ValueError(f"the feature {name!r} is the truth, which new meshes lack.")
-        return self._replace(meshes=self.meshes | {"pred": replace(pred, feature_names=features)})
+        return self._replace(meshes=self.meshes | {"pred": pred.with_features(features)})
 
     def arguments(self, *, areas: bool, features: bool) -> dict[str, Any]:
         """With `areas`, those are the weights unless the command names others."""
@@ -96,8 +116,9 @@ class MeshInputs(NamedTuple):
         if "upper" in found:
             found["pred"] = Quantiles(found["pred"], found.pop("upper"))
         if "truth" in found:
-            counted = self.meshes.get("mask", self.pred)
-            found["mask"] = ByMesh(counted, partial(_counted, counted.contents, "mask" in found))
+            found["mask"] = self.counted
+        else:
+            found.pop("mask", None)
         if areas:
             found.setdefault("weights", self.pred.areas)
         return found | self.by_sample | ({"features": self.pred.features} if features else {})
@@ -152,6 +173,11 @@ def open_mesh_inputs(
     names = [name for name in files.arguments if name != "pred"]
     names = [name for name in names if (name, files.weights) != ("weights", EQUAL)]
     meshes = {"pred": pred} | {name: opened(name, pred) for name in names}
+    if earlier is not None and earlier.mask and "mask" not in meshes:
+        try:
+            meshes["mask"] = mesh_files_in(pred.path, earlier.mask, like=pred)
+        except DataError as error:
+            raise DataError(f"the band holds only within its --mask, but {error}") from error
     _check_together(meshes)
     labels = Labels({"sample": len(pred)}, {})
     by_sample = {
@@ -168,7 +194,7 @@ def open_mesh_inputs(
 def with_geometry(inputs: MeshInputs, further: Names) -> Names:
     """The default features and `further` ones. A list that names any geometry is the whole list."""
     named = {*further} & {*GEOMETRY}
-    return (*dict.fromkeys(further if named else (*inputs.pred.feature_names, *further)),)
+    return (*dict.fromkeys(further if named else (*inputs.pred.contents.geometry, *further)),)
 
 
 def check_like(inputs: MeshInputs, earlier: Provenance, kind: str) -> None:
@@ -199,11 +225,7 @@ def _check_together(meshes: dict[str, MeshFiles]) -> None:
             )
 
 
-def _counted(contents: Contents, masked: bool, mesh: Mesh) -> NDArray[Any]:
-    """Points that belong to no cell hold no solution."""
-    used = mesh.used(contents.location)
-    if not masked:
-        return used
+def _counted(contents: Contents, mesh: Mesh) -> NDArray[Any]:
     mask = np.hstack([mesh.values(name, contents.location) for name in contents.variables])
-    counted = (np.nan_to_num(mask) != 0) & used[:, None]
+    counted = (np.nan_to_num(mask) != 0) & mesh.used(contents.location)[:, None]
     return counted[:, 0] if counted.shape[1] == 1 else counted

@@ -13,12 +13,12 @@ def monitor_of_meshes(files: Files, **options: Any) -> tuple[Monitor, MeshInputs
         raise ValueError("--mask is for the cells of a grid, and these are meshes. Leave it out.")
     inputs = open_mesh_inputs(files, unnamed=())
     contents = inputs.pred.contents
-    features = (*inputs.pred.feature_names, *contents.variables)
+    features = (*contents.geometry, *contents.variables)
     reference: Any = inputs.with_features(features).pred.features
     monitor = Monitor(reference, meshes=True, **inputs.by_sample, **options)
     state = monitor.__getstate__()
     space, made = state.novelty.space, Provenance(contents, contents.variables, features, None)
-    space = replace(space, labels=made.as_labels(space.field))
+    space = replace(space, labels=made.added_to(None, space.field))
     monitor.__setstate__(state._replace(novelty=replace(state.novelty, space=space)))
     return monitor, inputs
 

@@ -47,9 +47,11 @@ def predict_meshes(
             mesh = pred.mesh(row)
             with naming(mesh.path.name):
                 applied = band.applied(slice(row, row + 1))
-                lower, upper = (np.asarray(side[0]) for side in applied.interval())
+                counted = band.inputs.counted[row].reshape(mesh.count(pred.contents.location), -1)
+                sides = (np.reshape(side[0], (len(counted), -1)) for side in applied.interval())
+                lower, upper = (np.where(counted, side, np.nan) for side in sides)
             with np.errstate(invalid="ignore"):
-                width = upper - lower + np.where(upper < lower, period or 0, 0)
+                width = (upper - lower + np.where(upper < lower, period or 0, 0)).clip(0)
             dataset = _with_results(mesh, pred.contents, [lower, upper, width])
             partial = written.enter_context(atomic_write(target, overwrite=overwrite))
             write_dataset(dataset, partial, mesh.path)
@@ -98,7 +100,7 @@ def _with_results(mesh: Mesh, contents: Contents, results: list[NDArray[Any]]) -
                     f"{mesh.path} already has an array {name!r}, which would be lost. Rename it, "
                     "or give the files that it was worked out from."
                 )
-            array = numpy_to_vtk(values.reshape(len(values), -1)[:, start : start + count], True)
+            array = numpy_to_vtk(values[:, start : start + count], True)
             array.SetName(name)
             if units := mesh.units(variable, at):
                 array.GetInformation().Set(array.UNITS_LABEL(), units)

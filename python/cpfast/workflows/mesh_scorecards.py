@@ -26,7 +26,7 @@ def evaluate_meshes(band: BandOnMeshes, reading: Reading, *, examples: bool) -> 
         names = [(", ".join(contents.variables), None)]
     by = (2,) if apart else ()
     with reading.budget("evaluate", band.inputs.size) as budget:
-        result = replace(band.applied(budget=budget), by=by).evaluate()
+        result = replace(band.applied(budget=budget), by=by, reused=band.reused()).evaluate()
     figures = {k: x.reshape(-1, 1).tolist() for k, x in scorecard_along(result, by).figures.items()}
     channels = [
         Channel(name, units, {key: values[i] for key, values in figures.items()})

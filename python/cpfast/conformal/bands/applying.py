@@ -1,7 +1,7 @@
 """A band together with the samples of one call: the one loop behind bounds and evaluations."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,7 +28,7 @@ from cpfast.samples.fields import in_one_order
 from cpfast.samples.gather import ABSENT, Samples, gather
 from cpfast.samples.partitioned import Partitioned, by_field
 from cpfast.samples.stored import Stored, Tile, within
-from cpfast.samples.strata import listed
+from cpfast.samples.strata import Label, listed
 from cpfast.streaming import tasks
 from cpfast.streaming.distributed import Packet
 
@@ -49,6 +49,8 @@ class Applied:
     checks: ValueChecks | None = None
     by: tuple[int, ...] | None = None
     """The axes along which its tally has a scorecard's sums."""
+    reused: Mapping[Label | None, int] | None = None
+    """As a `Target` has it."""
 
     @classmethod
     def of(
@@ -119,7 +121,7 @@ class Applied:
 
     def evaluation(self, tally: Tally, worth: float = 1.0) -> Evaluation:
         """Calibration samples with unequal weights are `worth` only a share of their number."""
-        form, target = self.samples.form, target_of(self.core)
+        form, target = self.samples.form, replace(target_of(self.core), reused=self.reused)
         if worth != 1:
             target = replace(target, independent=worth * self.core.independent)
         # An evaluation must not keep a GPU's memory in use.

@@ -109,7 +109,7 @@ class Evaluation:
 
     @property
     def reused_samples(self) -> int:
-        """How many test samples have the date of a calibration sample. They flatter a band."""
+        """How many test samples have a calibration sample's date or file. They flatter a band."""
         return self._measured.reused
 
     @property

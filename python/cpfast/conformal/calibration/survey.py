@@ -32,7 +32,8 @@ class Survey:
     """
 
     def __init__(self, spec: BandSpec) -> None:
-        self.spec, self.samples, self._labelled = spec, 0, spec.schema.labels is not None
+        self.spec, self.samples = spec, 0
+        self._labelled = spec.schema.labels is not None and not spec.schema.meshes
         self.gaps = Gaps(spec.guarantee)
         self._log: dict[str, list[Tensor]] = {}
         self._errors: Tensor | None = None
@@ -43,7 +44,7 @@ class Survey:
         """It has those of the whole field's probes that lie within the tile."""
         survey = cls(whole.on_tile(tile))
         survey._probes = Probes(whole.guarantee, tile)
-        survey._labelled = whole.schema.labels is not None
+        survey._labelled = whole.schema.labels is not None and not whole.schema.meshes
         return survey
 
     def blank(self) -> "Survey":

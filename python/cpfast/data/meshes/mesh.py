@@ -63,17 +63,23 @@ class Mesh:
         return self._numbers(self.array(name, at))
 
     def units(self, name: str, at: Location) -> str:
-        array = self.array(name, at)
-        return (array.HasInformation() and array.GetInformation().Get(array.UNITS_LABEL())) or ""
+        return _units(self.array(name, at))
 
     def feature(self, name: str, at: Location) -> NDArray[Any]:
         """Of the geometry, or an array. One value for the whole mesh is repeated."""
         if name in GEOMETRY:
             return self.places(at) if name == "coordinates" else self.normals(at)
-        whole = self.arrays.get(f"field/{name.removeprefix('field/')}")
-        if whole is None or full_name(name, at) in self.arrays:
-            return self.values(name, at)
-        return self._numbers(whole).repeat(self.count(at), 0)
+        values = self._numbers(self.arrays[self.feature_column(name, at)[0]])
+        return np.broadcast_to(values, (self.count(at), values.shape[1]))
+
+    def feature_column(self, name: str, at: Location) -> tuple[str, str]:
+        """A feature's full name and its units."""
+        if name in GEOMETRY:
+            return name, ""
+        whole = f"field/{name.removeprefix('field/')}"
+        if whole in self.arrays and full_name(name, at) not in self.arrays:
+            return whole, _units(self.arrays[whole])
+        return full_name(name, at), self.units(name, at)
 
     def count(self, at: Location) -> int:
         return int(self.dataset.n_points if at == "point" else self.dataset.n_cells)
@@ -90,6 +96,11 @@ class Mesh:
     def dimension(self) -> int:
         """The highest of its cells'."""
         return int(self.dataset.max_cell_dimensionality) if self.dataset.n_cells else 0
+
+    @cached_property
+    def extent(self) -> float:
+        """The longest side of the box around it."""
+        return float(np.ptp(self.points, axis=0).max())
 
     def sizes(self, at: Location) -> NDArray[Any]:
         """Areas, or volumes or lengths. A cell shares its own equally among its points."""
@@ -164,6 +175,10 @@ class Mesh:
             raise DataError(f"{array.GetName()!r} in {self.path} holds no real numbers.")
         check_integers(f"{array.GetName()!r} in {self.path}", values)
         return values.astype(np.float64).reshape(-1, array.GetNumberOfComponents())
+
+
+def _units(array: Any) -> str:
+    return (array.HasInformation() and array.GetInformation().Get(array.UNITS_LABEL())) or ""
 
 
 def full_name(name: str, at: Location) -> str:

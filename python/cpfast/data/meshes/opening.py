@@ -16,9 +16,11 @@ from cpfast.arrays.stamps import Stamp
 from cpfast.data.choice import Names, as_names
 from cpfast.data.errors import DataError, reading, shortened
 from cpfast.data.meshes.listing import named_files
-from cpfast.data.meshes.mesh import GEOMETRY, KINDS, Location, Mesh, short_name
+from cpfast.data.meshes.mesh import GEOMETRY, KINDS, Location, Mesh, full_name, short_name
 from cpfast.data.sources.base import LIBRARY_LOCK
 from cpfast.errors import public
+from cpfast.labels.comparing import same_unit
+from cpfast.samples.mesh_labels import Columns, check_units
 from cpfast.storage.files import PathLike
 
 _ROUNDING = 1e-5  # Of the largest coordinate. Text files often have six digits.
@@ -51,6 +53,11 @@ class Contents(NamedTuple):
         names = (short_name(name, at) for name in variables)
         return cls(at, mesh.dimension, (*names,), (*components,), (*units,))
 
+    @property
+    def geometry(self) -> Names:
+        """The default features."""
+        return GEOMETRY[: 2 if self.dimension == 2 else 1]
+
     def unlike(self, other: "Contents") -> str | None:
         """How its values differ in kind from those of `other`, whatever their names."""
         if self.dimension != other.dimension:
@@ -60,7 +67,7 @@ class Contents(NamedTuple):
         if self.components != other.components:
             return f"its variables have {[*self.components]} components, not {[*other.components]}"
         for name, own, wanted in zip(self.variables, self.units, other.units, strict=True):
-            if own and wanted and own != wanted:
+            if own and wanted and own != wanted and not same_unit(own, wanted):
                 return f"{name!r} is in {own!r}, and not in {wanted!r}"
         return None
 
@@ -71,6 +78,8 @@ class ByMesh(Sequence[NDArray[Any]]):
 
     meshes: "MeshFiles"
     take: Callable[[Mesh], NDArray[Any]]
+    named: Columns = ()
+    """What the arrays hold. A band remembers it."""
 
     def __len__(self) -> int:
         return len(self.meshes)
@@ -101,8 +110,10 @@ class MeshFiles:
     """The files' names, with no suffix."""
     stamps: tuple[Stamp, ...]
     contents: Contents
-    feature_names: Names
+    feature_columns: Columns
     like: "MeshFiles | None" = None
+    watch: Callable[[Mesh], object] | None = None
+    """It is shown every mesh that is read."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -131,7 +142,9 @@ class MeshFiles:
                 f"it is not clear which array of {self.path} to read. Choose among "
                 f"{self.mesh(0).listing()} with variables= (--variable, or FOLDER:VARIABLE)."
             )
-        return ByMesh(self, partial(_values, self.contents))
+        at, _, variables, _, units = self.contents
+        named = [(full_name(name, at), own) for name, own in zip(variables, units, strict=True)]
+        return ByMesh(self, partial(_values, self.contents), (*named,))
 
     @property
     def areas(self) -> ByMesh:
@@ -141,7 +154,8 @@ class MeshFiles:
     @property
     def features(self) -> ByMesh:
         """A row for each value."""
-        return ByMesh(self, partial(_features, self.feature_names, self.contents.location))
+        at, named = self.contents.location, self.feature_columns
+        return ByMesh(self, partial(_features, named, at), named)
 
     @property
     def points(self) -> ByMesh:
@@ -153,6 +167,12 @@ class MeshFiles:
         """[triangles, 3]: the surface, or a volume's boundary. Polygons are split."""
         return ByMesh(self, _triangles)
 
+    def with_features(self, names: Names) -> "MeshFiles":
+        with LIBRARY_LOCK:
+            first, at = _read(self.stamps[0]), self.contents.location
+            columns = dict(first.feature_column(name, at) for name in names)
+        return replace(self, feature_columns=(*columns.items(),))
+
     def mesh(self, row: int) -> Mesh:
         with LIBRARY_LOCK:
             mesh, contents = _read(self.stamps[row]), self.contents
@@ -160,6 +180,8 @@ class MeshFiles:
                 raise DataError(f"{mesh.path} is unlike the first mesh: {fault}.")
             if self.like is not None and self.like.stamps[row] != self.stamps[row]:
                 _check_same_places(mesh, self.like.mesh(row), contents.location)
+            if self.watch is not None:
+                self.watch(mesh)
         return mesh
 
 
@@ -221,8 +243,8 @@ def mesh_files_in(
             variables = (*held,) if len(held) == 1 else ()
         at = at if like is None else like.contents.location
         contents = Contents.of(first, variables, at or _location(first, variables))
-    features = features or GEOMETRY[: 2 if contents.dimension == 2 else 1]
-    return MeshFiles(path, (*files,), (*stamps,), contents, features, like)
+    meshes = MeshFiles(path, (*files,), (*stamps,), contents, (), like)
+    return meshes.with_features(features or contents.geometry)
 
 
 def _paired(path: Path, like: MeshFiles) -> dict[str, Path]:
@@ -262,8 +284,8 @@ def _check_same_places(mesh: Mesh, other: Mesh, at: Location) -> None:
             f"{mesh.path} has {count:,} {at}s, but {other.path} has {other.count(at):,}. They must "
             "be the same mesh."
         )
-    points, apart = other.points, abs(mesh.places(at) - other.places(at)).max(1)
-    if apart.max() > min(_ROUNDING * abs(points).max(), _MOST_ROUNDING * np.ptp(points, 0).max()):
+    apart = abs(mesh.places(at) - other.places(at)).max(1)
+    if apart.max() > min(_ROUNDING * abs(other.points).max(), _MOST_ROUNDING * other.extent):
         raise DataError(
             f"{mesh.path} and {other.path} have different coordinates: {at} {apart.argmax()} lies "
             f"{apart.max():.3g} apart. They must be the same mesh, with its {at}s in one order."
@@ -275,8 +297,10 @@ def _values(contents: Contents, mesh: Mesh) -> NDArray[Any]:
     return values[:, 0] if contents.components == (1,) else values
 
 
-def _features(names: Names, at: Location, mesh: Mesh) -> NDArray[Any]:
-    return np.hstack([mesh.feature(name, at) for name in names])
+def _features(columns: Columns, at: Location, mesh: Mesh) -> NDArray[Any]:
+    own = [mesh.feature_column(name, at) for name, _ in columns]
+    check_units(str(mesh.path), own, "the first mesh", columns)
+    return np.hstack([mesh.feature(name, at) for name, _ in own])
 
 
 def _points(mesh: Mesh) -> NDArray[Any]:
