@@ -87,7 +87,8 @@ def test_the_default_is_the_average_over_the_area(run, weights):
 def test_vectors_on_cells_with_a_scale(run):
     scale = "--scale", "runs:std shear"
     line = "calibrate --guarantee joint --over cells --alpha 0.2 --out b.h5"
-    run(line, "runs:guess shear", "runs:p shear", *scale)
+    said = run(line, "runs:guess shear", "runs:p shear", *scale, as_json=False)
+    assert "all of each channel of a mesh" in said
     run("predict b.h5 runs --samples :3 --out out", *scale)
     ratios = zip(ERRORS, SHAPES.std, SHAPES.triangles, strict=True)
     radii = np.sort([(error / std)[corners].max(0) for error, std, corners in ratios], 0)[12]

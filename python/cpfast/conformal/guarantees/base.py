@@ -124,6 +124,7 @@ class Guarantee(Groups, ABC):
         axes = labels and tuple(labels.dims[axis - 1] for axis in self.over)
         group = "the field" if whole else f"each group over axes {axes or self.over}"
         if self.schema.meshes:
+            group = "each channel" if self.over == (1,) else group
             group = "a mesh" if whole else f"{group} of a mesh"
         bound = "at least" if self.correlation_time is None else "about"
         words = self.describe(group, f"{bound} {percent(1 - alpha)}")
