@@ -268,3 +268,18 @@ def test_a_band_remembers_the_names_and_units_of_what_was_opened():
     Path("knots/5.vtp").replace("si/5.vtp")
     with pytest.raises(ValueError, match=r"5\.vtp has 'field/speed' in 'knot'"):
         opened("si")["features"][5]
+
+
+def test_calibrators_of_files_and_of_lists_merge():
+    with_units("si")
+    pred, truth = (open_meshes("si", name).values for name in ("guess", "wall p"))
+    for first, second in itertools.permutations(
+        [(pred[:3], truth[:3]), ([*pred[3:]], [*truth[3:]])]
+    ):
+        one, other = (
+            cpfast.Calibrator(0.15, guarantee="joint", max_samples=6, meshes=True) for _ in "ab"
+        )
+        one.update(*first), other.update(*second), one.merge(other)
+        assert one.band().radius.item() == max(
+            abs(a - b).max() for a, b in zip(pred, truth, strict=True)
+        )

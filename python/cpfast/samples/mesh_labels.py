@@ -19,7 +19,7 @@ _VALUES, _FURTHER = ("pred", "truth", "upper"), ("scale", "features", "mask")
 
 def stating(labels: Labels | None, field: Sequence[int], key: str, value: object) -> Labels:
     """The labels of meshes, with `value` stated as JSON."""
-    sizes = {f"axis {axis}": size for axis, size in enumerate(field, 1)}
+    sizes = {f"axis_{axis}": size for axis, size in enumerate(field, 1)}
     stated = {} if labels is None else labels.stated
     stated = stated | {key: Coordinate((), np.array(json.dumps(value)), {})}
     return Labels(sizes, {}, {dim: dim for dim in sizes}, stated=stated)

@@ -102,7 +102,7 @@ class BandOnMeshes(NamedTuple):
                 )
             features = earlier.features
             if earlier.extents:
-                inputs = inputs.watched(partial(_check_extent, *earlier.extents))
+                inputs = inputs.watched(partial(_check_extent, earlier.extents))
             if files.truth and (earlier.weights or EQUAL) != _weights_named(files, earlier):
                 raise ValueError(
                     f"the band's weights were {earlier.weights or EQUAL}, so "
@@ -140,7 +140,8 @@ def _weights_named(files: Files, earlier: Provenance | None = None) -> str:
     return EQUAL if earlier is not None and earlier.weights is None else AREAS
 
 
-def _check_extent(least: float, largest: float, mesh: Mesh) -> None:
+def _check_extent(extents: tuple[float, ...], mesh: Mesh) -> None:
+    least, largest = extents
     if not least / _OTHER_UNIT <= mesh.extent <= largest * _OTHER_UNIT:
         raise ValueError(
             f"{mesh.path} is {mesh.extent:.3g} across, and the band's meshes were {least:.3g} to "
