@@ -122,6 +122,14 @@ def test_dates_choose_in_each_file_and_among_the_strata(radius):
     assert_array_equal(by_month[2].squeeze(), np.sort(ERRORS[12:], 0)[14])
 
 
+def test_a_position_that_looks_like_one_of_the_years_is_explained(run):
+    save(dated(np.ones((2100, 1, 1, 1))))
+    assert run(f"{LINE} --samples :2019")["samples"] == 2019
+    assert "2019 stands for 2024-07-31" in run.stderr
+    run(f"{LINE} --samples :2000")
+    assert "stands for" not in run.stderr
+
+
 def test_dates_that_choose_nothing_clear_are_refused(run, radius):
     assert "year first" in run(f"{LINE} --samples 01.02.2019:10.02.2019", code=2)
     assert "runs from 2019-01-20" in run(f"{LINE} --samples 2020-01:", code=1)

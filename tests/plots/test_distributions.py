@@ -35,6 +35,15 @@ def test_a_fan_shows_the_quantiles_along_the_chosen_line(choices, line):
     np.testing.assert_array_equal(lines_of(figure)["truth"].get_ydata(), TRUTH[line])
 
 
+def test_a_fan_of_a_rollout_counts_its_leads_from_one():
+    pred, truth = PRED[:, :, None], TRUTH[:, :, None]
+    distribution = cpfast.calibrate_distribution(pred, truth)
+    (ax,) = plots.plot_fan(distribution, pred).axes
+    assert (ax.get_title(), ax.get_xlabel()) == ("sample 0, index 2 of axis 3", "lead")
+    assert ax.lines[0].get_xdata().tolist() == [1, 2, 3, 4]
+    assert plots.plot_fan(distribution, pred, along=3).axes[0].get_title() == "sample 0, lead 3"
+
+
 def test_a_fan_takes_its_words_from_named_arrays():
     coords = {"init": pd.date_range("2001", periods=60), "lead": [6, 12, 18, 24], "x": range(5)}
     pred, truth = (xr.DataArray(x, coords, attrs={"units": "K"}) for x in (PRED, TRUTH))

@@ -104,6 +104,14 @@ def plot_fan(
     margin = 0.06 * (high - low) or 0.5
     median, *bounds = lines.clip(low - margin, high + margin)  # Infinite ones reach the frame.
     title, x = scale_of(labels, axis, shape[axis], f"place on axis {axis}" if axis else "sample")
+    unnamed = {i: f"index {place} of axis {i}" for i, place in places.items()}
+    if 0 in places:
+        unnamed[0] = f"sample {places[0]}"
+    if labels is None and len(shape) > 3:  # A rollout, whose leads count from 1.
+        if axis == 1:
+            title, x = "lead", x + 1
+        else:
+            unnamed[1] = f"lead {places[1] + 1}"
     for i, share in reversed([*enumerate(shares)]):
         tint = 0.2 + 0.45 * (1 - i / max(1, len(shares) - 1))
         colour = 1 - tint * (1 - np.array(to_rgb(BLUE)))
@@ -113,11 +121,7 @@ def plot_fan(
     ax.plot(x, median, color=_DARK_BLUE, linewidth=1.2, label="median")
     if truth is not None:
         ax.plot(x, actual, ".", color="black", markersize=5, label="truth")
-    chosen = [
-        place_of(labels, i, place, f"index {place} of axis {i}")
-        for i, place in places.items()
-        if shape[i] > 1
-    ]
+    chosen = [place_of(labels, i, at, unnamed[i]) for i, at in places.items() if shape[i] > 1]
     ax.set_ylim(low - margin, high + margin)
     show_literally(ax.title, ", ".join(chosen))
     show_literally(ax.xaxis.label, title)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from cpfast.errors import warn
 from cpfast.labels.labels import Labels
 from cpfast.labels.times import with_dates
 
@@ -15,12 +16,12 @@ def positions_of(span: slice | None, labels: Labels, axis: int) -> slice:
     dates, ends = _iso_dates(labels, dim), (span.start, span.stop)
     if not any(isinstance(end, str) for end in ends):
         years = {date[:4] for date in dates}
-        for end in ends:
-            if end is not None and end > labels.sizes[dim] and str(end) in years:
-                raise ValueError(
-                    f"{option} counts positions, and {end} is past the last. For that year, give "
-                    f"its months, as in {end}-01:{end}-12."
-                )
+        for end in (end for end in ends if str(end) in years):
+            advice = f"For that year, give its months, as in {end}-01:{end}-12."
+            if end > len(dates):
+                raise ValueError(f"{option} counts positions, and {end} is past the last. {advice}")
+            date = dates[min(end, len(dates) - 1)][:10]
+            warn(f"{option} counts positions, so {end} stands for {date}. {advice}")
         return span
     if not (known := dates[dates != ""].tolist()):
         is_record = not axis and any(any(_iso_dates(labels, x)) for x in labels.dims[1:2])

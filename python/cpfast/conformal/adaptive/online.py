@@ -362,7 +362,7 @@ class OnlineBand(Guarded):
     def __repr__(self) -> str:
         return (
             f"OnlineBand(tracking {1 - float(self._first.alpha):.10g} in each cell of field "
-            f"{self._first.guarantee.field}; coverage {self.coverage:.2%} at time {self.time}"
+            f"{self._first.guarantee.field}; coverage {self.coverage:.2%} after {self.time} frames"
             f"{', automatic step' if self._trackers[0].automatic else ''})"
         )
 
