@@ -24,6 +24,7 @@ def cost_of_a_step(ledger, model, history, after=1, **options):
     return [more - fewer for fewer, more in zip(*totals[1:], strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.neuraloperator2
 def test_a_planned_step_of_the_papers_fno(stand_in):
     model, history = cpfast.paper_operator("fno").cuda(), torch.randn(8, 10, 1, 64, 64).cuda()

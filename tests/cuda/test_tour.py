@@ -154,6 +154,7 @@ def test_a_model_that_moves_between_rollouts(fast):
     torch.testing.assert_close(cpfast.rollout(model.cpu(), history, 2, fast=fast), before)
 
 
+@pytest.mark.slow
 def test_training(tmp_path):
     data = cpfast.generate_navier_stokes(
         tmp_path / "flow.h5", 8, resolution=16, frames=5, device="cuda"

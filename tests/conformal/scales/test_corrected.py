@@ -85,6 +85,7 @@ def test_the_band_lies_around_the_corrected_centre(tmp_path):
     assert not np.shares_memory(unmoved, pred)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "options"),
     [
@@ -116,6 +117,7 @@ def test_any_field_is_corrected_sample_by_sample(field, options):
         np.testing.assert_array_equal(fitted(pred[rows]), scale[rows])
 
 
+@pytest.mark.slow
 def test_it_learns_from_other_cells_and_leads_across_a_periodic_edge(monkeypatch):
     monkeypatch.setattr(training, "_MOST_CELLS", 16)
 
@@ -226,6 +228,7 @@ def test_under_the_log_score_the_correction_is_a_factor():
     assert error_left(*map(np.log, (centre, pred, truth))) < 0.6
 
 
+@pytest.mark.slow
 def test_symmetries_teach_what_the_samples_do_not_show():
     size = 1 + np.abs(world(40)[0])
     old, mirrored = (size, size + 3), (-size, -size - 3)
@@ -238,6 +241,7 @@ def test_symmetries_teach_what_the_samples_do_not_show():
     assert left_on_mirror_images(symmetries=[mirror]) < 0.6 * left_on_mirror_images()
 
 
+@pytest.mark.slow
 def test_the_fit_for_a_joint_band_is_wider_where_errors_are_rare_and_large():
     rng = np.random.default_rng(0)
     pred, signs = rng.choice([-1.0, 1.0], (2, 200, *FIELD))
@@ -302,6 +306,7 @@ def test_a_named_history_is_realigned(frames):
         fitted(pred, history=history.assign_coords(x=history.x + 0.5))
 
 
+@pytest.mark.slow
 def test_it_fits_and_runs_on_a_gpu(stand_in):
     pred, truth = (torch.tensor(each, dtype=torch.float32) for each in world(150))
     given = {"history": pred[:, :1].cuda(), "scale": pred.abs().cuda()}

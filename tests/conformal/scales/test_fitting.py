@@ -69,6 +69,7 @@ def dry_days(rng, n):
     return rng.exponential(size=(n, 2, 1, 4)) * (rng.random((n, 1, 1, 1)) > 0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("draw", [sorted_by_difficulty, dry_days])
 def test_the_guarantee_holds_on_sorted_samples(draw):

@@ -69,6 +69,7 @@ def test_leaving_one_out_covers_exactly_the_rank(method, promise):
         assert np.all(held == 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("promise", GUARANTEES, ids=lambda promise: promise["guarantee"])
 def test_coverage_with_correlated_heavy_tailed_errors(promise):
     fitted = fit("learned")
@@ -82,6 +83,7 @@ def test_coverage_with_correlated_heavy_tailed_errors(promise):
     assert error < 0.02
 
 
+@pytest.mark.slow
 def test_a_joint_band_of_1024_cells_keeps_its_coverage_with_a_fitted_scale():
     generator = torch.Generator().manual_seed(0)
     spread = torch.linspace(0.1, 10, 1024)

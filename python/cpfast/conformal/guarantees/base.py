@@ -128,7 +128,9 @@ class Guarantee(Groups, ABC):
             group = "a mesh" if whole else f"{group} of a mesh"
         bound = "at least" if self.correlation_time is None else "about"
         words = self.describe(group, f"{bound} {percent(1 - alpha)}")
-        if self.gaps == "observed" and not self.schema.meshes:
+        if self.schema.meshes:
+            words += ", counting the observed points of meshes like these"
+        elif self.gaps == "observed":
             words += ", counting the observed cells under gaps like these"
         if self.whole_only:
             words += ", for samples like those that had no gaps"
