@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 _HUGE_PAGE = 2**21
+_LIBC = ctypes.CDLL(None) if hasattr(mmap, "MADV_HUGEPAGE") else None
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
 
@@ -22,10 +23,10 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
     Taking it in small pages can cost more than the kernel that fills it, and slows later reads.
     """
     in_memory = type(fresh) is Tensor and fresh.is_cpu  # A traced tensor has none.
-    if in_memory and fresh.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if in_memory and fresh.nbytes >= 2 * _HUGE_PAGE and _LIBC is not None:
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(fresh.data_ptr() + skipped), fresh.nbytes - skipped
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        _LIBC.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
     return fresh
 
 

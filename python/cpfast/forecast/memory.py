@@ -4,8 +4,8 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -53,28 +53,46 @@ def is_small(row: Batch, rollouts: int) -> bool:
     return rollouts * max(values, _LEAST_ROW) <= _FEW_VALUES
 
 
-def holds_state_for(samples: int, stepper: Stepper, row: Batch) -> bool:
+@dataclass(frozen=True)
+class Trial:
+    """A step on one row, which is taken at most once, and only if a question needs it."""
+
+    stepper: Stepper
+    row: Batch
+
+    @cached_property
+    def outcome(self) -> tuple[int, Tensor]:
+        """Its peak memory and its frame. The stepper puts the model's state back afterwards."""
+        with ExitStack() as undo:
+            eager = uncompiled(self.stepper, undo)
+            with _Peak() as peak:
+                frame = eager.unroll(self.row, 1)
+        return peak.most, frame
+
+
+def holds_state_for(samples: int, trial: Trial) -> bool:
     """Whether the model's own state has a row for each sample, as after a run on all of them."""
 
     def has_rows(values: object) -> bool:
         shapes = (getattr(leaf, "shape", ()) for leaf in leaves(values))
         return any(len(shape) > 1 and samples in shape[:2] for shape in shapes)
 
-    if stepper.hidden is None or not has_rows(stepper.hidden.arrays):
+    if (hidden := trial.stepper.hidden) is None or not has_rows(hidden.arrays):
         return False
     try:
-        _trial(stepper, row)
+        _ = trial.outcome
     except (RuntimeError, ValueError, IndexError, AssertionError):
         return True  # Any other fault shows again in the rollout itself.
-    return has_rows(stepper.hidden.replaced)
+    return has_rows(hidden.replaced)
 
 
-def rows_within(memory: int | None, stepper: Stepper, row: Batch, steps: int) -> int:
-    """How many rollouts like `row` fit in `memory` bytes, or by default suit the device."""
+def rows_within(memory: int | None, trial: Trial, steps: int) -> int:
+    """How many rollouts like the trial's fit in `memory` bytes, or by default suit the device."""
+    stepper = trial.stepper
     for module in modules_of(stepper.model):
         if isinstance(module, Exported) and module.rows:
             return module.rows  # A smaller batch would be filled up to this.
-    size = bytes_per_row(stepper, row, steps)
+    size = _bytes_per_row(trial, steps)
     if memory or stepper.device.type != "cpu":
         return max(1, (memory or _ACCELERATOR_MEMORY) // size)
     threads = torch.get_num_threads()
@@ -88,24 +106,16 @@ def rows_within(memory: int | None, stepper: Stepper, row: Batch, steps: int) ->
     return rows - rows % threads or rows
 
 
-def bytes_per_row(stepper: Stepper, row: Batch, steps: int) -> int:
+def _bytes_per_row(trial: Trial, steps: int) -> int:
     """Estimate the peak memory that each row of a batch adds to a rollout."""
+    stepper, row = trial.stepper, trial.row
     if stepper.plan is not None:
         return stepper.plan.bytes_per_row(row.history, steps)
     if any(type(vars(module).get("model")) is Foreign for module in modules_of(stepper.model)):
         return (_FOREIGN_FACTOR + 4 * steps) * row.history.nbytes
-    most, frame = _trial(stepper, row)
+    most, frame = trial.outcome
     # The frames, and their copies by a transform and in the result's type.
     return _WORKSPACE_FACTOR * most + row.history.nbytes + 4 * steps * frame.nbytes
-
-
-def _trial(stepper: Stepper, row: Batch) -> tuple[int, Tensor]:
-    """A step's peak memory and its frame. The stepper puts the model's state back afterwards."""
-    with ExitStack() as undo:
-        eager = uncompiled(stepper, undo)
-        with _Peak() as peak:
-            frame = eager.unroll(row, 1)
-    return peak.most, frame
 
 
 def uncompiled(stepper: Stepper, undo: ExitStack) -> Stepper:

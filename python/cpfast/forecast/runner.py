@@ -46,7 +46,7 @@ from cpfast.forecast.fast.timing import Schedule
 from cpfast.forecast.float_types import HALF, at_least_float32, is_shell, taking_float32
 from cpfast.forecast.hidden_state import HiddenState
 from cpfast.forecast.masks import Masks
-from cpfast.forecast.memory import holds_state_for, is_small, rows_within
+from cpfast.forecast.memory import Trial, holds_state_for, is_small, rows_within
 from cpfast.forecast.meshes.reading import are_meshes
 from cpfast.forecast.model_state import attribute_set, borrowed, device_of, dtype_of
 from cpfast.forecast.stepping import Model, Stepper
@@ -203,11 +203,15 @@ class Runner(ExitStack):
         )
 
     @cached_property
+    def _trials(self) -> list[Trial]:
+        return [Trial(stepper, self.first()) for stepper in self._steppers]
+
+    @cached_property
     def is_one_batch(self) -> bool:
         """Whether a model's own state is for all the samples, so that they must stay together."""
         n = len(self.history)
         may_be = 1 < n <= (self._rows or n) and self._memory is None
-        return may_be and any(holds_state_for(n, s, self.first()) for s in self._steppers)
+        return may_be and any(holds_state_for(n, trial) for trial in self._trials)
 
     def rows(self) -> int:
         """How many rollouts go through a model at once."""
@@ -221,7 +225,7 @@ class Runner(ExitStack):
         row = self.first()
         if rollouts == 1 or (self._memory is None and is_small(row, rollouts)):
             return rollouts
-        rows = min(rows_within(self._memory, s, row, self.steps) for s in self._steppers)
+        rows = min(rows_within(self._memory, trial, self.steps) for trial in self._trials)
         # A CPU's default only suits its cache, so a few rollouts more beat a batch of their own.
         is_soft = self._memory is None and all(s.device.type == "cpu" for s in self._steppers)
         return max(rows, rollouts) if is_soft and 4 * rollouts <= 5 * rows else rows

@@ -19,7 +19,7 @@ from cpfast.forecast.fast.plan import Plan, UnplannedError
 from cpfast.forecast.fast.precision import are_equal
 from cpfast.forecast.fast.timing import MODEL, Task, Ways, outline
 from cpfast.forecast.masks import Masks
-from cpfast.forecast.memory import rows_within
+from cpfast.forecast.memory import Trial, rows_within
 from cpfast.forecast.stepping import Batch, Stepper
 from cpfast.forecast.user_code import reached_from
 from cpfast.torch_private import (
@@ -131,7 +131,8 @@ class _Operator:
                 fast, error = verified(stock, row.shape[1:], self._job)
                 run = fast.model
                 if fast.plan is not None:
-                    run = partial(self._run, fast.plan, rows_within(None, fast, Batch(row), 1))
+                    rows = rows_within(None, Trial(fast, Batch(row)), 1)
+                    run = partial(self._run, fast.plan, rows)
                 self._plan = x.shape[1:], run, _Snapshot(self._model)
             self._job.report(True, f"the plan matched the operator within the model to {error:.1e}")
         elif has_global_hooks() or not self._plan[2].matches(self._model):
