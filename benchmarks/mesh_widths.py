@@ -6,8 +6,9 @@ DATA is the folder of public data, by default CPFAST_TEST_DATA. The errors are t
 small network that is trained here, on other shapes than any that a band sees.
 
 - Cars: the three of mini_car.pt, each bent and stretched at random. A car's pressure is that of
-  the solver, with a modelled change for the new shape. The fit was tuned on these, with seed 0.
-- Wings: Kármán-Trefftz sections in their exact potential flow. The fit was not tuned on these.
+  the solver, with a modelled change for the new shape. The fit was tuned on these, with seeds 0 and 2.
+- Wings: Kármán-Trefftz sections in their exact potential flow. They led to one change in the fit,
+  with seeds 1 to 4: that it scales down the errors of the worst meshes.
 - Large: the time and the memory of a fit on 100 meshes of 100,000 points.
 """
 
@@ -253,7 +254,7 @@ FAMILIES = {"cars": cars, "wings": wings}
     "data", envvar="CPFAST_TEST_DATA", type=click.Path(exists=True, file_okay=False, path_type=Path)
 )
 @click.option("--only", type=click.Choice([*FAMILIES, "large"]), multiple=True)
-@click.option("--seed", type=click.IntRange(min=0), default=1, help="The fit was tuned on seed 0.")
+@click.option("--seed", type=click.IntRange(min=0), default=5, help="No fit was tuned on this one.")
 def main(data, only, seed):
     for name in only or [*FAMILIES, "large"]:
         print(f"\n{name}, on {torch.get_num_threads()} threads\n")

@@ -23,7 +23,7 @@ from cpfast.fits.linear import Regression, linear_shapes
 from cpfast.fits.meshes import as_points
 from cpfast.fits.relations import Relations
 from cpfast.fits.space import SMOOTHINGS, Block, Space
-from cpfast.fits.tempering import POWERS, narrowest
+from cpfast.fits.tempering import POWERS, narrowest, tamed
 from cpfast.samples.batch import Batch
 from cpfast.samples.domain import Limits
 from cpfast.scoring import Scorer
@@ -262,6 +262,7 @@ class Fitting:
                 width,
                 fitted["level"] * fitted["pattern"],
             )
+            errors = tamed(errors, samples) if tempered else errors
             rows = self.order.cpu()[samples]
             training, checking = (
                 torch.isin(rows, part).nonzero()[:, 0]

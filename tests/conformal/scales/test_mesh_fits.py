@@ -57,6 +57,15 @@ def test_a_band_is_narrower_where_errors_gather_at_edges(method, most):
     assert found.coverage > 0.6
 
 
+def test_a_wild_mesh_does_not_decide_what_is_learned():
+    wild = FITTING.pred[0] + 300 * np.random.default_rng(0).normal(size=len(FITTING.pred[0]))
+    given = arrays(FITTING) | {"truth": [wild, *FITTING.truth[1:]]}
+    fitted = cpfast.fit_scale(**given, method="learned", weights=FITTING.areas)
+    band = cpfast.calibrate(**arrays(NEW), fit_scale=fitted, **FRACTION)
+    widths = [x.evaluate(**arrays(NEW)).mean_width for x in (band, band_of("learned"))]
+    assert widths[0] < 1.2 * widths[1]
+
+
 @pytest.mark.parametrize("guarantee", GUARANTEES)
 def test_the_radius_is_that_of_the_fits_own_centre_and_scale(guarantee):
     fitted, given = fit("corrected"), {"pred": NEW.pred[:6], "features": NEW.features[:6]}
