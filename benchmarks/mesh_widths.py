@@ -6,7 +6,7 @@ DATA is the folder of public data, by default CPFAST_TEST_DATA. The errors are t
 small network that is trained here, on other shapes than any that a band sees.
 
 - Cars: the three of mini_car.pt, each bent and stretched at random. A car's pressure is that of
-  the solver, with a modelled change for the new shape. The fit was tuned on these, with seeds 0 and 2.
+  the solver, with a modelled change for the new shape. Seeds 0 and 2 tuned the fit.
 - Wings: Kármán-Trefftz sections in their exact potential flow. They led to one change in the fit,
   with seeds 1 to 4: that it scales down the errors of the worst meshes.
 - Large: the time and the memory of a fit on 100 meshes of 100,000 points.

@@ -11,14 +11,16 @@ from torch import Tensor
 POWERS = (1.0, 0.85, 0.7, 0.55, 0.4)
 # Of all points. The best power for it is nearly so for fractions from 0.9 to 0.99.
 _COVERAGE = 0.97
-_ORDINARY = 0.8  # The share of the samples whose errors count in full.
+# Errors count in full in this share of the samples, and in all within this factor of the median.
+_ORDINARY, _MILD = 0.8, 1.5
 
 
 def tamed(errors: Tensor, samples: Tensor) -> Tensor:
     """Scale down the worst samples' errors, or one wild mesh would decide what a fit learns."""
     counts = samples.bincount()
     means = samples.bincount(errors) / counts
-    most = means[counts > 0].quantile(_ORDINARY)
+    seen = means[counts > 0]
+    most = seen.quantile(_ORDINARY).maximum(_MILD * seen.median())
     return errors / (means / most).clamp(min=1)[samples] if most > 0 else errors
 
 
