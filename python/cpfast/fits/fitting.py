@@ -262,8 +262,8 @@ class Fitting:
                 width,
                 fitted["level"] * fitted["pattern"],
             )
-            errors = tamed(errors, samples) if tempered else errors
             rows = self.order.cpu()[samples]
+            errors = tamed(errors, self.folds.owners[rows]) if tempered else errors
             training, checking = (
                 torch.isin(rows, part).nonzero()[:, 0]
                 for part in (self.folds.training, self.folds.held_out)
