@@ -88,9 +88,11 @@ check-install: $(VENV)/.dependencies
 	MAKEFLAGS= tests/check_install.sh
 
 # neuraloperator 0.3.0 imports two packages that it does not ask for.
+OLDEST := VENV=build/oldest/venv BUILD=build/oldest AT_LEAST=== CPFAST_CUDA=OFF \
+	CPFAST_EMULATOR_DIR=$(CURDIR)/build/oldest/emulator ALSO='wandb torch-harmonics==0.6.5'
 check-oldest:
-	$(MAKE) test test-slow VENV=build/oldest/venv BUILD=build/oldest AT_LEAST=== CPFAST_CUDA=OFF \
-		CPFAST_EMULATOR_DIR=$(CURDIR)/build/oldest/emulator ALSO='wandb torch-harmonics==0.6.5'
+	$(MAKE) test $(OLDEST)
+	$(MAKE) test-slow $(OLDEST)
 
 wheel: $(VENV)/.dependencies
 	rm -rf build/unrepaired

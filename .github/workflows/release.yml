@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         cuda: ["12.8", "13.0"]
-        python: [cp311, cp312, cp313]
+        python: [cp311, cp312, cp313, cp314]
     steps:
       - uses: actions/checkout@v5
         with:
@@ -49,7 +49,7 @@ jobs:
           persist-credentials: false
       - uses: pypa/cibuildwheel@v3.2.1
         env:
-          CIBW_BUILD: cp3{11,12,13}-macosx_arm64
+          CIBW_BUILD: cp3{11,12,13,14}-macosx_arm64
           CIBW_ENVIRONMENT: CPFAST_CUDA=OFF
           CIBW_REPAIR_WHEEL_COMMAND: delocate-wheel --require-archs {delocate_archs} -w {dest_dir} {wheel}
       - uses: actions/upload-artifact@v5
