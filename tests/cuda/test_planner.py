@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 pytestmark = pytest.mark.emulated
@@ -155,6 +155,8 @@ def shapes(draw, most=2**33):
 def test_every_plan_can_be_launched(emulated, operation, shape, options):
     rows, groups, group = shape
     cols = groups * group
+    # Each pool has a block, and `launch` refuses more blocks than a grid can have.
+    assume(operation != "select_pooled" or groups * (rows if options["per_row"] else 1) < 2**31)
     chosen = emulated.plan(
         operation, rows, cols, group=group if operation in GROUPED else 1, **options
     )

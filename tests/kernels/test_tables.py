@@ -155,7 +155,8 @@ def check_crps(backend, source, table, counts, limits, weights=None):
     tolerance = 1e-12 if table.dtype == np.float64 else 2e-6
     weighed = terms if weights is None else np.where(weights > 0, terms, 0) * weights
     for found, expected in ((by_cell, terms.sum(0)), (by_sample, weighed.sum(1))):
-        np.testing.assert_allclose(as_numpy(found), expected, tolerance, tolerance, strict=True)
+        assert (as_numpy(found).shape, as_numpy(found).dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(as_numpy(found), expected, tolerance, tolerance)
 
 
 @settings(max_examples=25)

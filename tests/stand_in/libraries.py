@@ -124,6 +124,7 @@ def install(patch):
     jax = SimpleNamespace(Array=JaxArray, device_put=lambda array, _: JaxArray(array.values))
     patch.setitem(sys.modules, "cupy", cupy)
     patch.setitem(sys.modules, "jax", jax)
-    patch.setattr(torch._C, "_from_dlpack", torch_from_dlpack)
+    for module in (torch._C, torch.utils.dlpack):  # An older torch has the name in both.
+        patch.setattr(module, "_from_dlpack", torch_from_dlpack, raising=False)
     patch.setattr(torch, "as_tensor", torch_as_tensor)
     return waits

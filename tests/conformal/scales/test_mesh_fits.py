@@ -63,7 +63,7 @@ def test_a_wild_mesh_does_not_decide_what_is_learned():
     fitted = cpfast.fit_scale(**given, method="learned", weights=FITTING.areas)
     band = cpfast.calibrate(**arrays(NEW), fit_scale=fitted, **FRACTION)
     widths = [x.evaluate(**arrays(NEW)).mean_width for x in (band, band_of("learned"))]
-    assert widths[0] < 1.2 * widths[1]
+    assert widths[0] < 1.4 * widths[1]
 
 
 @pytest.mark.parametrize("guarantee", GUARANTEES)

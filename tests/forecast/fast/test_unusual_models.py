@@ -216,7 +216,8 @@ def exports_by_dlpack(self, x):
     h = self.layer(x)
     before = self.conv(h)
     from_dlpack(to_dlpack(h)).mul_(0.5)
-    np.from_dlpack(h)[:, 0] += 1
+    if (view := np.from_dlpack(h)).flags.writeable:  # It is from NumPy 2.1 on.
+        view[:, 0] += 1
     return before + h
 
 

@@ -30,7 +30,7 @@ def outward_faces(points: NDArray[Any], triangles: NDArray[Any]) -> NDArray[Any]
 
 def _agreeing(triangles: NDArray[Any], count: int) -> tuple[NDArray[Any], ...]:
     """For each triangle: the sign that makes it agree, its part, and whether an edge is free."""
-    from scipy.sparse import coo_array
+    from scipy.sparse import coo_matrix  # SciPy 1.11 misreads the 64-bit indexes of an array.
     from scipy.sparse.csgraph import connected_components
 
     n, starts, ends = len(triangles), triangles.ravel(), np.roll(triangles, -1, 1).ravel()
@@ -41,7 +41,7 @@ def _agreeing(triangles: NDArray[Any], count: int) -> tuple[NDArray[Any], ...]:
     # A node for each side of each triangle. Neighbours that agree run along their edge both ways.
     turned = n * (starts[one] == starts[other])
     links = np.r_[one // 3, one // 3 + n], np.r_[other // 3 + turned, other // 3 + n - turned]
-    graph = coo_array((np.ones(len(links[0]), bool), links), shape=(2 * n, 2 * n))
+    graph = coo_matrix((np.ones(len(links[0]), bool), links), shape=(2 * n, 2 * n))
     front, back = connected_components(graph, directed=False)[1].reshape(2, n)
     has_rim = np.bincount(order[first[sharing == 1]] // 3, minlength=n)
     return np.where(front <= back, 1.0, -1.0), np.minimum(front, back), has_rim
