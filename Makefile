@@ -87,9 +87,10 @@ check-clang: $(VENV)/.tools
 check-install: $(VENV)/.dependencies
 	MAKEFLAGS= tests/check_install.sh
 
-# neuraloperator 0.3.0 imports two packages that it does not ask for, and that xarray predates pandas 3.
+# The oldest neuraloperator and dask import packages that they do not ask for, and the oldest xarray
+# predates pandas 3.
 OLDEST := VENV=build/oldest/venv BUILD=build/oldest AT_LEAST=== CPFAST_CUDA=OFF \
-	CPFAST_EMULATOR_DIR=$(CURDIR)/build/oldest/emulator ALSO='wandb torch-harmonics==0.6.5 pandas==2.2.3'
+	CPFAST_EMULATOR_DIR=$(CURDIR)/build/oldest/emulator ALSO='wandb torch-harmonics==0.6.5 pandas==2.2.3 pyarrow==17'
 check-oldest:
 	$(MAKE) test $(OLDEST)
 	$(MAKE) test-slow $(OLDEST)
