@@ -107,6 +107,7 @@ def test_the_widths_gradient_is_that_of_interval(name):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot export the fits")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["upper", "period", "linear", "learned", "corrected"])
 def test_its_export_runs_under_onnx_runtime_at_any_batch_size(name, tmp_path):

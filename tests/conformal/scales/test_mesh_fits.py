@@ -266,6 +266,7 @@ def test_a_file_and_a_module_give_the_same_bounds(method, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot export the fits")
 def test_a_module_exports_for_any_number_of_points():
     given = with_channels(NEW)[0]
     given["truth"] = [mesh * [1, 0] + mesh[:, :1] * [0, 2] for mesh in given["truth"]]
