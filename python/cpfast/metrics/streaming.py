@@ -158,7 +158,7 @@ class GaussianEvaluator(Accumulator):
         tensors = dict(self._sums)
         if (schema := self._schema) is not None:
             settings |= {"field": [*schema.field], "meshes": schema.meshes}
-            settings["the labelling"] = None if schema.meshes else labels_fingerprint(schema.labels)
+            settings["the labelling"] = labels_fingerprint(schema.cell_labels)
             tensors |= {} if schema.labels is None else {"labels": schema.labels.pack()}
         return Packet({"settings": settings, "samples": self._samples}, tensors)
 

@@ -44,6 +44,11 @@ class Schema:
         """Those that results carry. A file's serve for matching only."""
         return self.labels if self.labels is not None and self.labels.are_shown else None
 
+    @property
+    def cell_labels(self) -> Labels | None:
+        """Those that place the cells. Meshes' labels only name their arrays and files."""
+        return None if self.meshes else self.labels
+
     def field_in_words(self) -> str:
         if self.meshes:
             return f"meshes [{', '.join(['points', *map(str, self.field[1:])])}]"

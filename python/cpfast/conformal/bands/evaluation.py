@@ -344,8 +344,7 @@ class FieldEvaluations(dict[Key, Evaluation]):
         guarantees, parts = [result._guarantee for result in self.values()], []
         for key, result in self.items():
             part = result._dataset(axes_kept(result._guarantee, by, guarantees))
-            schema = result._guarantee.schema
-            own = [*part, *(part.dims if schema.labels is None or schema.meshes else ())]
+            own = [*part, *(part.dims if result._guarantee.schema.cell_labels is None else ())]
             parts.append(part.rename({name: f"{key}_{name}" for name in own}))
         return xarray.merge(parts, join="outer", compat="minimal", combine_attrs="drop_conflicts")
 

@@ -322,7 +322,7 @@ def _settings_of(state: RadiusState, *, with_field: bool = True) -> dict[str, An
         return settings
     return settings | {
         "field": [*schema.field],
-        "the labelling": None if schema.meshes else labels_fingerprint(schema.labels),
+        "the labelling": labels_fingerprint(schema.cell_labels),
         "over": [*guarantee.over],
         "the period": state.spec.domain and state.spec.domain.period,
         "weights": fingerprint(guarantee.weights),

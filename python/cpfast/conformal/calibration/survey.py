@@ -33,7 +33,7 @@ class Survey:
 
     def __init__(self, spec: BandSpec) -> None:
         self.spec, self.samples = spec, 0
-        self._labelled = spec.schema.labels is not None and not spec.schema.meshes
+        self._labelled = spec.schema.cell_labels is not None
         self.gaps = Gaps(spec.guarantee)
         self._log: dict[str, list[Tensor]] = {}
         self._errors: Tensor | None = None
@@ -44,7 +44,7 @@ class Survey:
         """It has those of the whole field's probes that lie within the tile."""
         survey = cls(whole.on_tile(tile))
         survey._probes = Probes(whole.guarantee, tile)
-        survey._labelled = whole.schema.labels is not None and not whole.schema.meshes
+        survey._labelled = whole.schema.cell_labels is not None
         return survey
 
     def blank(self) -> "Survey":
